@@ -1,0 +1,217 @@
+"""Tensor operations in the forms that every runtime gets right. docs/runtimes.md lists the faults avoided here."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from . import sizes
+from .sizes import Size, dims_of, vector
+from .target import Target
+
+
+def reshape(x: tf.Tensor, dims: Sequence[Size]) -> tf.Tensor:
+    if sizes.is_static(*dims) and x.shape == list(dims) and x.shape.is_fully_defined():
+        return x
+    return tf.reshape(x, vector(dims))
+
+
+def cast(x: tf.Tensor, dtype: Any) -> tf.Tensor:
+    if x.dtype == dtype:
+        return x
+    # TF.js's wasm Cast to bool leaves a 2 as a 2.
+    return tf.not_equal(x, tf.zeros([], x.dtype)) if tf.as_dtype(dtype) == tf.bool else tf.cast(x, dtype)
+
+
+def wrap(x: tf.Tensor, dtype: Any) -> tf.Tensor:
+    """Overflow as the narrow integer type would, though the value is held in a wider one."""
+    if dtype is None or dtype.kind not in "iu" or dtype.itemsize >= x.dtype.size:
+        return x
+    low = int(np.iinfo(dtype).min)
+    return tf.math.floormod(x - low, 1 << 8 * dtype.itemsize) + low
+
+
+def via(dtype: Any, function: Callable[..., tf.Tensor], *operands: tf.Tensor) -> tf.Tensor:
+    """Compute in another type, for a kernel that lacks this one."""
+    return cast(function(*(cast(x, dtype) for x in operands)), operands[0].dtype)
+
+
+def transpose(target: Target, x: tf.Tensor, order: Sequence[int]) -> tf.Tensor:
+    if list(order) == sorted(order):
+        return x
+    if len(order) <= 5 or target.is_full_tensorflow:
+        return tf.transpose(x, order)
+    # Bring one axis at a time to its place, at rank 4.
+    dims, current = dims_of(x), list(range(len(order)))
+    for place, axis in enumerate(order):
+        if (found := current.index(axis)) != place:
+            groups = (current[:place], current[place:found], [axis], current[found + 1 :])
+            x = tf.transpose(reshape(x, [sizes.product([dims[a] for a in group]) for group in groups]), [0, 2, 1, 3])
+            current.insert(place, current.pop(found))
+    return reshape(x, [dims[axis] for axis in order])
+
+
+def along(target: Target, x: tf.Tensor, axis: int, function: Callable[[tf.Tensor, int], tf.Tensor]) -> tf.Tensor:
+    """Apply a function that changes one axis, at rank 3 if the tensor has too many."""
+    if x.shape.rank <= target.max_rank():
+        return function(x, axis)
+    dims = dims_of(x)
+    result = function(reshape(x, [sizes.product(dims[:axis]), dims[axis], sizes.product(dims[axis + 1 :])]), 1)
+    return reshape(result, [*dims[:axis], dims_of(result)[1], *dims[axis + 1 :]])
+
+
+def cut(target: Target, x: tf.Tensor, axis: int, start: Size, length: Size, step: int = 1) -> tf.Tensor:
+    """StridedSlice is avoided: LiteRT reads an end of 0 as "all", and TF.js misreads strides."""
+    if step != 1:
+        return gather(target, x, tf.range(length) * step + start, axis)
+
+    def take(x: tf.Tensor, axis: int) -> tf.Tensor:
+        before, after = axis, x.shape.rank - axis - 1
+        result = tf.slice(x, vector([*[0] * before, start, *[0] * after]), vector([*[-1] * before, length, *[-1] * after]))
+        result.set_shape([*x.shape[:axis], *sizes.static_part([length]), *x.shape[axis + 1 :]])
+        return result
+
+    return along(target, x, axis, take)
+
+
+def gather(target: Target, x: tf.Tensor, indices: tf.Tensor, axis: int) -> tf.Tensor:
+    result = tf.gather(x, indices, axis=axis)
+    if target.is_tfjs:  # its wasm Gather gives an empty result the wrong shape
+        dims = dims_of(x)
+        return tf.reshape(result, vector([*dims[:axis], *dims_of(indices), *dims[axis + 1 :]]))
+    return result
+
+
+def concat(target: Target, parts: Sequence[tf.Tensor], axis: int) -> tf.Tensor:
+    return parts[0] if len(parts) == 1 else tf.concat(list(parts), axis)
+
+
+def broadcast_to(target: Target, x: tf.Tensor, dims: Sequence[Size], own: Sequence[Size] | None = None) -> tf.Tensor:
+    """Passing x's `own` dims shows which of them are the very sizes wanted."""
+    own = [*[1] * (len(dims) - x.shape.rank), *(dims_of(x) if own is None else own)]
+    if target.is_full_tensorflow and len(dims) <= 5:
+        return tf.broadcast_to(x, vector(dims))
+    # Tile copes with empty tensors, which LiteRT's BroadcastTo does not.
+    repeats = [
+        new if sizes.equals(old, 1) else 1 if isinstance(old, int) or old is new else new // tf.maximum(old, 1)
+        for old, new in zip(own, dims, strict=True)
+    ]
+    return reshape(tile(target, reshape(x, own), repeats), dims)
+
+
+def tile(target: Target, x: tf.Tensor, repeats: Sequence[Size]) -> tf.Tensor:
+    axes = [axis for axis, count in enumerate(repeats) if not sizes.equals(count, 1)]
+    if axes and len(repeats) <= target.max_rank():
+        return tf.tile(x, vector(repeats))
+    for axis in axes:
+        x = along(target, x, axis, lambda y, at, n=repeats[axis]: tf.tile(y, vector([1, n, 1])))  # type: ignore[misc]
+    return x
+
+
+def elementwise(target: Target, function: Callable[..., tf.Tensor], *operands: tf.Tensor) -> tf.Tensor:
+    """Broadcast by hand, and work on flat tensors, past the rank that the kernels broadcast at."""
+    ranks = [x.shape.rank for x in operands]
+    if None in ranks or max(ranks) <= target.max_rank():
+        return function(*operands)
+    dims = sizes.broadcast_dims(*map(dims_of, operands))
+    flat = [tf.reshape(broadcast_to(target, x, dims), [-1]) if x.shape.rank else x for x in operands]
+    return reshape(function(*flat), dims)
+
+
+def select(target: Target, condition: tf.Tensor, chosen: Any, otherwise: Any) -> tf.Tensor:
+    dtype = (chosen if tf.is_tensor(chosen) else otherwise).dtype
+    operands = condition, tf.convert_to_tensor(chosen, dtype), tf.convert_to_tensor(otherwise, dtype)
+    if dtype == tf.bool:  # SelectV2 on bools corrupts TF.js's wasm heap
+        return elementwise(target, lambda c, a, b: (c & a) | (~c & b), *operands)
+    return elementwise(target, tf.where, *operands)
+
+
+def pad(target: Target, x: tf.Tensor, amounts: Sequence[tuple[Size, Size]], value: Any = 0) -> tf.Tensor:
+    """Constant padding; the amounts are not negative."""
+    axes = [axis for axis, pair in enumerate(amounts) if not all(sizes.equals(amount, 0) for amount in pair)]
+    flat = [amount for pair in amounts for amount in pair]
+    plain = sizes.is_static(*flat) and x.dtype.is_floating and len(amounts) <= 4 and not tf.is_tensor(value)
+    if axes and (target.is_full_tensorflow and len(amounts) <= 6 or plain):
+        return tf.pad(x, tf.reshape(vector(flat), [-1, 2]) if not plain else amounts, constant_values=value)
+    for axis in axes:
+        dims = dims_of(x)
+        edges = [tf.fill(vector([*dims[:axis], n, *dims[axis + 1 :]]), tf.cast(value, x.dtype)) for n in amounts[axis]]
+        x = concat(target, [edges[0], x, edges[1]], axis)
+    return x
+
+
+def matmul(target: Target, a: tf.Tensor, b: tf.Tensor, flip_b: bool = False, aligned: bool = False) -> tf.Tensor:
+    """`flip_b`: b's last two axes are swapped. `aligned`: the batch axes are known to be equal."""
+    if not a.dtype.is_floating and not target.is_full_tensorflow:
+        return via(tf.float32, lambda x, y: matmul(target, x, y, flip_b, aligned), a, b)
+    rank = max(a.shape.rank, b.shape.rank)
+    if rank == 2 or (rank <= target.max_rank() and (aligned or not target.is_tfjs)):
+        return tf.matmul(a, b, transpose_b=flip_b)
+    # TF.js broadcasts batch axes wrongly, and silently.
+    left, right = dims_of(a), dims_of(b)
+    batch = sizes.broadcast_dims(left[:-2], right[:-2])
+    a, b = (
+        reshape(broadcast_to(target, x, [*batch, *dims[-2:]]), [sizes.product(batch), *dims[-2:]])
+        for x, dims in ((a, left), (b, right))
+    )
+    return reshape(tf.matmul(a, b, transpose_b=flip_b), [*batch, left[-2], right[-2 if flip_b else -1]])
+
+
+def reduce(target: Target, function: Callable[..., tf.Tensor], x: tf.Tensor, axes: Sequence[int]) -> tf.Tensor:
+    """A reduction that keeps its axes."""
+    if x.shape.rank <= target.max_rank():
+        return function(x, axis=list(axes), keepdims=True)
+    for axis in axes:
+        x = along(target, x, axis, lambda y, at: function(y, axis=at, keepdims=True))
+    return x
+
+
+def softmax(target: Target, x: tf.Tensor, axis: int) -> tf.Tensor:
+    rank = x.shape.rank
+    if axis not in (-1, rank - 1):
+        order = [*range(axis), rank - 1, *range(axis + 1, rank - 1), axis]
+        return transpose(target, softmax(target, transpose(target, x, order), -1), order)
+    if rank is None or rank <= target.max_rank():
+        return tf.nn.softmax(x)
+    dims = dims_of(x)
+    return reshape(tf.nn.softmax(reshape(x, [sizes.product(dims[:-1]), dims[-1]])), dims)
+
+
+def positions(length: Size, axis: int, rank: int) -> tf.Tensor:
+    """0, 1, 2, ... along one axis of a tensor whose other axes are 1."""
+    return reshape(tf.range(length), [*[1] * axis, length, *[1] * (rank - axis - 1)])
+
+
+def zero_or_fail(violations: Size) -> tf.Tensor:
+    """An int32 zero, whose computation fails unless `violations` is 0.
+
+    A Reshape to the wrong size is the one failure that every backend reports; TF.js has no Assert.
+    """
+    return tf.reshape(tf.range(tf.minimum(violations, 1) + 1), [], name="input_is_out_of_bounds")
+
+
+def total(terms: Sequence[Any]) -> Any:
+    return functools.reduce(lambda a, b: a + b, terms)
+
+
+def erf(target: Target, x: tf.Tensor) -> tf.Tensor:
+    if target.runtime != "tflite":
+        return tf.math.erf(x)
+    # LiteRT has no Erf. Abramowitz and Stegun 7.1.26 is within 1.5e-7.
+    t, series = 1 / (1 + 0.3275911 * tf.abs(x)), 1.061405429
+    for coefficient in (-1.453152027, 1.421413741, -0.284496736, 0.254829592):
+        series = series * t + coefficient
+    return tf.sign(x) * (1 - series * t * tf.exp(-x * x))
+
+
+def gelu(target: Target, x: tf.Tensor, approximate: bool) -> tf.Tensor:
+    if target.runtime == "tflite":
+        return tf.nn.gelu(x, approximate)  # the converter turns this into its GELU kernel
+    if approximate:
+        return 0.5 * x * (1 + tf.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x))))
+    return 0.5 * x * (1 + tf.math.erf(x / math.sqrt(2)))

@@ -1,0 +1,57 @@
+"""Which operators can be converted. Answered without importing TensorFlow, so a refusal comes at once."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections import Counter
+from functools import cache
+from pathlib import Path
+
+import onnx
+import onnx_graphsurgeon as gs
+
+from ..errors import ConversionError
+from ..loading.model import Model, all_nodes
+from ..shapes.generic import schema_of
+from ..shapes.rules.elementwise import COMPARISONS
+from ..shapes.rules.reductions import REDUCTIONS
+
+VARIANT_OPS = frozenset(
+    [*COMPARISONS, *REDUCTIONS]
+    + """Add And ArgMax ArgMin Attention AveragePool BatchNormalization Cast CastLike Clip Compress Concat
+    ConstantOfShape Conv ConvInteger ConvTranspose CumSum DepthToSpace DequantizeLinear Div Dropout
+    DynamicQuantizeLinear Einsum Erf Expand EyeLike Flatten GRU Gather GatherElements GatherND Gelu Gemm
+    GlobalAveragePool GlobalLpPool GlobalMaxPool GroupNormalization Hardmax Identity If InstanceNormalization IsInf
+    IsNaN LRN LSTM LayerNormalization LogSoftmax Loop LpNormalization LpPool MatMul MatMulInteger Max MaxPool Mean
+    MeanVarianceNormalization Min Mod Mul NonZero OneHot Or PRelu Pad Pow QuantizeLinear RMSNormalization RNN Range
+    Reshape Resize ReverseSequence RotaryEmbedding Scan ScatterElements ScatterND Shape Size Slice Softmax SpaceToDepth
+    Split Squeeze Sub Sum Tile TopK Transpose Trilu Unsqueeze Where Xor""".split()
+)
+
+
+@cache
+def stock_ops() -> frozenset[str]:
+    spec = importlib.util.find_spec("onnx2tf")
+    if spec is None or spec.origin is None:
+        raise ConversionError("onnx2tf is not installed. Install this package again, with its dependencies.")
+    return frozenset(path.stem for path in Path(spec.origin).with_name("ops").glob("[A-Z]*.py"))
+
+
+def has_handler(node: gs.Node) -> bool:
+    return (node.op in VARIANT_OPS and not node.domain) or (node.op in stock_ops() and node.domain in (None, "com.microsoft") and not (node.domain and onnx.defs.has(node.op)))
+
+
+def is_function(node: gs.Node, opset: int) -> bool:
+    schema = schema_of(node.op, node.domain, opset)
+    return schema is not None and bool(schema.has_function or schema.has_context_dependent_function)
+
+
+def require_support(model: Model) -> None:
+    missing = [node for node in all_nodes(model.graph) if not has_handler(node) and not is_function(node, model.opset)]
+    if missing:
+        counts = Counter(f"{node.domain}.{node.op}" if node.domain else node.op for node in missing)
+        listing = ", ".join(f"{op} ({count} node{'s' * (count > 1)})" for op, count in sorted(counts.items()))
+        raise ConversionError(
+            f"these operators cannot be converted: {listing}. The first is node {missing[0].name!r}. "
+            "Export the model with standard ONNX operators, before any runtime-specific optimisation."
+        )

@@ -1,0 +1,104 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tensorflow as tf
+
+from ...shapes.rules.layers import einsum_labels
+from .. import portable, sizes
+from ..op import Op, UnsupportedError, variant
+from ..scope import Scope, Value
+from ..sizes import Size, dims_of
+
+_SWAP = (1, 0)
+
+
+def project(scope: Scope, rows: tf.Tensor, weights: Value) -> tf.Tensor:
+    """A matrix times a matrix, with a constant one stored the way that the runtime multiplies fastest."""
+    if weights.array is None or scope.target.is_full_tensorflow:
+        flip = weights.order == _SWAP
+    else:
+        flip = scope.target.runtime == "tflite"
+    return portable.matmul(scope.target, rows, scope.tensor(weights.transposed(_SWAP) if flip else weights), flip)
+
+
+def multiply(op: Op, left: tf.Tensor, right: Value) -> tf.Tensor:
+    left_dims, right_dims = op.dims(), op.dims(1)
+    if len(right_dims) == 2:
+        rows = left if len(left_dims) == 2 else portable.reshape(left, [sizes.product(left_dims[:-1]), left_dims[-1]])
+        product = project(op.scope, rows, right)
+        return product if len(left_dims) == 2 else portable.reshape(product, [*left_dims[:-1], right_dims[1]])
+    rank = len(right_dims)
+    flip = right.order == (*range(rank - 2), rank - 1, rank - 2) and not op.target.is_tfjs
+    b = op.scope.tensor(Value(right.source) if flip else right)
+    a, b = tf.expand_dims(left, 0) if len(left_dims) == 1 else left, tf.expand_dims(b, 1) if rank == 1 else b
+    shapes = op.site.info().shape, op.site.info(1).shape
+    aligned = shapes[0] is not None and shapes[1] is not None and shapes[0][:-2] == shapes[1][:-2]
+    product = portable.matmul(op.target, a, b, flip, aligned)
+    vector_axes = [-2] * (len(left_dims) == 1) + [-1] * (rank == 1)
+    return tf.squeeze(product, [axis % product.shape.rank for axis in vector_axes]) if vector_axes else product
+
+
+@variant("MatMul")
+def matmul(op: Op) -> Any:
+    return multiply(op, op.input(), op.value(1))
+
+
+@variant("Gemm")
+def gemm(op: Op) -> Any:
+    left, right = (op.value(i).transposed(_SWAP) if op.attr(f"trans{n}") else op.value(i) for i, n in enumerate("AB"))
+
+    def scaled(x: tf.Tensor, factor: float) -> tf.Tensor:
+        return x if factor == 1 else x * factor if x.dtype.is_floating else portable.via(tf.float32, lambda y: y * factor, x)
+
+    result = scaled(project(op.scope, op.scope.tensor(left), right), op.attr("alpha", 1.0))
+    if not op.has(2) or op.attr("beta", 1.0) == 0:
+        return result
+    bias = scaled(op.input(2), op.attr("beta", 1.0))
+    # TensorFlow fuses BiasAdd, but not Add, into the product.
+    plain = bias.shape.is_fully_defined() and bias.shape.as_list() == result.shape.as_list()[1:] and bias.dtype.is_floating
+    return tf.nn.bias_add(result, bias) if plain and op.target.is_full_tensorflow else result + bias
+
+
+@variant("Einsum")
+def einsum(op: Op) -> Any:
+    """Spelled out as transposes and products: only full TensorFlow has Einsum."""
+    terms, wanted = einsum_labels(op.site)
+    if any(len(set(term)) < len(term) for term in terms):
+        if not op.target.is_full_tensorflow:
+            raise UnsupportedError("an Einsum that takes a diagonal runs only in a SavedModel")
+        return tf.einsum(f"{','.join(terms)}->{wanted}", *op.inputs())
+    operands = list(zip(op.inputs(), terms, strict=True))
+    x, labels = operands.pop(0)
+    while operands:
+        y, other = operands.pop(0)
+        later = wanted + "".join(term for _, term in operands)
+        x, labels = _contract(op, *_sum_out(op, x, labels, later + other), *_sum_out(op, y, other, later + labels), later)
+    x, labels = _sum_out(op, x, labels, wanted)
+    return Value(x).transposed([labels.index(letter) for letter in wanted])
+
+
+def _sum_out(op: Op, x: tf.Tensor, labels: str, needed: str) -> tuple[tf.Tensor, str]:
+    axes = [axis for axis, letter in enumerate(labels) if letter not in needed]
+    kept = "".join(letter for letter in labels if letter in needed)
+    return tf.squeeze(portable.reduce(op.target, tf.reduce_sum, x, axes), axes) if axes else x, kept
+
+
+def _contract(op: Op, x: tf.Tensor, left: str, y: tf.Tensor, right: str, later: str) -> tuple[tf.Tensor, str]:
+    shared = [letter for letter in left if letter in right]
+    batch, summed = [c for c in shared if c in later], [c for c in shared if c not in later]
+    rows, columns = [c for c in left if c not in shared], [c for c in right if c not in shared]
+    size: dict[str, Size] = dict(zip(left, dims_of(x), strict=True))
+    for letter, dim in zip(right, dims_of(y), strict=True):
+        size[letter] = sizes.broadcast(size.get(letter, 1), dim)
+
+    def arranged(tensor: tf.Tensor, labels: str, *groups: list[str]) -> tf.Tensor:
+        full = portable.broadcast_to(op.target, tensor, [size[letter] for letter in labels])
+        moved = portable.transpose(op.target, full, [labels.index(letter) for group in groups for letter in group])
+        return portable.reshape(moved, [sizes.product([size[letter] for letter in group]) for group in groups])
+
+    a, b = arranged(x, left, batch, rows, summed), arranged(y, right, batch, summed, columns)
+    labels = "".join(batch + rows + columns)
+    return portable.reshape(portable.matmul(op.target, a, b, aligned=True), [size[letter] for letter in labels]), labels

@@ -1,0 +1,73 @@
+"""Quantised operators. Products are taken in float32, which holds their operands exactly."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from .. import portable
+from ..op import Op, UnsupportedError, variant
+from ..scope import Value
+from .linear import multiply
+
+
+def _parameter(op: Op, index: int) -> tf.Tensor:
+    """A scale or zero point, shaped to broadcast against the data."""
+    if not op.has(index):
+        return tf.zeros([])
+    x, rank = tf.cast(op.input(index), tf.float32), op.rank(index)
+    if rank == 0 or x.shape.num_elements() == 1:
+        return tf.reshape(x, [])
+    axis = op.axis(1)
+    if block := op.attr("block_size"):
+        return portable.gather(op.target, x, tf.range(op.dims()[axis]) // block, axis)
+    return tf.reshape(x, [-1, *[1] * (op.rank() - axis - 1)])
+
+
+def _integer_range(dtype: Any) -> tuple[int, int]:
+    if "int" not in dtype.name:
+        raise UnsupportedError(f"TensorFlow's runtimes have no {dtype}")
+    bits = 4 if dtype.name.endswith("int4") else 8 * np.dtype(dtype).itemsize
+    return (0, 2**bits - 1) if dtype.name.startswith("u") else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
+
+
+def _saturated(x: tf.Tensor, low: float, high: float) -> tf.Tensor:
+    return tf.minimum(tf.maximum(x, low), high)
+
+
+@variant("QuantizeLinear")
+def quantize(op: Op) -> Any:
+    steps = portable.elementwise(op.target, tf.realdiv, tf.cast(op.input(), tf.float32), _parameter(op, 1))
+    return _saturated(portable.elementwise(op.target, tf.add, tf.round(steps), _parameter(op, 2)), *_integer_range(op.result.dtype))
+
+
+@variant("DequantizeLinear")
+def dequantize(op: Op) -> Any:
+    _integer_range(op.site.info().dtype)
+    centred = portable.elementwise(op.target, tf.subtract, tf.cast(op.input(), tf.float32), _parameter(op, 2))
+    return portable.elementwise(op.target, tf.multiply, centred, _parameter(op, 1))
+
+
+@variant("DynamicQuantizeLinear")
+def dynamic_quantize(op: Op) -> Any:
+    x, flat = op.input(), tf.reshape(op.input(), [-1])
+    low, high = tf.minimum(tf.reduce_min(flat), 0), tf.maximum(tf.reduce_max(flat), 0)
+    scale = tf.where(high > low, (high - low) / 255, 1.0)
+    zero = tf.round(_saturated(-low / scale, 0, 255))
+    return [_saturated(tf.round(x / scale) + zero, 0, 255), scale, zero]
+
+
+def centred(op: Op, index: int, trailing: int) -> tf.Tensor:
+    """An integer operand less its zero point, which has `trailing` axes after it if it is a vector."""
+    x = tf.cast(op.input(index), tf.float32)
+    if not op.has(index + 2):
+        return x
+    zero = tf.cast(op.input(index + 2), tf.float32)
+    return x - (tf.reshape(zero, [-1, *[1] * trailing]) if op.rank(index + 2) == 1 else zero)
+
+
+@variant("MatMulInteger")
+def matmul_integer(op: Op) -> Any:
+    return multiply(op, centred(op, 0, min(op.rank() - 1, 1)), Value(centred(op, 1, 0)))

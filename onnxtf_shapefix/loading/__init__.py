@@ -1,0 +1,1 @@
+"""Read, check and save ONNX. Large weights stay in their files, memory-mapped."""

@@ -1,0 +1,159 @@
+"""The typed results of the package's functions. They hold plain data and import no runtime."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+REPORT_VERSION = 1
+Verdict = Literal["passed", "failed", "unverified", "not validated"]
+# refused: the original fails on this probe.  raised: past a bound the artifact fails too, as it should.
+Status = Literal["match", "mismatch", "crash", "refused", "raised", "skipped"]
+
+
+@dataclass
+class TensorSpec:
+    name: str
+    dtype: str
+    shape: list[int | str] | None  # "?" for a dim that only run time knows
+
+
+@dataclass
+class Finding:
+    """A Split, Reshape or Slice that depends on a dynamic dim."""
+
+    node: str
+    op: str
+    expression: str
+
+
+@dataclass
+class FrozenNode:
+    """A place where tracing turned a dim into a constant. More than one reading means that it is undecided."""
+
+    node: str
+    op: str
+    frozen: str
+    readings: list[str]
+
+
+@dataclass
+class Change:
+    """What a rewrite did to a node, or why it left the node alone."""
+
+    step: str
+    node: str
+    detail: str
+    declined: bool = False
+
+
+@dataclass
+class Inspection:
+    model: str
+    nodes: int
+    inputs: list[TensorSpec]
+    outputs: list[TensorSpec]
+    dims: list[str]
+    bounds: list[str]
+    relations: list[str]
+    findings: list[Finding]
+    frozen: list[FrozenNode] = field(default_factory=list)
+    traced: dict[str, int] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    version: int = REPORT_VERSION
+
+
+@dataclass
+class FixResult:
+    path: str
+    inspection: Inspection
+    nodes: int
+    changes: list[Change]
+
+
+@dataclass
+class OutputCheck:
+    name: str
+    problem: str | None = None
+    error: float = 0.0  # the largest absolute difference
+    rtol: float = 0.0
+    atol: float = 0.0
+    passing_atol: float = 0.0  # the least atol that passes, at this rtol
+    undefined_positions: int = 0  # fully masked, so only required to be finite
+
+
+@dataclass
+class ProbeCheck:
+    sizes: dict[str, int]
+    label: str
+    shapes: dict[str, list[int]]
+    evidence: str
+    status: Status
+    message: str = ""
+    outputs: list[OutputCheck] = field(default_factory=list)
+
+
+@dataclass
+class Quality:
+    """How far a lower-precision artifact is from the full-precision original, on its first float output."""
+
+    output: str
+    top1_agreement: float
+    kl_divergence: float
+    max_error: float
+
+
+@dataclass
+class Generation:
+    steps: int
+    tokens: list[int]
+    outcome: Literal["same", "near tie", "fault"]
+    first_difference: int | None = None
+    message: str = ""
+
+
+@dataclass
+class Fault:
+    """The first ONNX node whose converted result is wrong, at the smallest failing sizes."""
+
+    node: str
+    op: str
+    sizes: dict[str, int]
+    expected_shape: list[int] | None
+    actual_shape: list[int] | None
+    problem: str
+    reproducer: str
+
+
+@dataclass
+class ArtifactCheck:
+    format: str
+    path: str
+    verdict: Verdict
+    reason: str = ""
+    probes: list[ProbeCheck] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    quality: Quality | None = None
+    generation: Generation | None = None
+    fault: Fault | None = None
+
+
+@dataclass
+class Report:
+    inspection: Inspection
+    artifacts: list[ArtifactCheck]
+    changes: list[Change] = field(default_factory=list)
+    renamed: dict[str, str] = field(default_factory=dict)
+    seed: int = 0
+    seconds: dict[str, float] = field(default_factory=dict)
+    version: int = REPORT_VERSION
+
+    @property
+    def verdict(self) -> Verdict:
+        verdicts = {artifact.verdict for artifact in self.artifacts}
+        order: list[Verdict] = ["failed", "unverified", "not validated", "passed"]
+        return next((verdict for verdict in order if verdict in verdicts), "unverified")
+
+    @property
+    def passed(self) -> bool:
+        return self.verdict == "passed"

@@ -1,0 +1,5 @@
+"""One function per operator. Importing this package fills `site.RULES`."""
+
+from . import elementwise, indexing, layers, layout, reductions, windows
+
+__all__ = ["elementwise", "indexing", "layers", "layout", "reductions", "windows"]
