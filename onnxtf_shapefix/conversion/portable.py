@@ -16,7 +16,7 @@ from .target import Target
 
 
 def reshape(x: tf.Tensor, dims: Sequence[Size]) -> tf.Tensor:
-    if sizes.is_static(*dims) and x.shape == list(dims) and x.shape.is_fully_defined():
+    if sizes.is_static(*dims) and x.shape.is_fully_defined() and x.shape.as_list() == list(dims):
         return x
     return tf.reshape(x, vector(dims))
 

@@ -102,6 +102,12 @@ def call_handler(op: Op, kind: str, operands: Sequence[Any], attrs: dict[str, An
     # TensorFlow accepts few characters in a name, and handlers name their operations after the node.
     entries = [entry | {"op_name": kind} for entry in replacements_for(op)]
     node = ir.Node(op=kind, name=kind, attrs=attrs, inputs=inputs, outputs=outputs)
+    # Handlers look at their neighbours, for things to fuse with.
+    for tensor in inputs:
+        if isinstance(tensor, ir.Variable) and tensor.name:
+            ir.Node(op="Identity", inputs=[ir.Variable("before")], outputs=[tensor])
+    for tensor in outputs:
+        ir.Node(op="Identity", inputs=[tensor], outputs=[ir.Variable("after")])
     try:
         handler = importlib.import_module(f"onnx2tf.ops.{kind}")
         handler.make_node(graph_node=node, tf_layers_dict=layers, **options | {"replacement_parameters": entries or None})

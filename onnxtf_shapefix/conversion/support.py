@@ -18,7 +18,7 @@ from ..shapes.rules.reductions import REDUCTIONS
 
 VARIANT_OPS = frozenset(
     [*COMPARISONS, *REDUCTIONS]
-    + """Add And ArgMax ArgMin Attention AveragePool BatchNormalization Cast CastLike Clip Compress Concat
+    + """Abs Sign Relu Add And ArgMax ArgMin Attention AveragePool BatchNormalization Cast CastLike Clip Compress Concat
     ConstantOfShape Conv ConvInteger ConvTranspose CumSum DepthToSpace DequantizeLinear Div Dropout
     DynamicQuantizeLinear Einsum Erf Expand EyeLike Flatten GRU Gather GatherElements GatherND Gelu Gemm
     GlobalAveragePool GlobalLpPool GlobalMaxPool GroupNormalization Hardmax Identity If InstanceNormalization IsInf

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
@@ -52,8 +53,13 @@ def weight_bytes(model: Model) -> int:
     return sum(constant.values.nbytes for constant in all_constants(model.graph))
 
 
-def save(model: Model, path: Path, external: bool = False) -> list[Path]:
-    """Write the model and return its files. Weights go to `<name>.data` past protobuf's 2 GB."""
+def save(
+    model: Model, path: Path, external: bool = False, values: Callable[[gs.Constant], np.ndarray] | None = None
+) -> list[Path]:
+    """Write the model and return its files. Weights go to `<name>.data` past protobuf's 2 GB.
+
+    `values` gives other contents for the constants, one at a time.
+    """
     if not external and weight_bytes(model) < _PROTOBUF_LIMIT:
         path.write_bytes(to_proto(model).SerializeToString())
         release_pages()
@@ -62,11 +68,12 @@ def save(model: Model, path: Path, external: bool = False) -> list[Path]:
     with data_path.open("wb") as file:
 
         def store(constant: gs.Constant) -> onnx.TensorProto:
+            constant = gs.Constant(constant.name, values(constant)) if values else constant
             if constant.values.nbytes < WEIGHT_BYTES or constant.values.dtype.kind not in "fiub":
                 return _inline(constant)
             file.write(bytes(-file.tell() % _PAGE))
             offset = file.tell()
-            file.write(constant.values.tobytes())
+            file.write(np.ascontiguousarray(constant.values).data)
             release_pages()
             return _reference(constant, data_path.name, offset)
 

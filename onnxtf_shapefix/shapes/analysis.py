@@ -49,10 +49,10 @@ class Analysis:
     @property
     def relations(self) -> list[Constraint]:
         """Equalities between input dims: those required, and those that hold unless a dim of 1 is broadcast."""
-        declared = [reduced(ex.symbol(name), formula) for name, formula in self.dims.formulas.items()]
-        usual = [self.facts.simplify(constraint.excess) for constraint in self.facts.usual]
+        declared = [(reduced(ex.symbol(name), formula), "") for name, formula in self.dims.formulas.items()]
+        usual = [(self.facts.simplify(constraint.excess), constraint.node) for constraint in self.facts.usual]
         found = [c for c in self.requirements if c.equality]
-        found += [Constraint(e, True) for e in [*usual, *declared] if isinstance(e, ex.Expr) and ex.is_known(e)]
+        found += [Constraint(e, True, node) for e, node in [*usual, *declared] if isinstance(e, ex.Expr) and ex.is_known(e)]
         return list(dict.fromkeys(found))
 
     def dependent_dims(self) -> dict[str, Dim]:

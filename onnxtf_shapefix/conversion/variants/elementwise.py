@@ -13,7 +13,7 @@ import tensorflow as tf
 from ...loading.model import is_float
 from .. import portable
 from ..op import Op, UnsupportedError, variant
-from ..stock import call_handler
+from ..stock import call_handler, convert_with_stock
 
 _PLAIN: dict[str, Callable[..., tf.Tensor]] = {
     "Add": tf.add, "Sum": tf.add, "Sub": tf.subtract, "Mul": tf.multiply, "Min": tf.minimum, "Max": tf.maximum,
@@ -48,6 +48,14 @@ def sign(x: tf.Tensor) -> tf.Tensor:
 
 def magnitude(x: tf.Tensor) -> tf.Tensor:
     return tf.maximum(x, -x) if x.dtype.is_integer else tf.abs(x)
+
+
+@variant("Abs", "Sign", "Relu")
+def signed(op: Op) -> Any:
+    """onnx2tf's handlers are right, but LiteRT has these kernels only for floats."""
+    if op.input().dtype.is_floating:
+        return convert_with_stock(op)
+    return {"Abs": magnitude, "Sign": sign, "Relu": lambda x: tf.maximum(x, 0)}[op.node.op](op.input())
 
 
 def truncated_quotient(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:

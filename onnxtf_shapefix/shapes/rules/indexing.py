@@ -120,6 +120,13 @@ def gather_nd(site: Site) -> Result:
 
 @rule("ScatterND", "ScatterElements")
 def scatter(site: Site) -> Result:
+    index_shape, update_shape = site.info(1).shape, site.info(2).shape
+    if index_shape and update_shape is not None:
+        if site.node.op == "ScatterND":
+            depth = index_shape[-1]
+            index_shape = (*index_shape[:-1], *(site.shape()[depth:] if isinstance(depth, int) else ()))
+        for expected, given in zip(index_shape, update_shape, strict=False):
+            site.facts.unify(expected, given)
     elements, indices, updates = site.info().elements(), site.info(1).constant, site.info(2).elements()
     dtype = site.info().dtype
     if elements is None or indices is None or updates is None or len(site.shape()) != 1 or not dtype or dtype.kind != "i":

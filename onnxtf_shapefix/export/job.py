@@ -1,0 +1,44 @@
+"""What the writers are asked to do. It crosses to the process that has TensorFlow loaded."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..signature import Signature
+from .precision import Fingerprint, Storage
+
+
+@dataclass(frozen=True)
+class Job:
+    model: bytes  # the fixed model, packed
+    signature: Signature
+    folder: Path
+    stem: str
+    handler_options: dict[str, Any] = field(default_factory=dict)
+    reducible: frozenset[Fingerprint] = frozenset()
+    tfjs_storage: Storage = "float32"
+    calibration: tuple[dict[str, np.ndarray], ...] = ()
+
+
+@dataclass(frozen=True)
+class Artifact:
+    format: str
+    path: Path  # what a user loads
+    files: tuple[Path, ...]  # the file that names the others comes last
+    quantised: bool = False  # its activations are rounded too
+
+
+# format: the function that writes it
+WRITERS = {
+    "saved_model": "export.saved_model:write",
+    "tflite": "export.tflite:write",
+    "tflite_float32": "export.tflite:write_float32",
+    "tfjs": "export.tfjs:write",
+    "frozen_graph": "export.frozen_graph:write",
+    "dynamic_range_quant": "export.tflite:write_dynamic_range",
+    "integer_quant": "export.tflite:write_integer",
+}

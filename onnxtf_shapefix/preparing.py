@@ -1,0 +1,71 @@
+"""From a file and the options to the two models that everything else works on: the original and the fixed one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx_graphsurgeon as gs
+
+from .errors import BadInputError, ConversionError
+from .loading import editing
+from .loading.exporting import clone
+from .loading.model import Model, all_nodes
+from .loading.opsets import upgrade
+from .loading.reading import load
+from .options import Options
+from .report.inspection import describe_model
+from .results import Change, Inspection
+from .rewrite.fixing import fix_model
+from .rewrite.frozen.repair import Repair, repair_frozen
+from .shapes import expr as ex
+from .shapes.analysis import Analysis, analyse
+
+
+@dataclass
+class Prepared:
+    path: Path
+    original: Model  # as in the file, but for a cut and a raised opset
+    is_cut: bool
+    model: Model  # with the sizes that were asked for, and frozen ones freed
+    analysis: Analysis
+    repair: Repair
+    inspection: Inspection
+
+    def fixed(self, options: Options) -> tuple[Model, list[Change]]:
+        self.repair.require_settled()
+        model = clone(self.model)
+        return model, [*self.repair.changes, *fix_model(model, options.last_token_logits)]
+
+
+def prepare(path: Path, options: Options) -> Prepared:
+    original = load(path)
+    nodes = sum(1 for _ in all_nodes(original.graph))
+    upgrade(original)
+    if is_cut := bool(options.cut_inputs or options.cut_outputs):
+        _cut(original, options)
+    model = clone(original)
+    freed = editing.parse_dynamic(model, options.dynamic)
+    editing.fix_sizes(model, options.batch_size, options.input_shapes)
+    analysis, repair = repair_frozen(model, freed, options.traced, options.readings)
+    if analysis.contradictions:
+        advice = "Check -b and -ois." if options.batch_size or options.input_shapes else "Export the model again."
+        raise BadInputError(f"no input can get through {analysis.contradictions[0]}. {advice}")
+    return Prepared(path, original, is_cut, model, analysis, repair, describe_model(path, nodes, analysis, repair))
+
+
+def _cut(model: Model, options: Options) -> None:
+    analysis = analyse(model)
+    inputs, outputs = (editing.find_tensors(model, names) for names in (options.cut_inputs, options.cut_outputs))
+    for tensor in (*inputs, *outputs):
+        if tensor.inputs:
+            _declare(analysis, tensor)
+    editing.cut(model, inputs, outputs)
+
+
+def _declare(analysis: Analysis, tensor: gs.Variable) -> None:
+    info = analysis.info(tensor)
+    if info.shape is None or info.dtype is None:
+        raise ConversionError(f"the model cannot be cut at {tensor.name!r}, whose rank or type is unknown. Cut elsewhere.")
+    tensor.dtype = info.dtype
+    tensor.shape = [dim if isinstance(dim, int) else str(dim) if ex.is_known(dim) else None for dim in info.shape]

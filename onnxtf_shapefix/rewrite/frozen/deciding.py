@@ -1,0 +1,146 @@
+"""Settle the literals that the equations leave open, or list their readings. Nothing is guessed silently."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import onnx_graphsurgeon as gs
+
+from ...errors import BadInputError
+from ...results import FrozenNode
+from ...shapes import expr as ex
+from ...shapes.expr import Dim
+from .equations import Equations, Origin
+from .lifting import Operand, Tracer
+
+
+class Choices:
+    """The user's --reading flags, and the questions that they leave unanswered."""
+
+    def __init__(self, readings: Mapping[str, int]) -> None:
+        self.readings = readings
+        self.asked: list[str] = []
+        self.undecided: list[FrozenNode] = []
+
+    def pick(self, node: gs.Node, frozen: str, readings: Sequence[str]) -> int:
+        """Without an answer the first reading is taken, only so that the other questions can be found too."""
+        key, repeat = node.name, 1
+        while key in self.asked:
+            key = f"{node.name}#{(repeat := repeat + 1)}"
+        self.asked.append(key)
+        if key not in self.readings:
+            self.undecided.append(FrozenNode(key, node.op, frozen, list(readings)))
+            return 0
+        if not 1 <= self.readings[key] <= len(readings):
+            raise BadInputError(f"--reading {key}={self.readings[key]}: choose from 1 to {len(readings)} ({'; '.join(readings)}).")
+        return self.readings[key] - 1
+
+
+def decide(tracer: Tracer, choices: Choices) -> None:
+    equations = tracer.equations
+    for operand in tracer.operands:
+        step = {"Slice": _slice_bounds, "Split": _split_sizes, "Reshape": _cuts}.get(operand.site.node.op)
+        if step:
+            step(tracer, operand, choices)
+    for name, origin in list(equations.origins.items()):
+        if origin in (Origin.WEIGHT, Origin.INPUT, Origin.RESHAPE) and name not in equations.solution:
+            equations.keep(ex.symbol(name))
+    # What is left is tied to no input and no weight. If it equals a traced size, the graph cannot say why.
+    loose = [(operand.site.node, dim) for operand in tracer.operands for dim in operand.lifted]
+    for node, dim in [*loose, *((carrier.site.node, dim) for carrier in tracer.carriers for dim in carrier.dims)]:
+        for name in equations.open_names(dim):
+            if name not in equations.solution:
+                _untied(equations, node, ex.symbol(name), choices)
+
+
+def _settle(equations: Equations, dim: Dim, value: Dim) -> None:
+    equations.equate(dim, value)
+    equations.propagate()
+
+
+def _untied(equations: Equations, node: gs.Node, dim: Dim, choices: Choices) -> None:
+    value = equations.value(dim) or 0
+    readings: list[Dim] = [value]
+    for name, size in equations.frozen.items():
+        offsets = (0,) if size <= 3 else (0, 1, -1)
+        readings += [ex.symbol(name) + offset for offset in offsets if size > 1 and value == size + offset]
+    if len(readings) > 1:
+        _settle(equations, dim, readings[choices.pick(node, f"a size of {value}", list(map(str, readings)))])
+    equations.keep(dim)
+
+
+def _is_anchored(tracer: Tracer, dim: Dim) -> bool:
+    """Whether a weight's axis depends on it, so that it cannot vary."""
+    equations = tracer.equations
+    names = set(equations.open_names(dim))
+    weights = (d for carrier in tracer.carriers for d in carrier.dims if equations.origins.get(str(d)) == Origin.WEIGHT)
+    return any(names.intersection(equations.open_names(weight)) for weight in weights)
+
+
+def _slice_bounds(tracer: Tracer, operand: Operand, choices: Choices) -> None:
+    if operand.index == 1:
+        return  # both bounds are settled when the ends come up
+    site, equations = operand.site, tracer.equations
+    axes = site.axes(3, len(site.shape())) or range(len(operand.lifted))
+    for axis, start, end in zip(axes, site.ints(1), operand.lifted, strict=True):
+        equations.keep(length := site.shape()[axis])
+        length, size = equations.resolve(length), equations.value(length) or 0
+        if not equations.follows_frozen(length):
+            equations.keep(start)
+            is_table = any(carrier.site is site for carrier in tracer.carriers)
+            if is_table and equations.open_names(end) and not _is_anchored(tracer, end):
+                _untied(equations, site.node, end, choices)
+            equations.keep(end)
+            continue
+        if equations.value(end) == size and equations.open_names(end):
+            _settle(equations, end, length)
+        for bound in (start, end):
+            value = equations.value(bound) or 0
+            # 0 and 1 are "the first", and a negative bound counts from the end already.
+            if equations.open_names(bound) and (value > 1 or 0 < value == size - 1 or value == -size):
+                moving = -length if value < 0 else length - (size - value)
+                readings = [value, moving, *[length // 2] * (value == size // 2)]
+                _settle(equations, bound, readings[choices.pick(site.node, f"a bound of {value} on an axis of {length}", list(map(str, readings)))])
+            equations.keep(bound)
+
+
+def _split_sizes(tracer: Tracer, operand: Operand, choices: Choices) -> None:
+    site, equations = operand.site, tracer.equations
+    equations.keep(length := site.shape()[site.axis()])
+    length, values = equations.resolve(length), [equations.value(dim) or 0 for dim in operand.lifted]
+    unsettled = [index for index, dim in enumerate(operand.lifted) if equations.open_names(dim)]
+    if equations.follows_frozen(length) and unsettled:
+        current = [values[i] if i in unsettled else equations.resolve(dim) for i, dim in enumerate(operand.lifted)]
+        readings = [[*current[:i], length - sum(current) + current[i], *current[i + 1 :]] for i in unsettled]
+        count = len(values)
+        for chunk in (length // count, ex.ceil_div(length, count)):  # equal parts, the last taking the rest
+            if len(unsettled) == count and set(values[:-1]) == {equations.value(chunk)}:
+                readings.append([*[chunk] * (count - 1), length - chunk * (count - 1)])
+        for dim, size in zip(operand.lifted, readings[choices.pick(site.node, f"sizes {values}", list(map(str, readings)))], strict=True):
+            _settle(equations, dim, size)
+    for dim in operand.lifted:
+        equations.keep(dim)
+
+
+def _cuts(tracer: Tracer, operand: Operand, choices: Choices) -> None:
+    equations = tracer.equations
+    for pieces, whole in operand.cuts:
+        if not equations.follows_frozen(whole) and not (equations.open_names(whole) and _may_follow(equations, whole)):
+            continue
+        equations.keep(whole)
+        for place, piece in pieces:
+            if isinstance(written := operand.written[place], ex.Expr) and operand.lifted[place] == piece:
+                _settle(equations, piece, written)  # the exporter kept this one dynamic
+        unsettled = [(place, piece) for place, piece in pieces if equations.open_names(piece)]
+        moving = [piece for place, piece in unsettled if operand.written[place] == -1]
+        if len(unsettled) > 1 and not moving and equations.follows_frozen(whole):
+            sizes = [equations.value(piece) for _, piece in unsettled]
+            readings = [f"axis {place} grows with {equations.resolve(whole)}" for place, _ in unsettled]
+            moving = [unsettled[choices.pick(operand.site.node, f"{equations.resolve(whole)} cut into {sizes}", readings)][1]]
+        for _, piece in unsettled:
+            if piece not in moving and equations.open_names(piece):
+                _settle(equations, piece, equations.value(piece) or 0)
+
+
+def _may_follow(equations: Equations, dim: Dim) -> bool:
+    return any(equations.origins[name] == Origin.BOUND for name in equations.open_names(dim))

@@ -1,0 +1,1 @@
+"""Choose probes, run them on the original and on an artifact, compare, and locate what differs."""

@@ -1,0 +1,179 @@
+"""Check artifacts against one model. The oracle runs each probe once, for all of them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from ..errors import ShapefixError, brief
+from ..export.job import Artifact
+from ..loading.model import Model
+from ..options import Options
+from ..results import ArtifactCheck
+from ..shapes.analysis import Analysis
+from ..signature import Signature
+from ..worker import Worker, WorkerError
+from .adapting import AdaptedRunner, InterfaceError
+from .comparing import COARSE, Tolerance
+from .expectations import Expectations, expect
+from .generation import Decoder, compare_generation
+from .judging import judge, tolerance_for
+from .locating import Opener, locate
+from .oracle import Oracle, Subject, start_session
+from .piecewise import check_pieces, quantised_activations
+from .probes import Probe, check_requests, plan_probes, scenarios
+from .rounding import find_rounding
+from .runners import RemoteRunner, Tensors
+
+_PIECEWISE_PROBES = 3
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """What is known only of artifacts that this run made."""
+
+    fixed: Model
+    signature: Signature
+    converter: Callable[[str], Opener]  # converts other models to the same format
+    failed_folder: Path
+
+
+def open_artifact(worker: Worker, artifact: Artifact, expectations: Expectations, signature: Signature | None, options: Options) -> AdaptedRunner:
+    settings = {"browser": options.browser} if artifact.format == "tfjs" else {}
+    remote = RemoteRunner(worker, artifact.format, artifact.path.absolute(), options.timeout, **settings)
+    return AdaptedRunner(remote, expectations.inputs, expectations.outputs, signature, artifact.format == "tfjs")
+
+
+class Validator:
+    def __init__(self, subject: Subject, analysis: Analysis, options: Options, scratch: Path) -> None:
+        check_requests(analysis, options)
+        self.subject, self.analysis, self.options, self.scratch = subject, analysis, options, scratch
+        self.cases = scenarios(analysis, options)
+        self.decoder = Decoder(self.cases) if options.generate else None
+
+    @cached_property
+    def probes(self) -> list[Probe]:
+        return plan_probes(self.cases, self.options, self.subject.traced)
+
+    @cached_property
+    def expectations(self) -> Expectations:
+        return self._expect(Oracle(self.subject, self.scratch, self.options.timeout))
+
+    def _expect(self, oracle: Oracle) -> Expectations:
+        try:
+            return expect(self.analysis, self.cases, self.probes, oracle, self.options.say)
+        finally:
+            oracle.close()
+
+    def check(self, artifact: Artifact, worker: Worker, conversion: Conversion | None = None) -> ArtifactCheck:
+        check, options = ArtifactCheck(artifact.format, str(artifact.path), "failed"), self.options
+        exact = expectations = self.expectations
+        oracle = Oracle(self.subject, self.scratch, options.timeout, find_rounding(artifact.format, artifact.path))
+        if oracle.rounding:
+            expectations = self._expect(oracle)
+            check.notes.append("compared with the original after rounding its weights the same way")
+        tolerance = COARSE if artifact.quantised else tolerance_for(expectations, options)
+        own_signature = conversion.signature if conversion and artifact.format != "onnx" else None
+        try:
+            runner = open_artifact(worker, artifact, expectations, own_signature, options)
+        except (WorkerError, InterfaceError) as error:
+            check.reason = f"it cannot be used: {brief(error, 600)}"
+            return check
+        check.notes += runner.notes
+        pieces = quantised_activations(self.analysis)
+        judge(check, runner, expectations, tolerance, options.say, exact if oracle.rounding or artifact.quantised or pieces else None)
+        if coarse := check.verdict == "failed" and bool(pieces) and not artifact.quantised:
+            tolerance = COARSE
+            judge(check, runner, expectations, tolerance, options.say, exact)
+        if self.decoder and check.verdict == "passed":
+            self._generate(check, runner, oracle, tolerance)
+        worker.stop()
+        if coarse and check.verdict == "passed":
+            self._check_pieces(check, pieces, conversion)
+        floor = options.min_agreement
+        if check.verdict == "passed" and floor and check.quality and check.quality.top1_agreement < floor:
+            check.verdict = "failed"
+            check.reason = f"its top-1 agreement is {check.quality.top1_agreement:.1%}, under --min-agreement {floor:g}"
+        elif conversion and not artifact.quantised and not coarse and (check.verdict == "failed" or options.every_node):
+            self._locate(check, expectations, conversion)
+        return check
+
+    def _generate(self, check: ArtifactCheck, runner: AdaptedRunner, oracle: Oracle, tolerance: Tolerance) -> None:
+        assert self.decoder
+        self.options.say(f"{check.format}: decoding {self.options.generate} tokens")
+        try:
+            check.generation = compare_generation(
+                self.decoder, lambda feed, sizes: oracle.run(feed, oracle.source_for(sizes)), lambda feed, _: runner.run(feed),
+                self.options.generate, tolerance,
+            )  # fmt: skip
+        finally:
+            oracle.close()
+        if check.generation.outcome == "fault":
+            check.verdict, check.reason = "failed", check.generation.message
+
+    def _in_onnxruntime(self, worker: Worker) -> Opener:
+        def open_model(model: Model) -> Callable[[Tensors], Tensors]:
+            session = start_session(worker, model, self.options.timeout)
+            return lambda feed: session.run({name: feed[name] for name in session.interface.inputs})
+
+        return open_model
+
+    def _check_pieces(self, check: ArtifactCheck, pieces: list[str], conversion: Conversion | None) -> None:
+        if conversion is None:
+            if self.options.min_agreement is None:
+                check.verdict = "unverified"
+                check.reason = (
+                    "the model quantises its activations, so outputs agree only roughly. Convert it with this tool, "
+                    "which checks it piece by piece, or accept it on its quality with --min-agreement."
+                )
+            return
+        self.options.say(f"{check.format}: checking piece by piece")
+        probes = sorted((p for p in self.expectations.probes if p.expected and not p.partial), key=_volume)
+        chosen = [probes[len(probes) * step // (_PIECEWISE_PROBES + 1)] for step in range(_PIECEWISE_PROBES)]
+        worker = Worker(self.scratch)
+        try:
+            problem = check_pieces(
+                conversion.fixed, self.subject.model, pieces, chosen, tolerance_for(self.expectations, self.options),
+                self._in_onnxruntime(worker), conversion.converter(check.format),
+            )  # fmt: skip
+        except (WorkerError, ShapefixError) as error:
+            problem = brief(error)
+        finally:
+            worker.stop()
+        check.notes.append("its activations are quantised: checked roughly as a whole, and tightly piece by piece")
+        if problem:
+            check.verdict, check.reason = "failed", f"piece by piece, {problem}"
+
+    def _locate(self, check: ArtifactCheck, expectations: Expectations, conversion: Conversion) -> None:
+        wanted = ("mismatch", "crash") if check.verdict == "failed" else ("match",)
+        pairs = zip(expectations.probes, check.probes, strict=True)
+        probes = sorted((p for p, result in pairs if p.expected and not p.partial and result.status in wanted), key=_volume)
+        if check.verdict != "failed":  # every node of a model that passed: at sizes that hide no broadcast
+            probes = [probe for probe in probes if min(probe.sizes.values(), default=2) > 1 and not probe.undefined] or probes
+        if not probes:
+            return
+        self.options.say(f"{check.format}: comparing node by node")
+        worker = Worker(self.scratch)
+        reference = conversion.fixed if self.subject.last_token else self.subject.model
+        try:
+            check.fault = locate(
+                conversion.fixed, reference, probes[0], tolerance_for(expectations, self.options), self._in_onnxruntime(worker),
+                conversion.converter(check.format), conversion.failed_folder / f"{check.format}_fault",
+            )  # fmt: skip
+        except (WorkerError, ShapefixError) as error:
+            check.notes.append(f"could not compare node by node: {brief(error)}")
+            check.verdict = "unverified" if check.verdict == "passed" else check.verdict
+            return
+        finally:
+            worker.stop()
+        if check.fault and check.verdict == "passed":
+            check.verdict, check.reason = "failed", f"node {check.fault.node!r}: {check.fault.problem}"
+        elif not check.fault:
+            check.notes.append("node by node, every intermediate tensor matches")
+
+
+def _volume(probe: Probe) -> int:
+    return math.prod(size + 1 for size in probe.sizes.values())
