@@ -10,9 +10,10 @@ import onnx_graphsurgeon as gs
 from .errors import BadInputError, ConversionError
 from .loading import editing
 from .loading.exporting import clone
-from .loading.model import Model, all_nodes
+from .loading.model import Model, all_constants, all_nodes
 from .loading.opsets import upgrade
 from .loading.reading import load
+from .loading.weights import StoredConstant
 from .options import Options
 from .report.inspection import describe_model
 from .results import Change, Inspection
@@ -31,6 +32,10 @@ class Prepared:
     analysis: Analysis
     repair: Repair
     inspection: Inspection
+
+    @property
+    def files(self) -> set[Path]:
+        return {self.path, *(c.file for c in all_constants(self.original.graph) if isinstance(c, StoredConstant))}
 
     def fixed(self, options: Options) -> tuple[Model, list[Change]]:
         self.repair.require_settled()

@@ -64,14 +64,6 @@ class Inspection:
 
 
 @dataclass
-class FixResult:
-    path: str
-    inspection: Inspection
-    nodes: int
-    changes: list[Change]
-
-
-@dataclass
 class OutputCheck:
     name: str
     problem: str | None = None
@@ -157,3 +149,10 @@ class Report:
     @property
     def passed(self) -> bool:
         return self.verdict == "passed"
+
+
+@dataclass
+class FixResult:
+    path: str
+    nodes: int
+    report: Report

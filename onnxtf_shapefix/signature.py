@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from .loading.model import Names
+from .loading.model import Model, Names
 
 _ACCEPTED = re.compile(r"[A-Za-z][A-Za-z0-9_.]*")
 
@@ -23,6 +23,15 @@ class Signature:
     @property
     def renamed(self) -> dict[str, str]:
         return {old: new for names in (self.inputs, self.outputs) for old, new in names.items() if old != new}
+
+
+def to_channels_last(rank: int) -> tuple[int, ...]:
+    return (0, *range(2, rank), 1)
+
+
+def signature_of(model: Model, channels_last: frozenset[str] = frozenset()) -> Signature:
+    inputs, outputs = ([tensor.name for tensor in side] for side in (model.graph.inputs, model.graph.outputs))
+    return Signature(artifact_names(inputs), artifact_names(outputs), channels_last)
 
 
 def keyword(name: str) -> str:

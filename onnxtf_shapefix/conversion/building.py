@@ -10,13 +10,12 @@ import tensorflow as tf
 from ..loading.model import Model
 from ..shapes import expr as ex
 from ..shapes.analysis import analyse
-from ..signature import Signature
+from ..signature import Signature, to_channels_last
 from . import portable, variants  # noqa: F401  (importing the variants registers them)
 from .functions import expand_functions
 from .lowering import lower_graph
 from .masks import soften_masks
 from .scope import Scope, Value, inverse
-from .stock import channels_last
 from .support import require_support
 from .target import Target
 
@@ -37,7 +36,7 @@ class GraphBuilder:
         for tensor in self.analysis.model.graph.inputs:
             name, shape = self.signature.inputs[tensor.name], self.analysis.info(tensor).static_shape or []
             if tensor.name in self.signature.channels_last:
-                shape = [shape[axis] for axis in channels_last(len(shape))]
+                shape = [shape[axis] for axis in to_channels_last(len(shape))]
             specs[name] = tf.TensorSpec(shape, self.target.interface_dtype(tensor.dtype), name)
         return specs
 
@@ -47,7 +46,7 @@ class GraphBuilder:
         for tensor in graph.inputs:
             source = portable.cast(feed[self.signature.inputs[tensor.name]], self.target.working_dtype(tensor.dtype))
             moved = tensor.name in self.signature.channels_last
-            inputs[tensor.name] = Value(source, inverse(channels_last(source.shape.rank)) if moved else None)
+            inputs[tensor.name] = Value(source, inverse(to_channels_last(source.shape.rank)) if moved else None)
         for symbol, [(name, axis), *_] in self.analysis.dims.places.items():
             source, axis = feed[self.signature.inputs[name]], order[axis] if (order := inputs[name].order) else axis
             scope.dims[ex.symbol(symbol)] = tf.shape(source)[axis] if source.shape[axis] is None else source.shape[axis]
@@ -55,7 +54,7 @@ class GraphBuilder:
         for tensor, value in zip(graph.outputs, lower_graph(scope, graph, list(inputs.values())), strict=True):
             info = self.analysis.info(tensor)
             if tensor.name in self.signature.channels_last:
-                value = value.transposed(channels_last(len(info.shape or ())))
+                value = value.transposed(to_channels_last(len(info.shape or ())))
             result = scope.tensor(value)
             if info.dtype is not None:
                 result = portable.cast(result, self.target.interface_dtype(info.dtype))

@@ -15,6 +15,7 @@ import numpy as np
 import onnx_graphsurgeon
 import tensorflow as tf
 
+from ..signature import to_channels_last
 from . import portable
 from .op import Op, UnsupportedError
 from .scope import Value, inverse
@@ -42,10 +43,6 @@ _DEFAULTS: dict[str, Any] = {
 _CHANNELS_LAST = {"GridSample", "RoiAlign", "QLinearConv", "FusedConv", "MaxRoiPool", "DeformConv", "QLinearGlobalAveragePool", "QLinearAveragePool"}
 
 
-def channels_last(rank: int) -> tuple[int, ...]:
-    return (0, *range(2, rank), 1)
-
-
 def convert_with_stock(op: Op) -> list[Any]:
     """The path of every operator that has no variant."""
     operands: list[Any] = []
@@ -54,14 +51,14 @@ def convert_with_stock(op: Op) -> list[Any]:
         if not op.has(index):
             operands.append(None)
         elif index == 0 and op.node.op in _CHANNELS_LAST:
-            operands.append(op.scope.tensor(op.value().transposed(channels_last(op.rank()))))
+            operands.append(op.scope.tensor(op.value().transposed(to_channels_last(op.rank()))))
         elif constant is not None and index:
             operands.append(constant.astype(_handler_dtype(op.target, dtype)))
         else:
             operands.append(op.input(index) if dtype is None else portable.cast(op.input(index), _handler_dtype(op.target, dtype)))
     results = call_handler(op, op.node.op, operands, dict(op.node.attrs), describe=op.layout is None)
     if op.node.op in _CHANNELS_LAST:
-        return [Value(results[0], inverse(channels_last(op.rank()))), *results[1:]]
+        return [Value(results[0], inverse(to_channels_last(op.rank()))), *results[1:]]
     return results
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,15 @@ class Artifact:
     path: Path  # what a user loads
     files: tuple[Path, ...]  # the file that names the others comes last
     quantised: bool = False  # its activations are rounded too
+
+
+def write_all(job: Job, writers: list[str]) -> list[Artifact]:
+    """Runs in the worker, one format after another, without waiting for the caller."""
+    artifacts = []
+    for writer in writers:
+        module, name = writer.split(":")
+        artifacts += getattr(importlib.import_module(f"..{module}", __package__), name)(job)
+    return artifacts
 
 
 # format: the function that writes it

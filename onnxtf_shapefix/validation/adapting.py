@@ -7,16 +7,12 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ..signature import Signature, artifact_names
+from ..signature import Signature, artifact_names, to_channels_last
 from .runners import Port, Runner, Tensors
 
 
 class InterfaceError(Exception):
     """The artifact's inputs or outputs are not the model's."""
-
-
-def _to_last(rank: int) -> list[int]:
-    return [0, *range(2, rank), 1]
 
 
 def _plain(name: str) -> str:
@@ -28,7 +24,7 @@ def _fits(ours: Port, theirs: Port, moved: bool) -> bool:
         return not moved
     if len(ours.shape) != len(theirs.shape) or (moved and len(ours.shape) < 3):
         return False
-    shape = [ours.shape[axis] for axis in _to_last(len(ours.shape))] if moved else ours.shape
+    shape = [ours.shape[axis] for axis in to_channels_last(len(ours.shape))] if moved else ours.shape
     return all(a is None or b is None or a == b for a, b in zip(shape, theirs.shape, strict=True))
 
 
@@ -36,7 +32,7 @@ def _is_moved(ours: Port, theirs: Port) -> bool:
     """Channels-last only where the declared dims say so: the same static dims at the moved places."""
     if not _fits(ours, theirs, True) or ours.shape == theirs.shape or ours.shape is None:
         return False
-    return not _fits(ours, theirs, False) or tuple(ours.shape[axis] for axis in _to_last(len(ours.shape))) == theirs.shape
+    return not _fits(ours, theirs, False) or tuple(ours.shape[axis] for axis in to_channels_last(len(ours.shape))) == theirs.shape
 
 
 def _match(side: str, ours: Mapping[str, Port], theirs: Mapping[str, Port]) -> dict[str, str]:
@@ -86,7 +82,7 @@ class AdaptedRunner:
     def run(self, feed: Tensors) -> Tensors:
         signature, sent = self.signature, {}
         for name, values in feed.items():
-            values = values.transpose(_to_last(values.ndim)) if name in signature.channels_last else values
+            values = values.transpose(to_channels_last(values.ndim)) if name in signature.channels_last else values
             sent[signature.inputs[name]] = np.asarray(values, self._carried(values.dtype), order="C")
         received, results = self.runner.run(sent), {}
         for name, theirs in signature.outputs.items():

@@ -13,7 +13,7 @@ from ..shapes.analysis import Analysis
 from ..worker import WorkerError
 from .comparing import typical_magnitude
 from .oracle import NoOracleError, Oracle
-from .padding import mark_undefined, padded_evidence
+from .padding import mark_undefined, padded_evidence, row_evidence
 from .probes import Probe, Scenario
 from .runners import Port
 from .sizing import Choice
@@ -50,7 +50,7 @@ def expect(analysis: Analysis, cases: list[Scenario], probes: list[Probe], oracl
             own = [probe for probe in result.probes if probe.flags == scenario.flags or not probe.flags]
             result.probes += _replacements(scenario, own, oracle)
             mark_undefined(scenario, own, oracle)
-            result.probes += padded_evidence(scenario, own, oracle)
+            result.probes += padded_evidence(scenario, own, oracle) + row_evidence(scenario, oracle)
     except NoOracleError as error:
         result.probes, result.problem = [], str(error)
     for probe in result.probes:

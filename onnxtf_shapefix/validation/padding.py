@@ -95,6 +95,25 @@ def padded_evidence(scenario: Scenario, probes: list[Probe], oracle: Oracle) -> 
     return found
 
 
+def row_evidence(scenario: Scenario, oracle: Oracle) -> list[Probe]:
+    """For a model traced at a batch of 1: answers for a larger batch, from the original run on each row."""
+    traced, analysis = oracle.subject.traced, scenario.analysis
+    found = []
+    for batch in (name for name in scenario.planner.batches if traced.get(name) == 1):
+        dim, sizes = ex.symbol(batch), scenario.planner.with_companions(**traced | {batch: 3})
+        probe = scenario.probe(Choice({name: sizes[name] for name in scenario.planner.free}, ""), "right")
+        shapes = {tensor.name: analysis.info(tensor).shape or () for tensor in (*analysis.model.graph.inputs, *analysis.model.graph.outputs)}
+        axes = {name: shape.index(dim) for name, shape in shapes.items() if shape.count(dim) == 1}
+        feeds = [{k: v.take([row], axes[k]) if k in axes else v for k, v in probe.feed.items()} for row in range(3)]
+        try:
+            rows = [oracle.run(feed, "original") for feed in feeds]
+        except WorkerError:
+            continue
+        if expected := {name: np.concatenate([row[name] for row in rows], axes[name]) for name in rows[0] if name in axes}:
+            found.append(replace(probe, evidence="original, row by row", expected=expected, partial=True))
+    return found
+
+
 def _padded(scenario: Scenario, probe: Probe, sizes: dict[str, int], repeat: int) -> Tensors:
     feed = scenario.probe(Choice(sizes, ""), repeat=repeat).feed
     for name, role in scenario.roles.items():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from .sizing import Choice, SizePlanner, Sizes
 
 _PADDINGS: tuple[Padding, ...] = ("none", "right", "left")
 _STATIC_INPUTS = 3
+_SAMPLES = 4
 # However much memory there is: past this, one probe takes minutes.
 _MOST_BYTES = 6 << 30
 
@@ -113,16 +115,18 @@ def check_requests(analysis: Analysis, options: Options) -> None:
         read_feed(Path(path), analysis)
 
 
-def plan_probes(cases: list[Scenario], options: Options, traced: Sizes) -> list[Probe]:
+def plan_probes(cases: list[Scenario], options: Options, traced: Sizes, samples: Sequence[Tensors]) -> list[Probe]:
     probes = []
     for scenario in cases:
         planner, extra = scenario.planner, []
         if hinted := sizes_of(scenario.analysis, {name: tuple(shape) for name, shape in options.shape_hints.items()}):
             extra.append(Choice(planner.with_companions(**hinted), "hinted"))
         if traced:
-            extra += [Choice(planner.with_companions(**traced), "as traced")] * 3
+            sizes = planner.with_companions(**{name: size for name, size in traced.items() if name in planner.free})
+            extra += [Choice(planner.nearest(sizes, list(traced)) or sizes, "as traced")] * 3
         probes += scenario.probes(extra)
-    for path in map(Path, options.feeds):
-        feed = read_feed(path, cases[0].analysis)
-        probes.append(Probe(sizes_of(cases[0].analysis, {k: v.shape for k, v in feed.items()}), path.name, feed))
+    analysis = cases[0].analysis
+    given = {str(path): read_feed(Path(path), analysis) for path in options.feeds}
+    given |= {f"calibration sample {number}": feed for number, feed in enumerate(samples[:_SAMPLES], 1)}
+    probes += [Probe(sizes_of(analysis, {k: v.shape for k, v in feed.items()}), label, feed) for label, feed in given.items()]
     return list({(tuple(probe.sizes.items()), probe.label): probe for probe in probes}.values())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -48,19 +48,24 @@ def open_artifact(worker: Worker, artifact: Artifact, expectations: Expectations
 
 
 class Validator:
-    def __init__(self, subject: Subject, analysis: Analysis, options: Options, scratch: Path) -> None:
+    def __init__(self, subject: Subject, analysis: Analysis, options: Options, scratch: Path, samples: Sequence[Tensors] = ()) -> None:
         check_requests(analysis, options)
+        self.samples = samples
         self.subject, self.analysis, self.options, self.scratch = subject, analysis, options, scratch
         self.cases = scenarios(analysis, options)
         self.decoder = Decoder(self.cases) if options.generate else None
 
     @cached_property
     def probes(self) -> list[Probe]:
-        return plan_probes(self.cases, self.options, self.subject.traced)
+        return plan_probes(self.cases, self.options, self.subject.traced, self.samples)
 
     @cached_property
     def expectations(self) -> Expectations:
         return self._expect(Oracle(self.subject, self.scratch, self.options.timeout))
+
+    def consult_oracle(self) -> None:
+        """Work out the expectations now, while something else is being waited for."""
+        _ = self.expectations
 
     def _expect(self, oracle: Oracle) -> Expectations:
         try:

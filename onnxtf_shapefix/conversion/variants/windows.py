@@ -11,11 +11,12 @@ import tensorflow as tf
 from ...shapes import expr as ex
 from ...shapes.rules.windows import Window, sliding_windows, transposed_windows
 from ...shapes.site import UnknownError
+from ...signature import to_channels_last
 from .. import portable, sizes
 from ..op import Op, UnsupportedError, variant
 from ..scope import Value, inverse
 from ..sizes import Size, dims_of
-from ..stock import call_handler, channels_last
+from ..stock import call_handler
 from .quantisation import centred
 
 _FLAT = Window(1, 1, 1, 0, 0, 1)
@@ -25,12 +26,12 @@ def _image(op: Op, value: Value) -> tf.Tensor:
     """Channels last, and at least two spatial axes: the runtimes have no one-dimensional kernels."""
     if op.rank() > 5:
         raise UnsupportedError("TensorFlow has no kernels for more than three spatial axes")
-    x = op.scope.tensor(value.transposed(channels_last(op.rank())))
+    x = op.scope.tensor(value.transposed(to_channels_last(op.rank())))
     return tf.expand_dims(x, 1) if op.rank() == 3 else x
 
 
 def _result(op: Op, x: tf.Tensor) -> Value:
-    return Value(tf.squeeze(x, 1) if op.rank() == 3 else x, inverse(channels_last(op.rank())))
+    return Value(tf.squeeze(x, 1) if op.rank() == 3 else x, inverse(to_channels_last(op.rank())))
 
 
 def _lifted(windows: list[Window]) -> list[Window]:

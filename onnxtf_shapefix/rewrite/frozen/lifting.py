@@ -81,7 +81,9 @@ class Tracer(Analyser):
                 dims = tuple(self.equations.literal(size, origin) for size, origin in zip(values.shape, origins, strict=True))
                 self.carriers.append(Carrier(site, index, values, dims))
                 site.inputs[index] = Info(values.dtype, dims)
-        special: dict[str, Callable[[Site], Result | None]] = {"Reshape": self._reshape, "Slice": self._slice, "Split": self._split}
+        special: dict[str, Callable[[Site], Result | None]] = {
+            "Reshape": self._reshape, "Slice": self._slice, "Split": self._split, "ScatterND": self._scatter,
+        }  # fmt: skip
         if op in _SIZE_OPERANDS:
             self._lift(site, _SIZE_OPERANDS[op], Origin.GENERATED)
         result = special[op](site) if op in special else None
@@ -110,6 +112,14 @@ class Tracer(Analyser):
 
     def _split(self, site: Site) -> None:
         self._lift(site, 1, Origin.BOUND)
+
+    def _scatter(self, site: Site) -> None:
+        """`x[...] = y` is exported as a scatter on a grid of indices; an axis that the grid covers whole is that axis."""
+        grid, value = site.shape(1)[:-1], self.equations.value
+        if len(grid) == value(site.shape(1)[-1]):
+            for covered, dim in zip(grid, site.shape(), strict=False):
+                if value(covered) == value(dim) != 1:
+                    self.equations.equate(covered, dim)
 
     def _slice(self, site: Site) -> Result | None:
         starts, ends, equations = site.info(1).elements(), site.info(2).elements(), self.equations

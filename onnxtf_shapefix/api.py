@@ -1,0 +1,63 @@
+"""The package's four functions. `options` are the fields of `options.Options`; docs/python.md lists them."""
+
+from __future__ import annotations
+
+import contextlib
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from .errors import BadInputError
+from .options import PathLike, make_options
+from .preparing import prepare
+from .results import FixResult, Inspection, Report
+
+
+def convert(model: PathLike, output: PathLike = "saved_model", **options: Any) -> Report:
+    """Rewrite, convert and validate. Raises ValidationError, which holds the report, if an artifact does not pass."""
+    from .pipeline import Pipeline
+
+    return Pipeline(Path(model), make_options(options)).run(Path(output))
+
+
+def inspect(model: PathLike, **options: Any) -> Inspection:
+    """Which nodes depend on a dynamic dim, the bounds, and what is frozen. It writes and runs nothing."""
+    return prepare(Path(model), make_options(options)).inspection
+
+
+def fix(model: PathLike, output: PathLike, **options: Any) -> FixResult:
+    """Write the rewritten model as standard ONNX, once it has matched the original."""
+    from .pipeline import Pipeline, require_own_file
+
+    path, pipeline = Path(output), Pipeline(Path(model), make_options(options | {"to": ["onnx"]}))
+    require_own_file(path, "-o", pipeline.prepared)
+    require_own_file(path.with_name(path.name + ".data"), "-o", pipeline.prepared)
+    report = pipeline.run(path.parent, path.name)
+    return FixResult(str(path), pipeline.fixed_nodes, report)
+
+
+def validate(model: PathLike, artifact: PathLike, **options: Any) -> Report:
+    """Check a SavedModel, a .tflite file or a TF.js folder, whoever made it. The verdict is in the report."""
+    from .export.job import Artifact
+    from .javascript import require_javascript
+    from .pipeline import clear_errors, make_validator, require_own_file, write_html
+    from .validation.runners import detect_format
+    from .worker import Worker
+
+    settings = make_options(options)
+    if not settings.validate:
+        raise BadInputError("validate cannot be told not to validate. Leave --no-validate out.")
+    prepared, (kind, path) = prepare(Path(model), settings), detect_format(Path(artifact))
+    prepared.repair.require_settled()
+    if settings.html:
+        require_own_file(Path(settings.html), "--html", prepared)
+    if kind == "tfjs":
+        require_javascript(settings.browser)
+    with clear_errors(), tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
+        validator, worker = make_validator(prepared, settings, Path(scratch)), Worker(Path(scratch), settings.verbose)
+        stack.callback(worker.stop)
+        worker.start(f"validation.runners.{kind}")
+        check = validator.check(Artifact(kind, path, ()), worker)
+        report = Report(prepared.inspection, [check], seed=settings.seed)
+        write_html(report, settings)
+    return report

@@ -1,0 +1,1 @@
+"""One result, shown as text, JSON or HTML."""
