@@ -27,11 +27,11 @@ def inspect(model: PathLike, **options: Any) -> Inspection:
 
 def fix(model: PathLike, output: PathLike, **options: Any) -> FixResult:
     """Write the rewritten model as standard ONNX, once it has matched the original."""
-    from .pipeline import Pipeline, require_own_file
+    from .pipeline import Pipeline
 
     path, pipeline = Path(output), Pipeline(Path(model), make_options(options | {"to": ["onnx"]}))
-    require_own_file(path, "-o", pipeline.prepared)
-    require_own_file(path.with_name(path.name + ".data"), "-o", pipeline.prepared)
+    pipeline.prepared.require_other_file(path, "-o")
+    pipeline.prepared.require_other_file(path.with_name(path.name + ".data"), "-o")
     report = pipeline.run(path.parent, path.name)
     return FixResult(str(path), pipeline.fixed_nodes, report)
 
@@ -40,7 +40,7 @@ def validate(model: PathLike, artifact: PathLike, **options: Any) -> Report:
     """Check a SavedModel, a .tflite file or a TF.js folder, whoever made it. The verdict is in the report."""
     from .export.job import Artifact
     from .javascript import require_javascript
-    from .pipeline import clear_errors, make_validator, require_own_file, write_html
+    from .pipeline import clear_errors, make_validator, write_html
     from .validation.runners import detect_format
     from .worker import Worker
 
@@ -50,7 +50,7 @@ def validate(model: PathLike, artifact: PathLike, **options: Any) -> Report:
     prepared, (kind, path) = prepare(Path(model), settings), detect_format(Path(artifact))
     prepared.repair.require_settled()
     if settings.html:
-        require_own_file(Path(settings.html), "--html", prepared)
+        prepared.require_other_file(Path(settings.html), "--html")
     if kind == "tfjs":
         require_javascript(settings.browser)
     with clear_errors(), tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:

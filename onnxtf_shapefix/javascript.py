@@ -38,7 +38,11 @@ def find_node() -> str:
 
 def find_packages(browser: str | None = None) -> Path:
     needed = list(PACKAGES)[:2] + ["playwright-core"] * bool(browser) + list(PACKAGES)[2:3] * (browser == "webgpu")
-    folders = [*filter(None, os.environ.get("NODE_PATH", "").split(os.pathsep)), package_home() / "node_modules", "node_modules"]
+    folders = [
+        *filter(None, os.environ.get("NODE_PATH", "").split(os.pathsep)),
+        package_home() / "node_modules",
+        "node_modules",
+    ]
     for folder in map(Path, folders):
         if all((folder / name / "package.json").is_file() for name in needed):
             return folder.absolute()

@@ -10,7 +10,7 @@ import shutil
 import signal
 import tempfile
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from .errors import BadInputError
@@ -78,7 +78,9 @@ def _locked(folder: Path, wait: bool = True) -> Iterator[None]:
 @contextlib.contextmanager
 def _uninterrupted() -> Iterator[None]:
     """Ctrl-C and a polite kill wait until the block is done."""
-    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if threading.current_thread() is threading.main_thread() else ()
+    numbers = (
+        (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if threading.current_thread() is threading.main_thread() else ()
+    )
     received: list[int] = []
     before = [signal.signal(number, lambda caught, _: received.append(caught)) for number in numbers]
     try:
@@ -112,10 +114,19 @@ def staging_in(folder: Path) -> Iterator[Staging]:
                 stack.enter_context(_locked(root))
                 stack.callback(shutil.rmtree, root, ignore_errors=True)
         except (FileExistsError, NotADirectoryError):
-            raise BadInputError(f"the output folder {folder} is a file, or lies under one. Choose another with -o.") from None
+            raise BadInputError(
+                f"the output folder {folder} is a file, or lies under one. Choose another with -o."
+            ) from None
         except PermissionError:
             raise BadInputError(f"the output folder {folder} cannot be written to. Choose another with -o.") from None
         yield Staging(folder, root)
+
+
+def write_file(path: Path, write: Callable[[Path], object]) -> None:
+    """Write one file whole, or not at all."""
+    with staging_in(path.parent) as staging:
+        write(staging.files / path.name)
+        staging.land([(staging.files / path.name, path)])
 
 
 def _remove_if_empty(folders: list[Path]) -> None:

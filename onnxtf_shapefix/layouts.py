@@ -42,7 +42,17 @@ def channels_last_names(analysis: Analysis, keep: Sequence[str]) -> frozenset[st
     for name in keep:
         find_input(analysis.model, name)
     convolved = convolved_inputs(analysis)
-    images = [t for t in graph.inputs if t.name in convolved or (not convolved and len(t.shape) in (4, 5) and is_float(t.dtype) and not any(n.op == "Concat" for n in t.outputs))]
+    images = [
+        t
+        for t in graph.inputs
+        if t.name in convolved
+        or (
+            not convolved
+            and len(t.shape) in (4, 5)
+            and is_float(t.dtype)
+            and not any(n.op == "Concat" for n in t.outputs)
+        )
+    ]
     made = [node.outputs[0] for node in graph.nodes if node.op in _CONVOLUTIONS]
     feature_maps = _downstream(analysis, [*images, *made])
     return frozenset(t.name for t in (*images, *graph.outputs) if t.name in feature_maps and t.name not in keep)

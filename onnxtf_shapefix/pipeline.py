@@ -16,7 +16,7 @@ from .export.calibration import for_artifact, read_samples
 from .export.job import WRITERS, Artifact, Job
 from .export.precision import reducible_weights
 from .javascript import require_javascript
-from .landing import Staging, staging_in
+from .landing import Staging, staging_in, write_file
 from .layouts import channels_last_names, convolved_inputs
 from .loading.editing import find_input, unknown_name
 from .loading.exporting import pack, save, weight_bytes
@@ -50,18 +50,7 @@ def make_validator(prepared: Prepared, options: Options, scratch: Path, samples:
 
 def write_html(report: Report, options: Options) -> None:
     if options.html:
-        path = Path(options.html)
-        with staging_in(path.parent) as staging:
-            (staging.files / "page").write_text(to_html(report), encoding="utf-8", errors="backslashreplace")
-            staging.land([(staging.files / "page", path)])
-
-
-def require_own_file(path: Path, flag: str, prepared: Prepared) -> None:
-    """A path that is to be written must not be a folder, nor one of the model's files."""
-    if path.is_dir():
-        raise BadInputError(f"{flag} {path} is a folder. Give a file name.")
-    if path.exists() and any(path.samefile(source) for source in prepared.files):
-        raise BadInputError(f"{flag} {path} is the input model, which is never changed. Give another file name.")
+        write_file(Path(options.html), lambda path: path.write_text(to_html(report), "utf-8", "backslashreplace"))
 
 
 @contextlib.contextmanager
@@ -70,10 +59,14 @@ def clear_errors() -> Iterator[None]:
         yield
     except (OSError, WorkerError) as error:
         if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) or "No space left" in str(error):
-            raise ConversionError("the disk is full; earlier output is unchanged. Free some space, or choose another -o.") from None
+            raise ConversionError(
+                "the disk is full; earlier output is unchanged. Free some space, or choose another -o."
+            ) from None
         if isinstance(error, OSError):
             raise BadInputError(f"{brief(error)}. Check that path; earlier output is unchanged.") from None
-        raise ConversionError(f"the conversion failed: {brief(error, 600)}. Run it with -v debug for TensorFlow's log.") from None
+        raise ConversionError(
+            f"the conversion failed: {brief(error, 600)}. Run it with -v debug for TensorFlow's log."
+        ) from None
 
 
 class Pipeline:
@@ -86,15 +79,19 @@ class Pipeline:
         with self._stage("analysis", f"Reading {path}"):
             self.prepared = prepared = prepare(path, options)
         if options.html:
-            require_own_file(Path(options.html), "--html", prepared)
+            prepared.require_other_file(Path(options.html), "--html")
         for name in options.keep_layout:
             find_input(prepared.model, name)
         moved = channels_last_names(prepared.analysis, options.keep_layout) if options.channels_last else frozenset()
         self.signature = signature_of(prepared.model, moved)
         if moved:
             prepared.inspection.notes.append(f"channels are last in: {', '.join(sorted(moved))}")
-        elif self.writers != ["onnx"] and (names := [n for n in convolved_inputs(prepared.analysis) if n not in options.keep_layout]):
-            prepared.inspection.notes.append(f"{names[0]} keeps ONNX's channels-first order; --channels-last gives onnx2tf's NHWC")
+        elif self.writers != ["onnx"] and (
+            names := [n for n in convolved_inputs(prepared.analysis) if n not in options.keep_layout]
+        ):
+            prepared.inspection.notes.append(
+                f"{names[0]} keeps ONNX's channels-first order; --channels-last gives onnx2tf's NHWC"
+            )
         self.samples = read_samples(prepared.analysis, options.calibration) if options.calibration else []
 
     @contextlib.contextmanager
@@ -111,7 +108,11 @@ class Pipeline:
             stack.callback(self.worker.stop)
             if self.writers != ["onnx"]:
                 self.worker.start("export.saved_model")  # TensorFlow loads while the rewrite runs
-            validator = make_validator(self.prepared, self.options, staging.scratch, self.samples) if self.options.validate else None
+            validator = (
+                make_validator(self.prepared, self.options, staging.scratch, self.samples)
+                if self.options.validate
+                else None
+            )
             with self._stage("rewrite", "Rewriting shapes"):
                 fixed, changes = self.prepared.fixed(self.options)
                 self.fixed_nodes = sum(1 for _ in all_nodes(fixed.graph))
@@ -120,7 +121,9 @@ class Pipeline:
             conversion = Conversion(fixed, self.signature, self._converter, staging.files / FAILED_FOLDER)
             checks = [self._check(artifact, validator, conversion) for artifact in artifacts]
             self.worker.stop()
-            report = Report(self.prepared.inspection, checks, changes, self.signature.renamed, self.options.seed, self.seconds)
+            report = Report(
+                self.prepared.inspection, checks, changes, self.signature.renamed, self.options.seed, self.seconds
+            )
             _land(staging, artifacts, report, with_report=onnx_name is None)
             write_html(report, self.options)
         if report.verdict in ("failed", "unverified"):
@@ -134,10 +137,16 @@ class Pipeline:
         for entry in self.options.handler_options.get("replacement_parameters", ()):
             if entry["op_name"] not in names:
                 raise unknown_name("node (for -prf, after the rewrite)", entry["op_name"], names)
-        if weight_bytes(fixed) >= _PROTOBUF_BYTES and {"frozen_graph", "dynamic_range_quant", "integer_quant"} & set(self.writers):
-            raise ConversionError("-otfv1pb, -odrqt and -oiqt pass the weights through a protobuf, which holds 2 GB. Leave them out.")
+        if weight_bytes(fixed) >= _PROTOBUF_BYTES and {"frozen_graph", "dynamic_range_quant", "integer_quant"} & set(
+            self.writers
+        ):
+            raise ConversionError(
+                "-otfv1pb, -odrqt and -oiqt pass the weights through a protobuf, which holds 2 GB. Leave them out."
+            )
 
-    def _write(self, fixed: Model, staging: Staging, validator: Validator | None, onnx_name: str | None) -> list[Artifact]:
+    def _write(
+        self, fixed: Model, staging: Staging, validator: Validator | None, onnx_name: str | None
+    ) -> list[Artifact]:
         options, stem = self.options, self.prepared.path.stem
         rounds = "tflite" in self.writers or options.tfjs_weights != "float32"
         job = Job(
@@ -173,13 +182,17 @@ class Pipeline:
             folder, signature = Path(tempfile.mkdtemp(dir=self.worker.scratch)), signature_of(model)
             if kind == "onnx":
                 path = save(model, folder / "model.onnx", external=True)[-1]
-                signature = Signature(*({name: name for name in side} for side in (signature.inputs, signature.outputs)))
+                signature = Signature(
+                    *({name: name for name in side} for side in (signature.inputs, signature.outputs))
+                )
             else:
                 job = Job(pack(model), signature, folder, "model", dict(self.options.handler_options))
                 path = self.worker.call(WRITERS["tflite_float32" if kind == "tflite" else kind], job)[0].path
             settings = {"browser": self.options.browser} if kind == "tfjs" else {}
             remote = RemoteRunner(self.worker, kind, path, self.options.timeout, **settings)
-            inputs, outputs = ({t.name: Port(str(t.dtype), None) for t in side} for side in (model.graph.inputs, model.graph.outputs))
+            inputs, outputs = (
+                {t.name: Port(str(t.dtype), None) for t in side} for side in (model.graph.inputs, model.graph.outputs)
+            )
             return AdaptedRunner(remote, inputs, outputs, signature, kind == "tfjs").run
 
         return open_model
@@ -202,7 +215,9 @@ def _land(staging: Staging, artifacts: list[Artifact], report: Report, with_repo
         if good and artifact.format == "tfjs":
             obsolete += sorted((folder / "tfjs").glob("group1-shard*of*.bin"))
         if check.fault:
-            check.fault = replace(check.fault, reproducer=str(folder / Path(check.fault.reproducer).relative_to(staging.files)))
+            check.fault = replace(
+                check.fault, reproducer=str(folder / Path(check.fault.reproducer).relative_to(staging.files))
+            )
     if kept.exists():
         moves.append((kept, folder / FAILED_FOLDER))
     if with_report:

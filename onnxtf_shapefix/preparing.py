@@ -10,10 +10,9 @@ import onnx_graphsurgeon as gs
 from .errors import BadInputError, ConversionError
 from .loading import editing
 from .loading.exporting import clone
-from .loading.model import Model, all_constants, all_nodes
+from .loading.model import Model
 from .loading.opsets import upgrade
 from .loading.reading import load
-from .loading.weights import StoredConstant
 from .options import Options
 from .report.inspection import describe_model
 from .results import Change, Inspection
@@ -33,9 +32,12 @@ class Prepared:
     repair: Repair
     inspection: Inspection
 
-    @property
-    def files(self) -> set[Path]:
-        return {self.path, *(c.file for c in all_constants(self.original.graph) if isinstance(c, StoredConstant))}
+    def require_other_file(self, path: Path, flag: str) -> None:
+        """A path that is to be written must not be a folder, nor one of the model's files."""
+        if path.is_dir():
+            raise BadInputError(f"{flag} {path} is a folder. Give a file name.")
+        if path.exists() and any(path.samefile(source) for source in self.original.files):
+            raise BadInputError(f"{flag} {path} is the input model, which is never changed. Give another file name.")
 
     def fixed(self, options: Options) -> tuple[Model, list[Change]]:
         self.repair.require_settled()
@@ -45,7 +47,6 @@ class Prepared:
 
 def prepare(path: Path, options: Options) -> Prepared:
     original = load(path)
-    nodes = sum(1 for _ in all_nodes(original.graph))
     upgrade(original)
     if is_cut := bool(options.cut_inputs or options.cut_outputs):
         _cut(original, options)
@@ -56,7 +57,9 @@ def prepare(path: Path, options: Options) -> Prepared:
     if analysis.contradictions:
         advice = "Check -b and -ois." if options.batch_size or options.input_shapes else "Export the model again."
         raise BadInputError(f"no input can get through {analysis.contradictions[0]}. {advice}")
-    return Prepared(path, original, is_cut, model, analysis, repair, describe_model(path, nodes, analysis, repair))
+    return Prepared(
+        path, original, is_cut, model, analysis, repair, describe_model(path, original.file_nodes, analysis, repair)
+    )
 
 
 def _cut(model: Model, options: Options) -> None:
@@ -71,6 +74,8 @@ def _cut(model: Model, options: Options) -> None:
 def _declare(analysis: Analysis, tensor: gs.Variable) -> None:
     info = analysis.info(tensor)
     if info.shape is None or info.dtype is None:
-        raise ConversionError(f"the model cannot be cut at {tensor.name!r}, whose rank or type is unknown. Cut elsewhere.")
+        raise ConversionError(
+            f"the model cannot be cut at {tensor.name!r}, whose rank or type is unknown. Cut elsewhere."
+        )
     tensor.dtype = info.dtype
     tensor.shape = [dim if isinstance(dim, int) else str(dim) if ex.is_known(dim) else None for dim in info.shape]

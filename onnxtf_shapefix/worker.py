@@ -53,7 +53,10 @@ class Worker:
             return
         ours, theirs = socket.socketpair()
         environment = os.environ | ({} if self.verbose else _QUIET)
-        environment |= {"PYTHONPATH": os.pathsep.join(filter(None, [*sys.path, str(Path(__file__).parents[1])])), "TMPDIR": str(self.scratch)}
+        environment |= {
+            "PYTHONPATH": os.pathsep.join(filter(None, [*sys.path, str(Path(__file__).parents[1])])),
+            "TMPDIR": str(self.scratch),
+        }
         command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), str(os.getpid()), *preload]
         output = 2 if self.verbose else subprocess.DEVNULL
         with theirs:

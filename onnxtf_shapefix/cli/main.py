@@ -28,7 +28,9 @@ class Console:
         from ..report.text import printable
 
         passing = ": probe " in message
-        if self.level in ("warn", "error") or (passing and not sys.stderr.isatty() and time.monotonic() - self.last < _QUIET_SECONDS):
+        if self.level in ("warn", "error") or (
+            passing and not sys.stderr.isatty() and time.monotonic() - self.last < _QUIET_SECONDS
+        ):
             return
         self.clear()
         self.open_line, self.last = passing and sys.stderr.isatty(), time.monotonic()
@@ -90,7 +92,11 @@ def _run(model: Path, given: Mapping[str, Any], options: dict[str, Any], console
             console.show(fixed.report, f"{format_report(fixed.report)}\n{summary}")
         else:
             validating = given["command"] == "validate"
-            report = api.validate(model, given["artifact"], **options) if validating else api.convert(model, given.get("-o", "saved_model"), **options)
+            report = (
+                api.validate(model, given["artifact"], **options)
+                if validating
+                else api.convert(model, given.get("-o", "saved_model"), **options)
+            )
             if validating and not report.passed:
                 raise ValidationError(format_failure(report), report)
             console.show(report, format_report(report))
@@ -104,7 +110,9 @@ def _run(model: Path, given: Mapping[str, Any], options: dict[str, Any], console
     except Exception as error:
         if options["verbose"]:
             traceback.print_exc()
-        console.fail(f"{model} could not be handled ({type(error).__name__}: {brief(error)}). Please report this, with the output of -v debug.")
+        console.fail(
+            f"{model} could not be handled ({type(error).__name__}: {brief(error)}). Please report this, with the output of -v debug."
+        )
         return 3
     return 0
 
@@ -120,5 +128,7 @@ def _convert_folder(folder: Path, given: Mapping[str, Any], options: dict[str, A
     codes = {model: _run(model, {**given, "-o": output / model.stem}, options, console) for model in found}
     meanings = {0: "ok", 1: "wrong or unchecked", 2: "bad input", 3: "cannot be converted"}
     lines = [f"  {model.name!r}: {meanings[code]}" for model, code in codes.items()]
-    console.show(None, "\n".join([f"{list(codes.values()).count(0)} of {len(codes)} models converted into {output}", *lines]))
+    console.show(
+        None, "\n".join([f"{list(codes.values()).count(0)} of {len(codes)} models converted into {output}", *lines])
+    )
     return min((code for code in codes.values() if code), default=0)

@@ -93,7 +93,9 @@ _REFUSED = {
 FLAGS = [*_flags("honoured", _HONOURED), *_flags("accepted", _ACCEPTED), *_flags("refused", _REFUSED)]
 # A refused flag is fine when it only spells out what is done anyway.
 HARMLESS_VALUES = {"-qt": "per-channel", "-iqd": "int8", "-oqd": "int8", "-ecm": "auto"}
-PSEUDO_OPERATORS = "abs acos asin atan erf gathernd gelu hardswish inverse leakyrelu matmulinteger neg pow power prelu".split()
+PSEUDO_OPERATORS = (
+    "abs acos asin atan erf gathernd gelu hardswish inverse leakyrelu matmulinteger neg pow power prelu".split()
+)
 CHOICES = {
     "-tb": ["tf_converter", "flatbuffer_direct"],
     "-snms": ["v4", "v5"],

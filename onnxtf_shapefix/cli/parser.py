@@ -52,7 +52,14 @@ def build_parser(command: str) -> argparse.ArgumentParser:
         allow_abbrev=False, argument_default=argparse.SUPPRESS,
     )  # fmt: skip
     add = parser.add_argument
-    add("-i", "--input_onnx_file_path", dest="-i", metavar="MODEL", required=True, help="an .onnx file" + ", or a folder of them" * (command == "convert"))
+    add(
+        "-i",
+        "--input_onnx_file_path",
+        dest="-i",
+        metavar="MODEL",
+        required=True,
+        help="an .onnx file" + ", or a folder of them" * (command == "convert"),
+    )
     if command == "convert":
         add("-o", "--output_folder_path", dest="-o", metavar="DIR", help="default: saved_model")
         add("--to", metavar="LIST", help="saved_model, tflite, tfjs, onnx (default: the first two)")
@@ -102,5 +109,7 @@ def _add_onnx2tf_flags(parser: argparse.ArgumentParser, command: str) -> None:
             settings = {"action": "version", "version": f"%(prog)s {__version__}"}
         elif flag.values:
             settings = {"nargs": None if flag.values == 1 else flag.values, "choices": CHOICES.get(flag.short)}
-            settings |= {"-cind": {"action": "append"}, "-rtpo": {"type": str.lower}, "-b": {"type": int}}.get(flag.short, {})
+            settings |= {"-cind": {"action": "append"}, "-rtpo": {"type": str.lower}, "-b": {"type": int}}.get(
+                flag.short, {}
+            )
         parser.add_argument(flag.short, flag.long, dest=flag.short, help=argparse.SUPPRESS, **settings)

@@ -21,11 +21,17 @@ _DIRECT = {
 
 
 def options_from(given: Mapping[str, Any]) -> dict[str, Any]:
-    refused = [f for f in FLAGS if f.fate == "refused" and f.short in given and given[f.short] != HARMLESS_VALUES.get(f.short)]
+    refused = [
+        f for f in FLAGS if f.fate == "refused" and f.short in given and given[f.short] != HARMLESS_VALUES.get(f.short)
+    ]
     if refused:
         raise BadInputError("\n".join(f"{flag.short} ({flag.long}) is not supported: {flag.note}." for flag in refused))
-    if given.get("no_validate") and (checks := [name for name in ("-coto", "-cotof", "-ewo", "generate", "lengths") if name in given]):
-        raise BadInputError(f"--no-validate contradicts {'--' * checks[0][0].isalpha()}{checks[0]}. Leave one of them out.")
+    if given.get("no_validate") and (
+        checks := [name for name in ("-coto", "-cotof", "-ewo", "generate", "lengths") if name in given]
+    ):
+        raise BadInputError(
+            f"--no-validate contradicts {'--' * checks[0][0].isalpha()}{checks[0]}. Leave one of them out."
+        )
     if any(len(entry) not in (2, 4) for entry in given.get("-cind", ())):
         raise BadInputError("-cind takes INPUT FILE.npy, or INPUT FILE.npy MEAN STD.")
     options = {option: given[name] for name, option in _DIRECT.items() if name in given}
@@ -62,7 +68,9 @@ def _read(flag: str, form: str, text: str, convert: Callable[[str], _Value]) -> 
         raise BadInputError(f"{flag} takes {form}, not {text!r}.") from None
 
 
-def _pairs(flag: str, form: str, items: Sequence[str], separator: str, convert: Callable[[str], _Value]) -> dict[str, _Value]:
+def _pairs(
+    flag: str, form: str, items: Sequence[str], separator: str, convert: Callable[[str], _Value]
+) -> dict[str, _Value]:
     def pair(text: str) -> tuple[str, _Value]:
         name, value = text.rsplit(separator, 1)  # a name may hold the separator
         return name, convert(value)
@@ -76,7 +84,9 @@ def _handler_options(given: Mapping[str, Any]) -> dict[str, Any]:
     if path := given.get("-prf"):
         try:
             entries = json.loads(Path(path).read_bytes())["operations"]
-            options["replacement_parameters"] = [entry | {"op_name": entry["op_name"], "param_target": entry["param_target"]} for entry in entries]
+            options["replacement_parameters"] = [
+                entry | {"op_name": entry["op_name"], "param_target": entry["param_target"]} for entry in entries
+            ]
         except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
             raise BadInputError(
                 f"-prf {path} cannot be read ({type(error).__name__}: {brief(error)}). "

@@ -47,7 +47,9 @@ def _body(analysis: Analysis, node: gs.Node) -> gs.Graph:
         text = schema.get_context_dependent_function_with_opset_version(version, call.SerializeToString(), operands)
     function = onnx.FunctionProto.FromString(text)
     function.domain = call.domain = "expanded"
-    call.attribute.extend(a.default_value for name, a in schema.attributes.items() if a.default_value.name and name not in node.attrs)
+    call.attribute.extend(
+        a.default_value for name, a in schema.attributes.items() if a.default_value.name and name not in node.attrs
+    )
     del function.opset_import[:]
     function.opset_import.add(domain="", version=opset)
     graph = onnx.helper.make_graph(
@@ -55,7 +57,9 @@ def _body(analysis: Analysis, node: gs.Node) -> gs.Graph:
         [onnx.helper.make_empty_tensor_value_info(name) for name in call.output if name],
     )  # fmt: skip
     opsets = [onnx.helper.make_opsetid("", opset), onnx.helper.make_opsetid(call.domain, 1)]
-    inlined = onnx.inliner.inline_local_functions(onnx.helper.make_model(graph, functions=[function], opset_imports=opsets))
+    inlined = onnx.inliner.inline_local_functions(
+        onnx.helper.make_model(graph, functions=[function], opset_imports=opsets)
+    )
     return import_model(inlined, TensorReader(None)).graph
 
 

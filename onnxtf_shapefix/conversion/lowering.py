@@ -67,9 +67,13 @@ def _lower_node(scope: Scope, node: gs.Node, infos: list[Info]) -> None:
         convert = VARIANTS[node.op]
     op.layout = None if replacements_for(op) else _owed_layout(op)
     results = convert(op)
-    for tensor, info, result in zip(node.outputs, infos, results if isinstance(results, list) else [results], strict=False):
+    for tensor, info, result in zip(
+        node.outputs, infos, results if isinstance(results, list) else [results], strict=False
+    ):
         if tensor.name and result is not None:
-            scope.values[tensor.name] = _conform(scope, result if isinstance(result, Value) else Value(result, op.layout), info)
+            scope.values[tensor.name] = _conform(
+                scope, result if isinstance(result, Value) else Value(result, op.layout), info
+            )
 
 
 def _owed_layout(op: Op) -> Order | None:

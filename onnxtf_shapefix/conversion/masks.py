@@ -18,7 +18,9 @@ def soften_masks(model: Model) -> None:
     only_masks: dict[str, bool] = {}
 
     def masks(node: gs.Node) -> bool:
-        return node.op in _SINKS or (node.op not in _NOT_MASKING and all(only_masks.get(t.name, True) for t in node.outputs))
+        return node.op in _SINKS or (
+            node.op not in _NOT_MASKING and all(only_masks.get(t.name, True) for t in node.outputs)
+        )
 
     for graph in reversed(list(all_graphs(model.graph))):
         for node in reversed(graph.nodes):

@@ -54,7 +54,9 @@ class Op:
         if self.layout is None or ex.product(self.site.shape(index)) == 1 and not value.order:
             return self.scope.tensor(value)
         if (array := value.array) is not None:
-            value = Value(gs.Constant(value.source.name, np.expand_dims(array, tuple(range(len(self.layout) - array.ndim)))))
+            value = Value(
+                gs.Constant(value.source.name, np.expand_dims(array, tuple(range(len(self.layout) - array.ndim))))
+            )
         return self.scope.tensor(value.transposed(inverse(self.layout)), inline=array is not None)
 
     def inputs(self) -> list[tf.Tensor]:

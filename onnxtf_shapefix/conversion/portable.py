@@ -72,7 +72,9 @@ def cut(target: Target, x: tf.Tensor, axis: int, start: Size, length: Size, step
 
     def take(x: tf.Tensor, axis: int) -> tf.Tensor:
         before, after = axis, x.shape.rank - axis - 1
-        result = tf.slice(x, vector([*[0] * before, start, *[0] * after]), vector([*[-1] * before, length, *[-1] * after]))
+        result = tf.slice(
+            x, vector([*[0] * before, start, *[0] * after]), vector([*[-1] * before, length, *[-1] * after])
+        )
         result.set_shape([*x.shape[:axis], *sizes.static_part([length]), *x.shape[axis + 1 :]])
         return result
 
@@ -131,17 +133,29 @@ def select(target: Target, condition: tf.Tensor, chosen: Any, otherwise: Any) ->
     return elementwise(target, tf.where, *operands)
 
 
-def pad(target: Target, x: tf.Tensor, amounts: Sequence[tuple[Size, Size]], value: Any = 0) -> tf.Tensor:
+def pad(
+    target: Target, x: tf.Tensor, amounts: Sequence[tuple[Size, Size]], value: Any = 0, may_be_empty: bool = False
+) -> tf.Tensor:
     """Constant padding; the amounts are not negative."""
     axes = [axis for axis, pair in enumerate(amounts) if not all(sizes.equals(amount, 0) for amount in pair)]
     flat = [amount for pair in amounts for amount in pair]
-    plain = sizes.is_static(*flat) and x.dtype.is_floating and len(amounts) <= 4 and not tf.is_tensor(value)
+    plain = (
+        sizes.is_static(*flat)
+        and x.dtype.is_floating
+        and len(amounts) <= 4
+        and not tf.is_tensor(value)
+        and not may_be_empty
+    )
     if axes and (target.is_full_tensorflow and len(amounts) <= 6 or plain):
         return tf.pad(x, tf.reshape(vector(flat), [-1, 2]) if not plain else amounts, constant_values=value)
     for axis in axes:
         dims = dims_of(x)
-        edges = [tf.fill(vector([*dims[:axis], n, *dims[axis + 1 :]]), tf.cast(value, x.dtype)) for n in amounts[axis]]
-        x = concat(target, [edges[0], x, edges[1]], axis)
+        filler = tf.convert_to_tensor(value, x.dtype) if not tf.is_tensor(value) else value
+        before, after = (
+            [] if sizes.equals(n, 0) else [tf.fill(vector([*dims[:axis], n, *dims[axis + 1 :]]), filler)]
+            for n in amounts[axis]
+        )
+        x = concat(target, [*before, x, *after], axis)
     return x
 
 

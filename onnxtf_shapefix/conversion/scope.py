@@ -100,7 +100,8 @@ class Scope:
             return dim
         if dim not in self.dims:
             terms = [
-                sizes.product([*map(self._atom, monomial), coefficient]) for monomial, coefficient in ex.ordered_terms(dim)
+                sizes.product([*map(self._atom, monomial), coefficient])
+                for monomial, coefficient in ex.ordered_terms(dim)
             ]
             self.dims[dim] = portable.total(terms)
         return self.dims[dim]

@@ -15,6 +15,7 @@ import numpy as np
 import onnx_graphsurgeon
 import tensorflow as tf
 
+from ..shapes.rules.elementwise import UNARY
 from ..signature import to_channels_last
 from . import portable
 from .op import Op, UnsupportedError
@@ -40,7 +41,17 @@ _DEFAULTS: dict[str, Any] = {
     "test_data_nhwc": None, "custom_input_op_name_np_data_path": None,
 }  # fmt: skip
 # These handlers expect their first operand, and give their first result, with the channels last.
-_CHANNELS_LAST = {"GridSample", "RoiAlign", "QLinearConv", "FusedConv", "MaxRoiPool", "DeformConv", "QLinearGlobalAveragePool", "QLinearAveragePool"}
+_CHANNELS_LAST = {
+    "GridSample",
+    "RoiAlign",
+    "QLinearConv",
+    "FusedConv",
+    "MaxRoiPool",
+    "DeformConv",
+    "QLinearGlobalAveragePool",
+    "QLinearAveragePool",
+}
+_PLAIN_MATH = {*UNARY, "Abs", "Ceil", "Floor", "Neg", "Not"}
 
 
 def convert_with_stock(op: Op) -> list[Any]:
@@ -55,11 +66,32 @@ def convert_with_stock(op: Op) -> list[Any]:
         elif constant is not None and index:
             operands.append(constant.astype(_handler_dtype(op.target, dtype)))
         else:
-            operands.append(op.input(index) if dtype is None else portable.cast(op.input(index), _handler_dtype(op.target, dtype)))
-    results = call_handler(op, op.node.op, operands, dict(op.node.attrs), describe=op.layout is None)
+            operands.append(
+                op.input(index) if dtype is None else portable.cast(op.input(index), _handler_dtype(op.target, dtype))
+            )
+    if op.node.op in _PLAIN_MATH:
+        return call_handler(op, op.node.op, operands, dict(op.node.attrs))
+    results = _through_keras(op, operands)
     if op.node.op in _CHANNELS_LAST:
         return [Value(results[0], inverse(to_channels_last(op.rank()))), *results[1:]]
     return results
+
+
+def _through_keras(op: Op, operands: list[Any]) -> list[Any]:
+    """Many handlers compute on constants eagerly and test for Keras tensors, so give them just that."""
+    import tf_keras
+
+    tensors = {index: operand for index, operand in enumerate(operands) if tf.is_tensor(operand)}
+    with tf.init_scope():
+        symbolic = {index: tf_keras.Input(type_spec=tf.TensorSpec(x.shape, x.dtype)) for index, x in tensors.items()}
+        given = [symbolic.get(index, operand) for index, operand in enumerate(operands)]
+        results = call_handler(op, op.node.op, given, dict(op.node.attrs), describe=True)
+        varying = [result for result in results if isinstance(result, type(next(iter(symbolic.values()), None)))]
+        layer = tf_keras.Model(list(symbolic.values()), varying) if varying else None
+    computed = iter(tf.nest.flatten(layer(list(tensors.values()))) if layer else ())
+    return [
+        next(computed) if any(result is v for v in varying) else tf.constant(np.asarray(result)) for result in results
+    ]
 
 
 def _handler_dtype(target: Target, dtype: Any) -> np.dtype:
@@ -68,7 +100,9 @@ def _handler_dtype(target: Target, dtype: Any) -> np.dtype:
     return np.dtype(dtype) if narrow else target.working_dtype(dtype)
 
 
-def call_handler(op: Op, kind: str, operands: Sequence[Any], attrs: dict[str, Any], describe: bool = False) -> list[Any]:
+def call_handler(
+    op: Op, kind: str, operands: Sequence[Any], attrs: dict[str, Any], describe: bool = False
+) -> list[Any]:
     """Unless `describe` is set the handler is told no ONNX shapes, which leaves it nothing to guess from."""
     ir = importlib.import_module("onnx2tf.gs") if importlib.util.find_spec("onnx2tf.gs") else onnx_graphsurgeon
     layers: dict[str, dict[str, Any]] = {}
@@ -89,7 +123,9 @@ def call_handler(op: Op, kind: str, operands: Sequence[Any], attrs: dict[str, An
         if isinstance(operand, np.ndarray):
             inputs.append(ir.Constant(name, operand))
         else:
-            inputs.append(ir.Variable(name, np.dtype(operand.dtype.as_numpy_dtype), declared(original) if describe else None))
+            inputs.append(
+                ir.Variable(name, np.dtype(operand.dtype.as_numpy_dtype), declared(original) if describe else None)
+            )
     outputs = []
     for tensor in op.node.outputs if describe else op.node.outputs[:1]:
         dtype = op.scope.analysis.info(tensor).dtype
@@ -107,10 +143,12 @@ def call_handler(op: Op, kind: str, operands: Sequence[Any], attrs: dict[str, An
         ir.Node(op="Identity", inputs=[tensor], outputs=[ir.Variable("after")])
     try:
         handler = importlib.import_module(f"onnx2tf.ops.{kind}")
-        handler.make_node(graph_node=node, tf_layers_dict=layers, **options | {"replacement_parameters": entries or None})
+        handler.make_node(
+            graph_node=node, tf_layers_dict=layers, **options | {"replacement_parameters": entries or None}
+        )
     except SystemExit:
         raise UnsupportedError("onnx2tf's handler gave up on it") from None
-    return [tf.convert_to_tensor(layers[tensor.name]["tf_node"]) for tensor in outputs]
+    return [layers[tensor.name]["tf_node"] for tensor in outputs]
 
 
 def replacements_for(op: Op) -> list[dict[str, Any]]:

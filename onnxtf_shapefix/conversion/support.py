@@ -7,6 +7,7 @@ from collections import Counter
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
@@ -18,7 +19,7 @@ from ..shapes.rules.reductions import REDUCTIONS
 
 VARIANT_OPS = frozenset(
     [*COMPARISONS, *REDUCTIONS]
-    + """Abs Sign Relu Add And ArgMax ArgMin Attention AveragePool BatchNormalization Cast CastLike Clip Compress Concat
+    + """Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh Abs Sign Relu Shrink NonMaxSuppression Add And ArgMax ArgMin Attention AveragePool BatchNormalization Cast CastLike Clip Compress Concat
     ConstantOfShape Conv ConvInteger ConvTranspose CumSum DepthToSpace DequantizeLinear Div Dropout
     DynamicQuantizeLinear Einsum Erf Expand EyeLike Flatten GRU Gather GatherElements GatherND Gelu Gemm
     GlobalAveragePool GlobalLpPool GlobalMaxPool GroupNormalization Hardmax Identity If InstanceNormalization IsInf
@@ -27,6 +28,13 @@ VARIANT_OPS = frozenset(
     Reshape Resize ReverseSequence RotaryEmbedding Scan ScatterElements ScatterND Shape Size Slice Softmax SpaceToDepth
     Split Squeeze Sub Sum Tile TopK Transpose Trilu Unsqueeze Where Xor""".split()
 )
+_PLAIN_TYPES = {
+    "bool",
+    "float16",
+    "float32",
+    "float64",
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+}
 
 
 @cache
@@ -38,7 +46,9 @@ def stock_ops() -> frozenset[str]:
 
 
 def has_handler(node: gs.Node) -> bool:
-    return (node.op in VARIANT_OPS and not node.domain) or (node.op in stock_ops() and node.domain in (None, "com.microsoft") and not (node.domain and onnx.defs.has(node.op)))
+    if node.domain:  # onnx2tf has a few of onnxruntime's own operators
+        return node.domain == "com.microsoft" and node.op in stock_ops() and not onnx.defs.has(node.op)
+    return node.op in VARIANT_OPS or node.op in stock_ops()
 
 
 def is_function(node: gs.Node, opset: int) -> bool:
@@ -46,7 +56,17 @@ def is_function(node: gs.Node, opset: int) -> bool:
     return schema is not None and bool(schema.has_function or schema.has_context_dependent_function)
 
 
+def is_plain_type(dtype: np.dtype | None) -> bool:
+    return dtype is not None and dtype.name in _PLAIN_TYPES
+
+
 def require_support(model: Model) -> None:
+    for tensor in (*model.graph.inputs, *model.graph.outputs):
+        if tensor.dtype is not None and not is_plain_type(tensor.dtype):
+            raise ConversionError(
+                f"only boolean, 8- to 64-bit integer and 16- to 64-bit IEEE float inputs and outputs can be checked: {tensor.name!r} is not one. "
+                "Cast it inside the model."
+            )
     missing = [node for node in all_nodes(model.graph) if not has_handler(node) and not is_function(node, model.opset)]
     if missing:
         counts = Counter(f"{node.domain}.{node.op}" if node.domain else node.op for node in missing)

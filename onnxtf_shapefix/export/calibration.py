@@ -28,11 +28,25 @@ def read_samples(analysis: Analysis, entries: Sequence[Sequence[str]]) -> list[d
         except (OSError, ValueError, TypeError, SyntaxError, EOFError) as error:
             raise BadInputError(f"-cind {name} {path}: {brief(error)}. Give INPUT FILE.npy [MEAN STD].") from None
         rows = shape[0] or 1 if shape else 1
-        layouts = [np.moveaxis(data, -1, 1), data] if data.ndim > 3 else [data, np.moveaxis(data, -1, 1)] if data.ndim == 3 else [data]
-        fitting = [d for d in layouts if d.ndim == len(shape) > 0 and all(a in (None, b) for a, b in zip(shape[1:], d.shape[1:], strict=True))]
+        layouts = (
+            [np.moveaxis(data, -1, 1), data]
+            if data.ndim > 3
+            else [data, np.moveaxis(data, -1, 1)]
+            if data.ndim == 3
+            else [data]
+        )
+        fitting = [
+            d
+            for d in layouts
+            if d.ndim == len(shape) > 0 and all(a in (None, b) for a, b in zip(shape[1:], d.shape[1:], strict=True))
+        ]
         if not fitting or len(data) < rows:
-            raise BadInputError(f"-cind {name}: {path} holds {list(data.shape)}, which is not a stack of inputs of shape {shape}.")
-        columns[name] = [np.ascontiguousarray(fitting[0][start : start + rows]) for start in range(0, len(data) - rows + 1, rows)]
+            raise BadInputError(
+                f"-cind {name}: {path} holds {list(data.shape)}, which is not a stack of inputs of shape {shape}."
+            )
+        columns[name] = [
+            np.ascontiguousarray(fitting[0][start : start + rows]) for start in range(0, len(data) - rows + 1, rows)
+        ]
     if missing := [tensor.name for tensor in analysis.model.graph.inputs if tensor.name not in columns]:
         raise BadInputError(f"-cind gives no data for the input {missing[0]!r}. Add one -cind for each input.")
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=False)]
@@ -40,6 +54,8 @@ def read_samples(analysis: Analysis, entries: Sequence[Sequence[str]]) -> list[d
 
 def for_artifact(feed: dict[str, np.ndarray], signature: Signature) -> dict[str, np.ndarray]:
     return {
-        signature.inputs[name]: np.ascontiguousarray(values.transpose(to_channels_last(values.ndim))) if name in signature.channels_last else values
+        signature.inputs[name]: np.ascontiguousarray(values.transpose(to_channels_last(values.ndim)))
+        if name in signature.channels_last
+        else values
         for name, values in feed.items()
     }

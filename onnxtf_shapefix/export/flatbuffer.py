@@ -26,7 +26,11 @@ class LiteModel:
         self.model = schema.ModelT.InitFromPackedBuf(content, 0)
         self.model.metadata = [entry for entry in self.model.metadata or [] if entry.name == b"min_runtime_version"]
         for graph in self.model.subgraphs:
-            graph.inputs, graph.outputs, graph.operators = _ints(graph.inputs), _ints(graph.outputs), graph.operators or []
+            graph.inputs, graph.outputs, graph.operators = (
+                _ints(graph.inputs),
+                _ints(graph.outputs),
+                graph.operators or [],
+            )
             for operator in graph.operators:
                 operator.inputs = _ints(operator.inputs)
         # buffer index: its size, and a function that gives its contents
@@ -111,7 +115,9 @@ class LiteModel:
                 file.write(bytes(-(file.tell() + 4) % _ALIGNMENT) + struct.pack("<I", size & 0xFFFFFFFF))
                 table = packed.Buffers(index)._tab
                 field = table.Pos + table.Offset(_OFFSET_FIELD if by_offset else _DATA_FIELD)
-                struct.pack_into(*(("<Q", head, field, file.tell()) if by_offset else ("<I", head, field, file.tell() - 4 - field)))
+                struct.pack_into(
+                    *(("<Q", head, field, file.tell()) if by_offset else ("<I", head, field, file.tell() - 4 - field))
+                )
                 file.write(contiguous(contents()).data)
                 release_pages()
             file.seek(0)

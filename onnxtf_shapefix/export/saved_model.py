@@ -37,8 +37,15 @@ def write(job: Job) -> list[Artifact]:
     module = tf.Module()
     module.weights = list(variables.values())
     folder = job.folder
-    tf.saved_model.save(module, str(folder), {"serving_default": signature}, tf.saved_model.SaveOptions(experimental_custom_gradients=False))
+    tf.saved_model.save(
+        module,
+        str(folder),
+        {"serving_default": signature},
+        tf.saved_model.SaveOptions(experimental_custom_gradients=False),
+    )
     for variable in variables.values():  # the traced function outlives this call, and would keep the memory
         tf.raw_ops.DestroyResourceOp(resource=variable.handle)
     extras = [path for path in (folder / "fingerprint.pb",) if path.exists()]
-    return [Artifact("saved_model", folder, (*sorted((folder / "variables").iterdir()), *extras, folder / "saved_model.pb"))]
+    return [
+        Artifact("saved_model", folder, (*sorted((folder / "variables").iterdir()), *extras, folder / "saved_model.pb"))
+    ]

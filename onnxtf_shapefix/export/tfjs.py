@@ -36,13 +36,16 @@ def write(job: Job) -> list[Artifact]:
     folder.mkdir()
     entries: list[dict[str, Any]] = []
     shards = _write_shards(folder, (_stored(job, name, values, entries) for name, values in weights.items()))
+    topology = MessageToDict(graph)
+    for function in topology.get("library", {}).get("function", ()):
+        function["signature"].setdefault("inputArg", [])  # JSON leaves an empty list out, and TF.js expects it
     document = {
         "format": "graph-model",
         "generatedBy": tf.__version__,
         "convertedBy": f"onnxtf-shapefix, onnx2tf {version('onnx2tf')}",
         "signature": {"inputs": _described(traced.inputs), "outputs": _described(traced.outputs)},
         "userDefinedMetadata": {"structuredOutputKeys": list(traced.outputs)},
-        "modelTopology": MessageToDict(graph),
+        "modelTopology": topology,
         "weightsManifest": [{"paths": [shard.name for shard in shards], "weights": entries}],
     }
     (folder / "model.json").write_text(json.dumps(document, separators=(",", ":")), encoding="utf-8")
@@ -66,7 +69,12 @@ def _stored(job: Job, name: str, values: np.ndarray, entries: list[dict[str, Any
         low = int(np.iinfo(values.dtype).min)
         entry |= {"dtype": "int32", "quantization": {"dtype": "uint8", "min": low, "scale": 1}}
         values = values.view(np.uint8) + np.uint8(-low)
-    elif job.tfjs_storage != "float32" and values.dtype == np.float32 and values.size and fingerprint(values) in job.reducible:
+    elif (
+        job.tfjs_storage != "float32"
+        and values.dtype == np.float32
+        and values.size
+        and fingerprint(values) in job.reducible
+    ):
         entry["quantization"] = {"dtype": job.tfjs_storage, "original_dtype": "float32"}
         if job.tfjs_storage == "uint8":
             entry["quantization"] |= dict(zip(("min", "scale"), affine_range(values), strict=True))

@@ -27,7 +27,10 @@ _SUPPORTED = frozenset(
 )
 # In a function, a result is named by its argument; the executor wants its position.
 _LATER_RESULTS = {"indices": 1, "valid_outputs": 1, "selected_scores": 1}
-_NARROWED = {tf.int64.as_datatype_enum: tf.int32.as_datatype_enum, tf.float64.as_datatype_enum: tf.float32.as_datatype_enum}
+_NARROWED = {
+    tf.int64.as_datatype_enum: tf.int32.as_datatype_enum,
+    tf.float64.as_datatype_enum: tf.float32.as_datatype_enum,
+}
 
 
 def legalise(graph: Any, model: Model, keep: Sequence[str]) -> dict[str, np.ndarray]:

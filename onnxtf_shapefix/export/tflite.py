@@ -69,6 +69,7 @@ def _quantised(traced: Trace, **settings: Any) -> LiteModel:
 def _convert(traced: Trace, **settings: Any) -> LiteModel:
     converter = tf.lite.TFLiteConverter.from_concrete_functions([traced.function])
     converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS]
+    converter.canonicalizing_inf_as_min_max_float = False  # an -inf mask must stay -inf
     for name, value in settings.items():
         setattr(converter, name, value)
     try:
@@ -85,7 +86,8 @@ def _explain(traced: Trace, message: str) -> str:
         for node in (*graph.node, *(node for function in graph.library.function for node in function.node_def))
         if node.op in lacking and (number := node_number(node.name)) is not None
     }
-    cause = f"it has no built-in operator for them: {'; '.join(sorted(found)[:8])}" if found else brief(message, 500)
+    found = found or {f"an input's or output's type needs {op}" for op in lacking}
+    cause = f"it has no built-in operator for this: {'; '.join(sorted(found)[:8])}" if found else brief(message, 500)
     return f"LiteRT cannot take this model: {cause}. Use --to saved_model, or export the model without those nodes."
 
 
@@ -124,8 +126,13 @@ def _isolate_broadcasts(lite: LiteModel) -> None:
         for operator in operators:
             for position, index in enumerate(operator.inputs if lite.kind(operator) in _BINARY else ()):
                 own, result = (_declared_shape(graph.tensors[i]) for i in (index, operator.outputs[0]))
-                spread = [new for old, new in zip([1] * (len(result) - len(own)) + own, result, strict=False) if old == 1]
-                delegated = graph.tensors[index].type != schema.TensorType.INT32 and makers.get(index, Operator.TILE) not in _NEVER_DELEGATED
+                spread = [
+                    new for old, new in zip([1] * (len(result) - len(own)) + own, result, strict=False) if old == 1
+                ]
+                delegated = (
+                    graph.tensors[index].type != schema.TensorType.INT32
+                    and makers.get(index, Operator.TILE) not in _NEVER_DELEGATED
+                )
                 if delegated and -1 in spread and max(spread) <= 1:
                     operator.inputs[position] = lite.copy_tensor(graph, index, Operator.TILE)
             graph.operators.append(operator)

@@ -43,7 +43,9 @@ def fix_sizes(model: Model, batch_size: int | None, shapes: Mapping[str, Sequenc
     for name, shape in shapes.items():
         tensor = find_input(model, name)
         declared = [None] * len(shape) if tensor.shape is None else tensor.shape
-        if len(shape) != len(declared) or any(isinstance(a, int) and b > 0 and a != b for a, b in zip(declared, shape, strict=True)):
+        if len(shape) != len(declared) or any(
+            isinstance(a, int) and b > 0 and a != b for a, b in zip(declared, shape, strict=True)
+        ):
             raise BadInputError(
                 f"-ois gives {name!r} the shape {list(shape)}, but it is declared {declared}. "
                 "Only dynamic axes can be given a size; --dynamic frees a static one."
@@ -60,7 +62,9 @@ def fix_sizes(model: Model, batch_size: int | None, shapes: Mapping[str, Sequenc
 def find_tensors(model: Model, names: Sequence[str]) -> list[gs.Variable]:
     """Tensors of the main graph, by their own names or by those of the nodes that make them."""
     known = {node.name: node.outputs[0] for node in model.graph.nodes}
-    known |= {t.name: t for t in (*model.graph.inputs, *(t for node in model.graph.nodes for t in node.outputs)) if t.name}
+    known |= {
+        t.name: t for t in (*model.graph.inputs, *(t for node in model.graph.nodes for t in node.outputs)) if t.name
+    }
     for name in names:
         if name not in known:
             raise unknown_name("tensor", name, (t.name for node in model.graph.nodes for t in node.outputs))

@@ -135,7 +135,9 @@ def _declared(info: onnx.ValueInfoProto, depth: int, required: bool = True) -> t
         if depth == 0 and required:
             raise BadInputError(f"input {info.name!r} declares no type. Export the model again.")
         return None, None
-    dims = [d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None for d in tensor.shape.dim]
+    dims = [
+        d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None for d in tensor.shape.dim
+    ]
     if len(dims) > MAX_RANK:
         raise BadInputError(f"{info.name!r} has rank {len(dims)}; the limit is {MAX_RANK}.")
     return numpy_type(tensor.elem_type), dims if tensor.HasField("shape") else None
@@ -161,7 +163,9 @@ def _in_order(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
                 heapq.heappush(ready, user)
     if len(order) < len(nodes):
         stuck = next(node for node, count in zip(nodes, waiting, strict=True) if count)
-        raise BadInputError(f"the graph has a cycle, at or before {stuck.op_type} node {stuck.name!r}. Export it again.")
+        raise BadInputError(
+            f"the graph has a cycle, at or before {stuck.op_type} node {stuck.name!r}. Export it again."
+        )
     return order
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,8 @@ class Model:
     graph: gs.Graph
     opset: int
     header: onnx.ModelProto  # IR version, other opsets and metadata; no graph
+    file_nodes: int = 0  # how many nodes the file has, Constant nodes included
+    files: tuple[Path, ...] = ()  # the .onnx file and its external data
     tensor_names: Names = field(default_factory=Names)
     node_names: Names = field(default_factory=Names)
 

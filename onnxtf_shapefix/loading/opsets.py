@@ -7,10 +7,11 @@ it wants the weights in memory and relies on the shapes that the file declares.
 from __future__ import annotations
 
 import numpy as np
+import onnx
 import onnx_graphsurgeon as gs
 
 from ..errors import ConversionError
-from .model import Builder, Model, all_graphs, set_operands
+from .model import Builder, Model, all_graphs, all_nodes, set_operands
 
 BASE_OPSET = 14
 OLDEST_OPSET = 7
@@ -32,10 +33,13 @@ _MOVED_ATTRIBUTES = {
 def upgrade(model: Model) -> None:
     if model.opset >= BASE_OPSET:
         return
-    if 0 < model.opset < OLDEST_OPSET:
-        raise ConversionError(
-            f"opset {model.opset} is older than onnxruntime runs. Raise it to {OLDEST_OPSET} with onnx.version_converter."
-        )
+    for node in all_nodes(model.graph):
+        oldest = 9 if node.op == "Scan" else OLDEST_OPSET
+        if model.opset < oldest and not node.domain and onnx.defs.has(node.op, oldest):
+            if onnx.defs.get_schema(node.op, oldest).since_version > model.opset:
+                raise ConversionError(
+                    f"the form of {node.op} before opset {oldest} is not supported. Raise the opset with onnx.version_converter."
+                )
     for graph in all_graphs(model.graph):
         nodes = []
         for node in graph.nodes:

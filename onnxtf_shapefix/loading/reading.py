@@ -31,8 +31,10 @@ def load(path: Path) -> Model:
     """The file as a checked model, with its local functions inlined and dead nodes dropped."""
     proto = _parse(path)
     if not proto.HasField("graph") or not proto.graph.output or not proto.opset_import:
-        raise BadInputError(f"{path} is not a whole ONNX model: it lacks a graph, outputs or an opset. Export it again.")
-    if _node_count(proto) > MAX_NODES:
+        raise BadInputError(
+            f"{path} is not a whole ONNX model: it lacks a graph, outputs or an opset. Export it again."
+        )
+    if (nodes := _node_count(proto)) > MAX_NODES:
         raise BadInputError(f"{path} has more than {MAX_NODES:,} nodes, which is the limit.")
     if not _text_is_valid(proto):
         raise BadInputError(f"{path} is damaged: a name in it is not valid UTF-8. Copy or export it again.")
@@ -42,9 +44,10 @@ def load(path: Path) -> Model:
         if proto.functions:
             proto = onnx.inliner.inline_local_functions(proto)
         _check_nodes(proto)
-        model = import_model(proto, TensorReader(path.absolute()))
+        model = import_model(proto, reader := TensorReader(path.absolute()))
     except (onnx.checker.ValidationError, RuntimeError, KeyError, ValueError, IndexError) as error:
         raise BadInputError(f"{path} is not valid ONNX: {brief(error)}. Export it again.") from None
+    model.file_nodes, model.files = nodes, tuple(dict.fromkeys([path.absolute(), *reader.maps]))
     model.graph.cleanup()
     return model
 

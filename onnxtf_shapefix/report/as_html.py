@@ -33,14 +33,31 @@ def to_html(report: Report) -> str:
     for artifact in report.artifacts:
         parts.append(f"<h2>{escape(_name(artifact))} {_badge(artifact.verdict)}</h2>")
         parts.append(f"<pre>{escape(chr(10).join(format_artifact(artifact, table=False)))}</pre>")
-        rows = [(p.status, " ".join(f"{k}={v}" for k, v in p.sizes.items()), p.label, p.evidence, p.message) for p in artifact.probes]
-        parts.append(f"<details><summary>All {len(rows)} probes</summary>{_table(('result', 'sizes', 'kind', 'evidence', 'message'), rows)}</details>")
+        rows = [
+            (p.status, " ".join(f"{k}={v}" for k, v in p.sizes.items()), p.label, p.evidence, p.message)
+            for p in artifact.probes
+        ]
+        parts.append(
+            f"<details><summary>All {len(rows)} probes</summary>{_table(('result', 'sizes', 'kind', 'evidence', 'message'), rows)}</details>"
+        )
     if any(artifact.probes for artifact in report.artifacts):
-        legend = (f'<span style="color:{_colour(i)}">&#9679;</span> {escape(_name(a))}' for i, a in enumerate(report.artifacts))
-        parts.append(f"<h2>Error against length</h2><p>{' &nbsp; '.join(legend)} &nbsp; <span style='color:#b42318'>&#10005;</span> failed</p>")
+        legend = (
+            f'<span style="color:{_colour(i)}">&#9679;</span> {escape(_name(a))}'
+            for i, a in enumerate(report.artifacts)
+        )
+        parts.append(
+            f"<h2>Error against length</h2><p>{' &nbsp; '.join(legend)} &nbsp; <span style='color:#b42318'>&#10005;</span> failed</p>"
+        )
         charts = [_chart(report, spec.name) for spec in inspection.outputs]
-        parts += [*charts[:4], *[f"<details><summary>{len(charts) - 4} more outputs</summary>{''.join(charts[4:])}</details>"] * (len(charts) > 4)]
-    found = [(finding.op, name, str(count), finding.expression) for name, finding, count in group_findings(inspection.findings)]
+        parts += [
+            *charts[:4],
+            *[f"<details><summary>{len(charts) - 4} more outputs</summary>{''.join(charts[4:])}</details>"]
+            * (len(charts) > 4),
+        ]
+    found = [
+        (finding.op, name, str(count), finding.expression)
+        for name, finding, count in group_findings(inspection.findings)
+    ]
     parts.append("<h2>Rewritten nodes</h2>" + _table(("operator", "node", "times", "expression"), found))
     if inspection.frozen:
         rows = [(node.op, node.node, node.frozen, " or ".join(node.readings), "") for node in inspection.frozen]
@@ -91,11 +108,17 @@ def _chart(report: Report, output: str) -> str:
 
     marks = [f'<text x="{(_WIDTH + _LEFT) / 2}" y="{_HEIGHT - 2}" text-anchor="middle">length</text>']
     for power in range(low, high + 1, math.ceil((high - low) / 6)):
-        marks.append(f'<path d="M{_LEFT} {y(power)}H{_WIDTH}" stroke="#e3e3e3"/><text x="{_LEFT - 4}" y="{y(power) + 4}" text-anchor="end">1e{power}</text>')
+        marks.append(
+            f'<path d="M{_LEFT} {y(power)}H{_WIDTH}" stroke="#e3e3e3"/><text x="{_LEFT - 4}" y="{y(power) + 4}" text-anchor="end">1e{power}</text>'
+        )
     for power in range(0, int(right) + 1, math.ceil(right / 8)):
         marks.append(f'<text x="{x(power)}" y="{_HEIGHT - _BOTTOM + 16}" text-anchor="middle">{2**power}</text>')
     for index, across, up, failed, probe in points:
         tip = f"<title>{escape(str(probe.sizes))}: {escape(probe.message or f'{10**up:.1e}')}</title>"
         cross = f'<path d="M{x(across) - 4} {y(up) - 4}l8 8m0 -8l-8 8" stroke="#b42318" stroke-width="2">{tip}</path>'
-        marks.append(cross if failed else f'<circle cx="{x(across)}" cy="{y(up)}" r="3" fill="{_colour(index)}" opacity=".75">{tip}</circle>')
+        marks.append(
+            cross
+            if failed
+            else f'<circle cx="{x(across)}" cy="{y(up)}" r="3" fill="{_colour(index)}" opacity=".75">{tip}</circle>'
+        )
     return f'<figure><figcaption>{escape(output)}</figcaption><svg width="{_WIDTH}" height="{_HEIGHT}" viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img">{"".join(marks)}</svg></figure>'

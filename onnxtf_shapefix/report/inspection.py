@@ -31,10 +31,16 @@ def describe_model(path: Path, nodes: int, analysis: Analysis, repair: Repair) -
 
     def spec(tensor: gs.Tensor) -> TensorSpec:
         info = analysis.info(tensor)
-        return TensorSpec(tensor.name, str(info.dtype), None if info.shape is None else [show(dim) for dim in info.shape])
+        return TensorSpec(
+            tensor.name, str(info.dtype), None if info.shape is None else [show(dim) for dim in info.shape]
+        )
 
     relations = [f"{name} == {value}" for name, value in dependent.items()]
-    relations += [str(Constraint(e, True)) for c in analysis.relations if isinstance(e := ex.substitute(c.excess, dependent), ex.Expr)]
+    relations += [
+        str(Constraint(e, True))
+        for c in analysis.relations
+        if isinstance(e := ex.substitute(c.excess, dependent), ex.Expr)
+    ]
     bounds = [str(constraint) for constraint in analysis.requirements if not constraint.equality]
     inner = [c for facts in analysis.graph_facts.values() for c in requirements_of(facts) if c.is_upper_bound]
     bounds += [f"{constraint} (in a subgraph)" for constraint in inner]
@@ -47,7 +53,11 @@ def describe_model(path: Path, nodes: int, analysis: Analysis, repair: Repair) -
 
 
 def _finding(analysis: Analysis, node: gs.Node, show: Callable[[Dim], int | str]) -> Finding | None:
-    infos = [analysis.info(tensor) for tensor in (node.inputs[0], *node.outputs)] if node.op in SHAPE_OPS and not node.domain else []
+    infos = (
+        [analysis.info(tensor) for tensor in (node.inputs[0], *node.outputs)]
+        if node.op in SHAPE_OPS and not node.domain
+        else []
+    )
     # Slices of shape tensors are shape arithmetic, and static by this test.
     if all(info.shape is not None and all(isinstance(dim, int) for dim in info.shape) for info in infos):
         if not infos or infos[1].value is not None or not any(analysis.info(t).is_symbolic for t in node.inputs[1:]):

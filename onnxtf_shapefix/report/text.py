@@ -24,8 +24,13 @@ def group_findings(findings: Sequence[Finding]) -> list[tuple[str, Finding, int]
     """Nodes that differ only in a layer's number are one line: (name pattern, the first, how many)."""
     groups: dict[tuple[str, str, str], list[Finding]] = {}
     for finding in findings:
-        groups.setdefault((_pattern(finding.node).removesuffix("_*"), finding.op, finding.expression), []).append(finding)
-    return [(_pattern(group[-1].node) if len(group) > 1 else group[0].node, group[0], len(group)) for group in groups.values()]
+        groups.setdefault((_pattern(finding.node).removesuffix("_*"), finding.op, finding.expression), []).append(
+            finding
+        )
+    return [
+        (_pattern(group[-1].node) if len(group) > 1 else group[0].node, group[0], len(group))
+        for group in groups.values()
+    ]
 
 
 def _tensors(title: str, specs: Sequence[TensorSpec]) -> list[str]:
@@ -33,7 +38,13 @@ def _tensors(title: str, specs: Sequence[TensorSpec]) -> list[str]:
     for spec in specs:
         shape = "?" if spec.shape is None else f"[{', '.join(map(str, spec.shape))}]"
         groups.setdefault((_pattern(spec.name), f"{spec.dtype}{shape}"), []).append(spec.name)
-    return [f"{title}:", *(f"  {pattern + f' (x{len(names)})' if len(names) > 1 else names[0]}: {kind}" for (pattern, kind), names in groups.items())]
+    return [
+        f"{title}:",
+        *(
+            f"  {pattern + f' (x{len(names)})' if len(names) > 1 else names[0]}: {kind}"
+            for (pattern, kind), names in groups.items()
+        ),
+    ]
 
 
 def format_facts(inspection: Inspection) -> list[str]:
@@ -54,7 +65,9 @@ def format_inspection(inspection: Inspection) -> str:
     if inspection.frozen:
         lines.append("\nFrozen sizes:")
     for node in inspection.frozen:
-        lines.append(f"  {node.op} {node.node}: {node.frozen}{f' -> {node.readings[0]}' if len(node.readings) == 1 else ' is undecided'}")
+        lines.append(
+            f"  {node.op} {node.node}: {node.frozen}{f' -> {node.readings[0]}' if len(node.readings) == 1 else ' is undecided'}"
+        )
         for number, reading in enumerate(node.readings if len(node.readings) > 1 else (), 1):
             lines.append(f"      --reading {shlex.quote(f'{node.node}={number}')}    {reading}")
     return printable("\n".join(lines))
@@ -66,20 +79,30 @@ def worst_error(probes: Sequence[ProbeCheck]) -> float:
 
 def _probe_table(artifact: ArtifactCheck) -> list[str]:
     """Every failure, and a spread of the rest."""
-    probes = sorted(artifact.probes, key=lambda probe: (probe.status not in ("mismatch", "crash"), sum(probe.sizes.values())))
+    probes = sorted(
+        artifact.probes, key=lambda probe: (probe.status not in ("mismatch", "crash"), sum(probe.sizes.values()))
+    )
     failed, matched = ([p for p in probes if p.status in statuses] for statuses in (("mismatch", "crash"), ("match",)))
-    spread = [matched[index] for index in sorted({step * (len(matched) - 1) // 4 for step in range(5)})] if matched else []
+    spread = (
+        [matched[index] for index in sorted({step * (len(matched) - 1) // 4 for step in range(5)})] if matched else []
+    )
     others = [probe for probe in probes if probe.status in ("raised", "refused", "skipped")]
     rows = [("sizes", "worst error", "atol", "result")]
     for probe in [*failed[:_ROWS], *(matched if len(matched) <= _ROWS else spread), *others[:4]]:
         worst = max(probe.outputs, key=lambda output: output.error, default=None)
         numbers = (f"{worst.error:.1e}", f"{worst.atol:.1e}") if worst else ("", "")
         result = {"raised": "raises, as it must", "refused": "the original refuses it"}.get(probe.status, probe.status)
-        detail = [probe.label, f"against the {probe.evidence}" * (probe.evidence != "original"), probe.message * (probe.status == "skipped")]
+        detail = [
+            probe.label,
+            f"against the {probe.evidence}" * (probe.evidence != "original"),
+            probe.message * (probe.status == "skipped"),
+        ]
         sizes = " ".join(f"{name}={size}" for name, size in probe.sizes.items()) or "static"
         rows.append((sizes, *numbers, f"{result} ({', '.join(filter(None, detail))})" if any(detail) else result))
     widths = [max(len(row[column]) for row in rows) for column in range(3)]
-    return ["    " + "  ".join(cell.ljust(width) for cell, width in zip(row, [*widths, 0], strict=True)) for row in rows]
+    return [
+        "    " + "  ".join(cell.ljust(width) for cell, width in zip(row, [*widths, 0], strict=True)) for row in rows
+    ]
 
 
 def format_artifact(artifact: ArtifactCheck, table: bool = True) -> list[str]:
@@ -92,12 +115,18 @@ def format_artifact(artifact: ArtifactCheck, table: bool = True) -> list[str]:
     lines = [f"{artifact.verdict.upper()} {artifact.path} ({artifact.format}){summary}"]
     lines += _probe_table(artifact) if artifact.probes and (table or artifact.verdict != "passed") else []
     notes = list(artifact.notes)
-    if undefined := sum(max(output.undefined_positions for output in probe.outputs) for probe in matched if probe.outputs):
+    if undefined := sum(
+        max(output.undefined_positions for output in probe.outputs) for probe in matched if probe.outputs
+    ):
         notes += [f"{undefined} fully masked positions were only required to be finite"] * table
     if quality := artifact.quality:
-        notes.append(f"quality of {quality.output}: top-1 agreement {quality.top1_agreement:.1%}, KL {quality.kl_divergence:.2g}")
+        notes.append(
+            f"quality of {quality.output}: top-1 agreement {quality.top1_agreement:.1%}, KL {quality.kl_divergence:.2g}"
+        )
     if generation := artifact.generation:
-        notes.append(f"greedy decoding of {generation.steps} tokens: {generation.outcome}{f' ({generation.message})' * bool(generation.message)}")
+        notes.append(
+            f"greedy decoding of {generation.steps} tokens: {generation.outcome}{f' ({generation.message})' * bool(generation.message)}"
+        )
     lines += [f"    {note}" for note in [*notes, *filter(None, [artifact.reason])]]
     if fault := artifact.fault:
         lines += [
@@ -118,4 +147,6 @@ def format_report(report: Report) -> str:
 
 def format_failure(report: Report) -> str:
     bad = [artifact for artifact in report.artifacts if artifact.verdict in ("failed", "unverified")]
-    return printable("\n".join(f"{a.path} {'failed' if a.verdict == 'failed' else 'is unverified'}: {a.reason}" for a in bad))
+    return printable(
+        "\n".join(f"{a.path} {'failed' if a.verdict == 'failed' else 'is unverified'}: {a.reason}" for a in bad)
+    )

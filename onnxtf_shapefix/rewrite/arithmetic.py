@@ -37,7 +37,9 @@ class DimArithmetic:
         text = result.name.removeprefix(PREFIX)
         if len(shape) != 1:
             text = f"{text} as {list(shape)}"
-            result = self._op(text, "Reshape", result, self.vector(shape)) if shape else self._op(text, "Squeeze", result)
+            result = (
+                self._op(text, "Reshape", result, self.vector(shape)) if shape else self._op(text, "Squeeze", result)
+            )
         if dtype != np.int64:
             result = self._op(f"{text} as {np.dtype(dtype)}", "Cast", result, to=onnx_type(dtype))
         return result

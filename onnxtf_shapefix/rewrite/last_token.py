@@ -1,7 +1,7 @@
 """Project only the last position onto the vocabulary.
 
-    before   hidden [batch, seq, width] -> MatMul -> logits [batch, seq, vocabulary]
-    after    hidden -> Slice [:, -1:] -> MatMul -> logits [batch, 1, vocabulary]
+before   hidden [batch, seq, width] -> MatMul -> logits [batch, seq, vocabulary]
+after    hidden -> Slice [:, -1:] -> MatMul -> logits [batch, 1, vocabulary]
 """
 
 from __future__ import annotations
@@ -23,7 +23,9 @@ def find_logits(analysis: Analysis) -> list[tuple[gs.Graph, gs.Node]]:
     while pending:
         graph, tensor = pending.pop()
         node = producer(tensor)
-        varying = [] if node is None else [t for t in node.inputs if t.name and len(analysis.info(t).shape or "...") > 2]
+        varying = (
+            [] if node is None else [t for t in node.inputs if t.name and len(analysis.info(t).shape or "...") > 2]
+        )
         if node is not None and node.op == "If":
             index = [output.name for output in node.outputs].index(tensor.name)
             pending += [(node.attrs[key], node.attrs[key].outputs[index]) for key in ("then_branch", "else_branch")]
@@ -33,7 +35,9 @@ def find_logits(analysis: Analysis) -> list[tuple[gs.Graph, gs.Node]]:
                 f"{analysis.model.graph.outputs[0].name!r} is not one. Leave the flag out."
             )
         elif any(len(output.outputs) > (output not in graph.outputs) for output in node.outputs):
-            raise ConversionError("--last-token-logits cannot be used: other nodes read all of the logits. Leave it out.")
+            raise ConversionError(
+                "--last-token-logits cannot be used: other nodes read all of the logits. Leave it out."
+            )
         elif node.op == "MatMul" and varying[0] is node.inputs[0] and len(analysis.info(varying[0]).shape or ()) == 3:
             found.append((graph, node))
         else:

@@ -1,8 +1,8 @@
 """Turn sequences into plain tensors, which is all that LiteRT and TF.js handle well.
 
-    SplitToSequence -> SequenceAt(1)                 becomes   Slice
-    SequenceConstruct -> SequenceInsert -> Concat    becomes   Concat
-    a Loop that appends to an empty sequence         becomes   a Loop with a scan output
+SplitToSequence -> SequenceAt(1)                 becomes   Slice
+SequenceConstruct -> SequenceInsert -> Concat    becomes   Concat
+a Loop that appends to an empty sequence         becomes   a Loop with a scan output
 """
 
 from __future__ import annotations

@@ -99,7 +99,9 @@ def merge_repeats(model: Model) -> None:
             key = (node.op, attrs, tuple(map(_identity, node.inputs)), tuple(bool(t.name) for t in node.outputs))
             first = seen.setdefault(key, node)
             if first is not node and not any(tensor.name in results for tensor in node.outputs):
-                replacements |= {old.name: new for old, new in zip(node.outputs, first.outputs, strict=True) if old.name}
+                replacements |= {
+                    old.name: new for old, new in zip(node.outputs, first.outputs, strict=True) if old.name
+                }
 
 
 def _identity(value: Any) -> Hashable:

@@ -52,7 +52,9 @@ class Analysis:
         declared = [(reduced(ex.symbol(name), formula), "") for name, formula in self.dims.formulas.items()]
         usual = [(self.facts.simplify(constraint.excess), constraint.node) for constraint in self.facts.usual]
         found = [c for c in self.requirements if c.equality]
-        found += [Constraint(e, True, node) for e, node in [*usual, *declared] if isinstance(e, ex.Expr) and ex.is_known(e)]
+        found += [
+            Constraint(e, True, node) for e, node in [*usual, *declared] if isinstance(e, ex.Expr) and ex.is_known(e)
+        ]
         return list(dict.fromkeys(found))
 
     def dependent_dims(self) -> dict[str, Dim]:
@@ -77,7 +79,9 @@ def requirements_of(facts: Facts) -> list[Constraint]:
         constraint
         for constraint in known
         if constraint.equality
-        or not any(c is not constraint and not c.equality and plain.at_least(constraint.excess, c.excess) for c in known)
+        or not any(
+            c is not constraint and not c.equality and plain.at_least(constraint.excess, c.excess) for c in known
+        )
     ]
 
 
@@ -104,7 +108,9 @@ class Analyser:
         while passes < _REFINING_PASSES and before != (learnt := self._fact_count()):
             passes, before = passes + 1, learnt
             self.analysis.contradictions.clear()
-            self.visit(self.model.graph, [self._input(tensor) for tensor in self.model.graph.inputs], self.analysis.facts)
+            self.visit(
+                self.model.graph, [self._input(tensor) for tensor in self.model.graph.inputs], self.analysis.facts
+            )
             if self.assumed_too_much:
                 self.analysis = Analysis(self.model, self.dims, Facts(list(self.dims.places)))
                 self.assumed_too_much, self._folded, passes, before = False, {}, 0, -1
@@ -155,7 +161,9 @@ class Analyser:
         if info.value is None and len(site.node.outputs) == 1:
             name = site.node.name
             if name in self._folded or (values := generic.fold(site, info)) is not None:
-                return of_constant(self._folded[name] if name in self._folded else self._folded.setdefault(name, values))
+                return of_constant(
+                    self._folded[name] if name in self._folded else self._folded.setdefault(name, values)
+                )
         return self._simplified(info, site.facts)
 
     @staticmethod

@@ -87,7 +87,9 @@ def _check_carried(walk: Analyser, site: Site, before: list[Info], after: list[I
         if new.shape is None or len(new.shape) != len(old.shape):
             changed = {_RANK}
         else:
-            changed = {axis for axis, (a, b) in enumerate(zip(old.shape, new.shape, strict=True)) if not site.facts.same(a, b)}
+            changed = {
+                axis for axis, (a, b) in enumerate(zip(old.shape, new.shape, strict=True)) if not site.facts.same(a, b)
+            }
         if found := {(position, axis) for axis in changed} - varying:
             varying |= found
             walk.assumed_too_much = True

@@ -37,7 +37,9 @@ def input_dims(graph: gs.Graph, distrusted: frozenset[str] = frozenset()) -> Inp
     dims, names, chosen = InputDims(), Names(), dict[str, str]()
     for tensor in graph.inputs:
         if tensor.shape is None:
-            raise ConversionError(f"input {tensor.name!r} declares no rank. Give its shape with -ois {tensor.name}:1,...")
+            raise ConversionError(
+                f"input {tensor.name!r} declares no rank. Give its shape with -ois {tensor.name}:1,..."
+            )
         names.taken |= {dim for dim in tensor.shape if isinstance(dim, str)}
     for tensor in graph.inputs:
         shape: list[Dim] = []
@@ -49,7 +51,9 @@ def input_dims(graph: gs.Graph, distrusted: frozenset[str] = frozenset()) -> Inp
                 name = _invent(names, tensor.name, axis)
             else:
                 if declared not in chosen:
-                    chosen[declared] = declared if re.fullmatch(r"[^\W\d]\w*", declared) else _invent(names, tensor.name, axis)
+                    chosen[declared] = (
+                        declared if re.fullmatch(r"[^\W\d]\w*", declared) else _invent(names, tensor.name, axis)
+                    )
                 name = chosen[declared]
             dims.places.setdefault(name, []).append((tensor.name, axis))
             shape.append(ex.symbol(name))

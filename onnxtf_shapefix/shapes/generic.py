@@ -72,15 +72,24 @@ def infer_with_onnx(site: Site) -> list[Info]:
             data[name] = onnx.numpy_helper.from_array(info.constant, name)
     try:
         inferred = onnx.shape_inference.infer_node_outputs(
-            schema, node_to_proto(node, site.opset), types, data, opset_imports=[onnx.helper.make_opsetid("", site.opset)]
+            schema,
+            node_to_proto(node, site.opset),
+            types,
+            data,
+            opset_imports=[onnx.helper.make_opsetid("", site.opset)],
         )
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, KeyError):
         return unknown
 
     def read(tensor: gs.Tensor) -> Info:
         found = inferred.get(tensor.name, onnx.TypeProto()).tensor_type
-        dims = [d.dim_value if d.HasField("dim_value") else named.get(d.dim_param) or site.unknown() for d in found.shape.dim]
-        return Info(numpy_type(found.elem_type) if found.elem_type else None, tuple(dims) if found.HasField("shape") else None)
+        dims = [
+            d.dim_value if d.HasField("dim_value") else named.get(d.dim_param) or site.unknown()
+            for d in found.shape.dim
+        ]
+        return Info(
+            numpy_type(found.elem_type) if found.elem_type else None, tuple(dims) if found.HasField("shape") else None
+        )
 
     return [read(tensor) for tensor in node.outputs]
 

@@ -32,7 +32,10 @@ def _is_moved(ours: Port, theirs: Port) -> bool:
     """Channels-last only where the declared dims say so: the same static dims at the moved places."""
     if not _fits(ours, theirs, True) or ours.shape == theirs.shape or ours.shape is None:
         return False
-    return not _fits(ours, theirs, False) or tuple(ours.shape[axis] for axis in to_channels_last(len(ours.shape))) == theirs.shape
+    return (
+        not _fits(ours, theirs, False)
+        or tuple(ours.shape[axis] for axis in to_channels_last(len(ours.shape))) == theirs.shape
+    )
 
 
 def _match(side: str, ours: Mapping[str, Port], theirs: Mapping[str, Port]) -> dict[str, str]:
@@ -42,7 +45,10 @@ def _match(side: str, ours: Mapping[str, Port], theirs: Mapping[str, Port]) -> d
         lambda a, b: b == mapped[a],
         lambda a, b: a == b,
         lambda a, b: _plain(a) == _plain(b),
-        lambda a, b: theirs[b].dtype in (ours[a].dtype, "", "int32") and (_fits(ours[a], theirs[b], False) or _fits(ours[a], theirs[b], True)),
+        lambda a, b: (
+            theirs[b].dtype in (ours[a].dtype, "", "int32")
+            and (_fits(ours[a], theirs[b], False) or _fits(ours[a], theirs[b], True))
+        ),
     ]
     for test in tests:
         left, free = [a for a in ours if a not in matched], [b for b in theirs if b not in matched.values()]
@@ -57,7 +63,12 @@ class AdaptedRunner:
     """With a signature the artifact must be exactly that; without, it is someone else's, and is matched up."""
 
     def __init__(
-        self, runner: Runner, inputs: Mapping[str, Port], outputs: Mapping[str, Port], signature: Signature | None, narrow: bool
+        self,
+        runner: Runner,
+        inputs: Mapping[str, Port],
+        outputs: Mapping[str, Port],
+        signature: Signature | None,
+        narrow: bool,
     ) -> None:
         self.runner, self.narrow, self.notes = runner, narrow, list[str]()
         theirs = runner.interface
@@ -77,7 +88,9 @@ class AdaptedRunner:
 
     def _carried(self, dtype: np.dtype) -> np.dtype:
         """TF.js has only float32, int32 and bool."""
-        return np.dtype({"f": np.float32, "i": np.int32, "u": np.int32}.get(dtype.kind, dtype)) if self.narrow else dtype
+        return (
+            np.dtype({"f": np.float32, "i": np.int32, "u": np.int32}.get(dtype.kind, dtype)) if self.narrow else dtype
+        )
 
     def run(self, feed: Tensors) -> Tensors:
         signature, sent = self.signature, {}
@@ -90,7 +103,11 @@ class AdaptedRunner:
                 continue
             if name in signature.channels_last and values.ndim > 2:
                 values = np.moveaxis(values, -1, 1)
-            if self.narrow and self.dtypes[name] != "None" and values.dtype == self._carried(np.dtype(self.dtypes[name])):
+            if (
+                self.narrow
+                and self.dtypes[name] != "None"
+                and values.dtype == self._carried(np.dtype(self.dtypes[name]))
+            ):
                 values = values.astype(self.dtypes[name], copy=False)
             results[name] = values
         return results

@@ -52,7 +52,12 @@ def _chunks(*arrays: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
 
 
 def compare(
-    name: str, actual: np.ndarray, expected: np.ndarray, tolerance: Tolerance, scale: float = 0.0, undefined: np.ndarray | None = None
+    name: str,
+    actual: np.ndarray,
+    expected: np.ndarray,
+    tolerance: Tolerance,
+    scale: float = 0.0,
+    undefined: np.ndarray | None = None,
 ) -> OutputCheck:
     """`scale` is the output's typical magnitude over all probes: one probe's few values may be small by chance."""
     check = OutputCheck(name)
@@ -73,7 +78,9 @@ def compare(
         wrong = int((actual != expected).sum())
         if wrong > (tolerance.rms * expected.size if tolerance is COARSE and tolerance.rms else 0):
             check.problem = f"{wrong} of {expected.size} values differ"
-            check.error = check.passing_atol = float(np.abs(actual.astype(float) - expected).max()) if expected.dtype.kind in "iub" else 0.0
+            check.error = check.passing_atol = (
+                float(np.abs(actual.astype(float) - expected).max()) if expected.dtype.kind in "iub" else 0.0
+            )
         return check
     magnitude = max(typical_magnitude(expected) or 0.0, scale)
     check.rtol = tolerance.rtol
@@ -83,7 +90,9 @@ def compare(
     return check
 
 
-def _compare_floats(check: OutputCheck, actual: np.ndarray, expected: np.ndarray, rms_limit: float | None) -> str | None:
+def _compare_floats(
+    check: OutputCheck, actual: np.ndarray, expected: np.ndarray, rms_limit: float | None
+) -> str | None:
     squared_error = squared_size = 0.0
     for have, want in _chunks(actual, expected):
         have, want = (part.astype(np.promote_types(part.dtype, np.float32), copy=False) for part in (have, want))

@@ -32,10 +32,15 @@ class Expectations:
     problem: str = ""  # why there are no answers
 
 
-def expect(analysis: Analysis, cases: list[Scenario], probes: list[Probe], oracle: Oracle, say: Callable[[str], None]) -> Expectations:
+def expect(
+    analysis: Analysis, cases: list[Scenario], probes: list[Probe], oracle: Oracle, say: Callable[[str], None]
+) -> Expectations:
     def ports(tensors: list[gs.Tensor]) -> dict[str, Port]:
         infos = {tensor.name: analysis.info(tensor) for tensor in tensors}
-        return {name: Port(str(i.dtype), None if i.shape is None else tuple(i.static_shape or ())) for name, i in infos.items()}
+        return {
+            name: Port(str(i.dtype), None if i.shape is None else tuple(i.static_shape or ()))
+            for name, i in infos.items()
+        }
 
     graph = analysis.model.graph
     # Weights that are merely stored as float16 and cast at once lose nothing more at run time.
@@ -92,7 +97,11 @@ def _replacements(scenario: Scenario, probes: list[Probe], oracle: Oracle) -> li
         return found
     for probe in refused:
         if name := probe.long_dim:
-            low, high, best = max((p.sizes[name] for p in accepted if p.sizes[name] < probe.sizes[name]), default=0), probe, None
+            low, high, best = (
+                max((p.sizes[name] for p in accepted if p.sizes[name] < probe.sizes[name]), default=0),
+                probe,
+                None,
+            )
             while high.sizes[name] - low > 1:
                 middle = attempt(probe.sizes | {name: (low + high.sizes[name]) // 2}, "longest that the original takes")
                 low, high, best = (middle.sizes[name], high, middle) if middle.expected else (low, middle, best)

@@ -27,7 +27,12 @@ def input_shapes(analysis: Analysis, sizes: Sizes) -> dict[str, tuple[int, ...]]
 
 
 def make_feed(
-    analysis: Analysis, roles: Mapping[str, Role], sizes: Sizes, past: int, padding: Padding, random: np.random.Generator
+    analysis: Analysis,
+    roles: Mapping[str, Role],
+    sizes: Sizes,
+    past: int,
+    padding: Padding,
+    random: np.random.Generator,
 ) -> Tensors:
     """`past` is the length of the cache, at which positions start."""
     shapes = input_shapes(analysis, sizes)
@@ -45,7 +50,9 @@ def make_feed(
         elif role.kind == "positions":
             # Each row starts as far back as it is padded on the left.
             padded = _padding_counts(shape, past + shape[-1]) if padding == "left" else 0
-            values = np.broadcast_to(np.clip(past + np.arange(shape[-1] if shape else 1) - padded, 0, role.limit - 1), shape or 1)
+            values = np.broadcast_to(
+                np.clip(past + np.arange(shape[-1] if shape else 1) - padded, 0, role.limit - 1), shape or 1
+            )
         elif role.kind in ("mask", "bias"):
             kept = _kept(shape, padding)
             values = np.where(kept, 0.0, -1e4) if role.kind == "bias" else kept != role.inverted
@@ -79,9 +86,13 @@ def read_feed(path: Path, analysis: Analysis) -> Tensors:
         raise BadInputError(f"the feed {path} holds {sorted(stored)}, but the model's inputs are {sorted(inputs)}.")
     for name, values in stored.items():
         shape = analysis.dims.shapes[name]
-        fits = len(shape) == values.ndim and all(a == b or isinstance(a, ex.Expr) for a, b in zip(shape, values.shape, strict=True))
+        fits = len(shape) == values.ndim and all(
+            a == b or isinstance(a, ex.Expr) for a, b in zip(shape, values.shape, strict=True)
+        )
         if not fits or values.dtype.kind not in "fiub":
-            raise BadInputError(f"in the feed {path}, {name!r} is {values.dtype}{list(values.shape)}; the model takes {list(shape)}.")
+            raise BadInputError(
+                f"in the feed {path}, {name!r} is {values.dtype}{list(values.shape)}; the model takes {list(shape)}."
+            )
     return {name: np.asarray(stored[name], dtype, order="C") for name, dtype in inputs.items()}
 
 

@@ -54,13 +54,19 @@ class Decoder:
         history, cache, chosen, rows = start.feed[self.tokens], dict[str, np.ndarray](), [], []
         for step in range(steps):
             fresh = history[:, -1:] if self.caches and step else history
-            sizes = base | {self.length: fresh.shape[1]} | dict.fromkeys(planner.caches, history.shape[1] - fresh.shape[1])
+            sizes = (
+                base | {self.length: fresh.shape[1]} | dict.fromkeys(planner.caches, history.shape[1] - fresh.shape[1])
+            )
             scenario = self.later if step else self.first
             if not scenario.planner.allowed(sizes):
                 break  # the model's bound
             probe = scenario.probe(Choice({name: sizes.get(name, 0) for name in scenario.planner.free}, ""))
             # What does not grow, an encoder's states say, stays as it was.
-            kept = {k: v for k, v in start.feed.items() if v.shape == probe.feed[k].shape and scenario.roles[k].kind == "reals"}
+            kept = {
+                k: v
+                for k, v in start.feed.items()
+                if v.shape == probe.feed[k].shape and scenario.roles[k].kind == "reals"
+            }
             outputs = run(probe.feed | kept | cache | {self.tokens: fresh}, probe.sizes)
             cache = {name: outputs[source] for name, source in self.caches.items()}
             following = outputs[self.logits][:, -1].argmax(-1).astype(history.dtype)
@@ -84,9 +90,17 @@ def compare_generation(decoder: Decoder, oracle: Run, artifact: Run, steps: int,
         # Its own cache feeds its rounding errors back, so they may add up.
         allowed = 4 * (atol + tolerance.rtol * np.abs(want))
         if not (np.abs(have - want)[np.isfinite(want)] <= allowed[np.isfinite(want)]).all():
-            return Generation(len(tokens), tokens, "fault", step, f"at step {step} the logits are off by {np.abs(have - want).max():.3g}")
+            return Generation(
+                len(tokens),
+                tokens,
+                "fault",
+                step,
+                f"at step {step} the logits are off by {np.abs(have - want).max():.3g}",
+            )
         if tokens[step] != expected[step]:
             gap = want[expected[step]] - want[tokens[step]]
-            message = f"step {step} gives token {tokens[step]}, not {expected[step]}; the original has them {gap:.2g} apart"
+            message = (
+                f"step {step} gives token {tokens[step]}, not {expected[step]}; the original has them {gap:.2g} apart"
+            )
             return Generation(len(tokens), tokens, "near tie", step, message)
     return Generation(len(tokens), tokens, "same")

@@ -31,7 +31,9 @@ def tolerance_for(expectations: Expectations, options: Options) -> Tolerance:
     tolerance = FLOAT16 if expectations.half_precision else FLOAT32
     if options.rtol is None and options.atol is None:
         return tolerance
-    return replace(tolerance, rtol=tolerance.rtol if options.rtol is None else options.rtol, atol=options.atol, rms=None)
+    return replace(
+        tolerance, rtol=tolerance.rtol if options.rtol is None else options.rtol, atol=options.atol, rms=None
+    )
 
 
 def judge(
@@ -69,7 +71,9 @@ def _is_fatal(message: str) -> bool:
     return message.startswith(("its process died", "it did not answer"))
 
 
-def _run_probe(runner: Runnable, probe: Probe, tolerance: Tolerance, scales: dict[str, float]) -> tuple[ProbeCheck, Tensors]:
+def _run_probe(
+    runner: Runnable, probe: Probe, tolerance: Tolerance, scales: dict[str, float]
+) -> tuple[ProbeCheck, Tensors]:
     shapes = {name: list(values.shape) for name, values in probe.feed.items()}
     result = ProbeCheck(probe.sizes, probe.label, shapes, probe.evidence, "match")
     if probe.skipped or (probe.expected is None and not probe.past_bound):
@@ -86,18 +90,24 @@ def _run_probe(runner: Runnable, probe: Probe, tolerance: Tolerance, scales: dic
         return result, {}
     for name, expected in probe.expected.items():
         if name in outputs:
-            result.outputs.append(compare(name, outputs[name], expected, tolerance, scales.get(name, 0), probe.undefined.get(name)))
+            result.outputs.append(
+                compare(name, outputs[name], expected, tolerance, scales.get(name, 0), probe.undefined.get(name))
+            )
         else:
             result.outputs.append(OutputCheck(name, "it is missing"))
     if wrong := next((output for output in result.outputs if output.problem), None):
         result.status, result.message = "mismatch", f"{wrong.name}: {wrong.problem}"
-    elif any(values.size for values in probe.expected.values()) and not any(map(_says_something, probe.expected.values())):
+    elif any(values.size for values in probe.expected.values()) and not any(
+        map(_says_something, probe.expected.values())
+    ):
         result.status, result.message = "refused", "the original gives only NaN or Inf here"
     return result, outputs
 
 
 def _says_something(values: np.ndarray) -> bool:
-    return bool(values.size) and (values.dtype.kind != "f" or bool(np.isfinite(values.flat[-1]) or np.isfinite(values).any()))
+    return bool(values.size) and (
+        values.dtype.kind != "f" or bool(np.isfinite(values.flat[-1]) or np.isfinite(values).any())
+    )
 
 
 def describe_probe(probe: ProbeCheck) -> str:
@@ -107,7 +117,9 @@ def describe_probe(probe: ProbeCheck) -> str:
 
 def _conclude(check: ArtifactCheck, expectations: Expectations) -> None:
     failed = [probe for probe in check.probes if probe.status in ("mismatch", "crash")]
-    matched = [probe for probe, result in zip(expectations.probes, check.probes, strict=True) if result.status == "match"]
+    matched = [
+        probe for probe, result in zip(expectations.probes, check.probes, strict=True) if result.status == "match"
+    ]
     unvaried = [name for name in expectations.dims if len({probe.sizes.get(name) for probe in matched}) < 2]
     untried = [probe.flags for probe in expectations.probes if not any(other.flags == probe.flags for other in matched)]
     refusal = next((f" The original said: {p.message}" for p in check.probes if p.status == "refused"), "")
@@ -120,7 +132,9 @@ def _conclude(check: ArtifactCheck, expectations: Expectations) -> None:
     elif unvaried:
         check.reason = f"{', '.join(unvaried)} could not be tried at two sizes. {advice}"
     elif len(matched) < _STATIC_EVIDENCE or untried:
-        check.reason = f"too few inputs could be compared{f' with {untried[0]}' if untried and untried[0] else ''}. {advice}"
+        check.reason = (
+            f"too few inputs could be compared{f' with {untried[0]}' if untried and untried[0] else ''}. {advice}"
+        )
     elif not any(probe.evidence == "original" for probe in matched):
         check.reason = f"it could not be compared with the original at the traced size. {advice}"
     else:

@@ -65,8 +65,13 @@ def locate(
             else:
                 works, actual = middle, result
     # Every later tensor inherits an error, so the first one counts even if it is only just out.
-    found = ((name, compare(name, actual[name], expected[name], replace(tolerance, atol=None)).problem) for name in names[:works])
-    name, problem = next(((name, problem) for name, problem in found if problem), (names[works] if crash else None, crash))
+    found = (
+        (name, compare(name, actual[name], expected[name], replace(tolerance, atol=None)).problem)
+        for name in names[:works]
+    )
+    name, problem = next(
+        ((name, problem) for name, problem in found if problem), (names[works] if crash else None, crash)
+    )
     if name is None or not problem:
         return None
     path = _save_reproducer(fixed, makers[name], probe.feed, oracle, folder)

@@ -53,7 +53,11 @@ class Oracle:
         self._workers: list[Worker] = []
 
     def source_for(self, sizes: Sizes) -> str:
-        return "original" if all(sizes.get(name, size) == size for name, size in self.subject.traced.items()) else "repaired"
+        return (
+            "original"
+            if all(sizes.get(name, size) == size for name, size in self.subject.traced.items())
+            else "repaired"
+        )
 
     def run(self, feed: Tensors, source: str) -> Tensors:
         """Raises WorkerError if the model refuses this input."""
@@ -80,7 +84,9 @@ class Oracle:
             except WorkerError:
                 pass  # a newer IR version, linked data files, repeated node names: a tidy copy cures those
         try:
-            return start_session(worker, subject.original if source == "original" else subject.model, self.timeout, self.rounding)
+            return start_session(
+                worker, subject.original if source == "original" else subject.model, self.timeout, self.rounding
+            )
         except WorkerError as error:
             if source == "original" and any(sign in str(error) for sign in _INVALID):
                 raise BadInputError(f"the model is not valid ONNX: {brief(error)}. Export it again.") from None

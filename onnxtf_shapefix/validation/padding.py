@@ -53,7 +53,11 @@ def _causal_axes(scenario: Scenario, oracle: Oracle, total: ex.Dim) -> dict[str,
     first, other = (scenario.probe(Choice(sizes, ""), repeat=repeat) for repeat in (1, 2))
     changed, touched = {name: values.copy() for name, values in first.feed.items()}, False
     for name, shape in analysis.dims.shapes.items():
-        if scenario.roles[name].kind in ("ids", "reals") and len(shape) > 1 and ex.substitute(shape[1], planner.dependent) == fresh:
+        if (
+            scenario.roles[name].kind in ("ids", "reals")
+            and len(shape) > 1
+            and ex.substitute(shape[1], planner.dependent) == fresh
+        ):
             limit, touched = scenario.roles[name].limit, True
             changed[name][:, -1] = (changed[name][:, -1] + 1) % limit if limit else other.feed[name][:, -1]
     try:
@@ -87,11 +91,17 @@ def padded_evidence(scenario: Scenario, probes: list[Probe], oracle: Oracle) -> 
             continue
         expected = {}
         for name, values in probe.expected.items():
-            fits = values.ndim == first[name].ndim and all(a <= b for a, b in zip(values.shape, first[name].shape, strict=True))
+            fits = values.ndim == first[name].ndim and all(
+                a <= b for a, b in zip(values.shape, first[name].shape, strict=True)
+            )
             if fits and _same(*(heads := [_head(outputs[name], values.shape) for outputs in (first, second)])):
                 expected[name] = heads[0].copy()
         if expected and any(role.kind in ("ids", "reals") and probe.sizes != sizes for role in scenario.roles.values()):
-            found.append(replace(probe, evidence="original, padded", expected=expected, partial=True, undefined=dict(probe.undefined)))
+            found.append(
+                replace(
+                    probe, evidence="original, padded", expected=expected, partial=True, undefined=dict(probe.undefined)
+                )
+            )
     return found
 
 
@@ -102,14 +112,19 @@ def row_evidence(scenario: Scenario, oracle: Oracle) -> list[Probe]:
     for batch in (name for name in scenario.planner.batches if traced.get(name) == 1):
         dim, sizes = ex.symbol(batch), scenario.planner.with_companions(**traced | {batch: 3})
         probe = scenario.probe(Choice({name: sizes[name] for name in scenario.planner.free}, ""), "right")
-        shapes = {tensor.name: analysis.info(tensor).shape or () for tensor in (*analysis.model.graph.inputs, *analysis.model.graph.outputs)}
+        shapes = {
+            tensor.name: analysis.info(tensor).shape or ()
+            for tensor in (*analysis.model.graph.inputs, *analysis.model.graph.outputs)
+        }
         axes = {name: shape.index(dim) for name, shape in shapes.items() if shape.count(dim) == 1}
         feeds = [{k: v.take([row], axes[k]) if k in axes else v for k, v in probe.feed.items()} for row in range(3)]
         try:
             rows = [oracle.run(feed, "original") for feed in feeds]
         except WorkerError:
             continue
-        if expected := {name: np.concatenate([row[name] for row in rows], axes[name]) for name in rows[0] if name in axes}:
+        if expected := {
+            name: np.concatenate([row[name] for row in rows], axes[name]) for name in rows[0] if name in axes
+        }:
             found.append(replace(probe, evidence="original, row by row", expected=expected, partial=True))
     return found
 

@@ -29,7 +29,15 @@ def quantised_activations(analysis: Analysis) -> list[str]:
     ]
 
 
-def check_pieces(fixed: Model, reference: Model, names: Sequence[str], probes: Sequence[Probe], tolerance: Tolerance, oracle: Opener, converted: Opener) -> str | None:
+def check_pieces(
+    fixed: Model,
+    reference: Model,
+    names: Sequence[str],
+    probes: Sequence[Probe],
+    tolerance: Tolerance,
+    oracle: Opener,
+    converted: Opener,
+) -> str | None:
     """Returns the first problem."""
     present = {tensor.name for node in fixed.graph.nodes for tensor in node.outputs}
     twin, given = _twin(exposing(fixed, [name for name in names if name in present], keep_outputs=True), names)

@@ -57,15 +57,24 @@ class Scenario:
     def probe(self, choice: Choice, padding: Padding = "none", repeat: int = 0) -> Probe:
         sizes = self.planner.complete(choice.sizes)
         has_mask = any(role.kind in ("mask", "bias") for role in self.roles.values())
-        notes = [choice.label, f"{padding}-padded" * (has_mask and padding != "none"), *(f"{k}={v}" for k, v in self.flags.items())]
+        notes = [
+            choice.label,
+            f"{padding}-padded" * (has_mask and padding != "none"),
+            *(f"{k}={v}" for k, v in self.flags.items()),
+        ]
         probe = Probe(sizes, ", ".join(filter(None, notes)), {}, choice.past_bound, choice.long_dim, flags=self.flags)
-        needed, room = self.planner.memory_needed(choice.sizes), min(psutil.virtual_memory().available // 2, _MOST_BYTES)
+        needed, room = (
+            self.planner.memory_needed(choice.sizes),
+            min(psutil.virtual_memory().available // 2, _MOST_BYTES),
+        )
         if needed > room or min(sizes.values(), default=0) < 0:
             probe.skipped = f"it would need about {needed / 1e9:.1f} GB, and probes get {room / 1e9:.1f}"
             return probe
         # Seeded by the sizes, so a probe is the same whatever other probes there are.
         random = np.random.default_rng([self.options.seed, repeat, zlib.crc32(repr(sorted(sizes.items())).encode())])
-        probe.feed = make_feed(self.analysis, self.roles, sizes, self.past(sizes), padding if has_mask else "none", random)
+        probe.feed = make_feed(
+            self.analysis, self.roles, sizes, self.past(sizes), padding if has_mask else "none", random
+        )
         for name, value in self.options.value_hints.items():
             for key in probe.feed if name == "*" else [name]:
                 if name != "*" or key not in self.options.value_hints:
@@ -75,8 +84,16 @@ class Scenario:
 
     def past(self, sizes: Sizes) -> int:
         """The length of the cache, if this path reads it."""
-        read = {name for info in self.analysis.infos.values() if info.shape for name in map(str, info.shape) if " + " in name}
-        return max((sizes[name] for name in self.planner.caches if any(name in text.split(" + ") for text in read)), default=0)
+        read = {
+            name
+            for info in self.analysis.infos.values()
+            if info.shape
+            for name in map(str, info.shape)
+            if " + " in name
+        }
+        return max(
+            (sizes[name] for name in self.planner.caches if any(name in text.split(" + ") for text in read)), default=0
+        )
 
     def probes(self, extra: list[Choice]) -> list[Probe]:
         options, planner = self.options, self.planner
@@ -86,7 +103,10 @@ class Scenario:
             choices = planner.automatic()
         if not planner.free:
             return [self.probe(Choice({}, f"input {i + 1}"), _PADDINGS[i], i) for i in range(_STATIC_INPUTS)]
-        probes = [self.probe(choice, "none" if choice.long_dim else _PADDINGS[i % 3]) for i, choice in enumerate([*choices, *extra])]
+        probes = [
+            self.probe(choice, "none" if choice.long_dim else _PADDINGS[i % 3])
+            for i, choice in enumerate([*choices, *extra])
+        ]
         if any(role.kind in ("mask", "bias") for role in self.roles.values()) and not (options.lengths or options.dims):
             batched = planner.nearest(planner.with_companions(**dict.fromkeys(planner.batches, 3)))
             probes += [self.probe(Choice(batched, ""), padding) for padding in _PADDINGS if batched]
@@ -128,5 +148,7 @@ def plan_probes(cases: list[Scenario], options: Options, traced: Sizes, samples:
     analysis = cases[0].analysis
     given = {str(path): read_feed(Path(path), analysis) for path in options.feeds}
     given |= {f"calibration sample {number}": feed for number, feed in enumerate(samples[:_SAMPLES], 1)}
-    probes += [Probe(sizes_of(analysis, {k: v.shape for k, v in feed.items()}), label, feed) for label, feed in given.items()]
+    probes += [
+        Probe(sizes_of(analysis, {k: v.shape for k, v in feed.items()}), label, feed) for label, feed in given.items()
+    ]
     return list({(tuple(probe.sizes.items()), probe.label): probe for probe in probes}.values())

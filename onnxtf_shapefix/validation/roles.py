@@ -15,7 +15,19 @@ from ..shapes import expr as ex
 from ..shapes.analysis import Analysis
 
 Kind = Literal["ids", "positions", "mask", "bias", "flag", "count", "cache", "integers", "reals"]
-_MOVES = {"Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile", "Slice", "Pad"}
+_MOVES = {
+    "Cast",
+    "Identity",
+    "Reshape",
+    "Flatten",
+    "Squeeze",
+    "Unsqueeze",
+    "Transpose",
+    "Expand",
+    "Tile",
+    "Slice",
+    "Pad",
+}
 _POINTWISE = {"Add", "Sub", "Mul", "Where", "Not", "And", "Or", "Equal", "Greater", "Less", "Min", "Max"}
 _SEARCH_LIMIT = 400
 
@@ -60,14 +72,18 @@ def _table_sizes(analysis: Analysis, tensor: gs.Tensor) -> list[int]:
 
 
 def _offset(analysis: Analysis, tensor: gs.Tensor) -> int:
-    added = [analysis.info(node.inputs[1 - index]).constant for node, index in _uses(tensor, _MOVES) if node.op == "Add"]
+    added = [
+        analysis.info(node.inputs[1 - index]).constant for node, index in _uses(tensor, _MOVES) if node.op == "Add"
+    ]
     return max([0, *(int(values.max()) for values in added if values is not None and values.size)])
 
 
 def _role(analysis: Analysis, tensor: gs.Variable) -> Role:
     name, shape = tensor.name.lower(), analysis.dims.shapes[tensor.name]
     direct = {(node.op, index) for node, index in _uses(tensor, _MOVES)}
-    reached = {node.op for node, _ in _uses(tensor, {*_MOVES, *_POINTWISE, "Gather", "GatherND", "Concat", "ScatterND"})}
+    reached = {
+        node.op for node, _ in _uses(tensor, {*_MOVES, *_POINTWISE, "Gather", "GatherND", "Concat", "ScatterND"})
+    }
     inverted = bool(re.search("padding_mask|pad_mask", name))
     if tensor.dtype == np.bool_:
         return Role("flag") if ex.product(shape) == 1 else Role("mask", inverted=inverted)
@@ -82,23 +98,39 @@ def _role(analysis: Analysis, tensor: gs.Variable) -> Role:
             return Role("integers", 1)
         # A position table is as long as the bound on the length, and so is named by the analysis.
         bounds = {ex.sides(c.excess)[0] for c in analysis.requirements if c.is_upper_bound}
-        several = any(t is not tensor and max(_table_sizes(analysis, t), default=0) > min(sizes) for t in analysis.model.graph.inputs)
+        several = any(
+            t is not tensor and max(_table_sizes(analysis, t), default=0) > min(sizes)
+            for t in analysis.model.graph.inputs
+        )
         positional = ("RotaryEmbedding", 3) in direct or (several and min(sizes) in bounds) or "position" in name
         return Role("positions" if positional else "ids", max(min(sizes) - _offset(analysis, tensor), 1))
-    if any(node.op in ("Cos", "Sin") for node, _ in _uses(tensor, {*_MOVES, "MatMul", "Mul", "Concat", "Einsum"})) and shape:
+    if (
+        any(node.op in ("Cos", "Sin") for node, _ in _uses(tensor, {*_MOVES, "MatMul", "Mul", "Concat", "Einsum"}))
+        and shape
+    ):
         return Role("positions", 2**31 - 1)
     if len(shape) > 1 and (reached & {"Softmax", "Attention"} or "mask" in name):
         return Role("mask", inverted=inverted)
     if "position" in name and shape:
         return Role("positions", 2**31 - 1)
-    return Role("count") if len(shape) <= 1 and tensor.dtype.itemsize > 2 else Role("integers", 256 if tensor.dtype == np.uint8 else 8)
+    return (
+        Role("count")
+        if len(shape) <= 1 and tensor.dtype.itemsize > 2
+        else Role("integers", 256 if tensor.dtype == np.uint8 else 8)
+    )
 
 
 def empty_dims(analysis: Analysis, tensor: gs.Variable) -> set[str]:
     """The dims of a cache: the model appends to the input along them, so they start at 0."""
     shape, found = analysis.dims.shapes[tensor.name], set()
     for node, index in _uses(tensor, {"Identity", "Cast"}):
-        axis = node.attrs["axis"] if (node.op, index) == ("Concat", 0) else 2 if node.op == "Attention" and index > 3 else None
+        axis = (
+            node.attrs["axis"]
+            if (node.op, index) == ("Concat", 0)
+            else 2
+            if node.op == "Attention" and index > 3
+            else None
+        )
         if axis is not None and len(shape) > 2 and -len(shape) <= axis < len(shape):
             found |= ex.symbols(shape[axis])
     return found

@@ -30,7 +30,9 @@ def find_rounding(kind: str, path: Path) -> Rounding | None:
 
     def rounded(constant: gs.Constant) -> np.ndarray:
         values = constant.values
-        for storage in sorted({storage for size, storage in candidates if size == values.size and is_float(values.dtype)}):
+        for storage in sorted(
+            {storage for size, storage in candidates if size == values.size and is_float(values.dtype)}
+        ):
             with np.errstate(all="ignore"):
                 if fingerprint(encoded := encode(values, storage)) in stored:
                     return decode(encoded, values)

@@ -46,7 +46,9 @@ class SizePlanner:
         self.rules = [Constraint(excess, equality) for excess, equality in excesses if isinstance(excess, ex.Expr)]
 
     def complete(self, sizes: Mapping[str, int]) -> Sizes:
-        values = dict(sizes) | {name: ex.substitute(formula, sizes) for name, formula in self.dependent.items() if name not in sizes}
+        values = dict(sizes) | {
+            name: ex.substitute(formula, sizes) for name, formula in self.dependent.items() if name not in sizes
+        }
         return {name: size for name in self.analysis.dims.places if isinstance(size := values.get(name), int)}
 
     def floor(self, name: str) -> int:
@@ -97,12 +99,22 @@ class SizePlanner:
             wanted.append((sizes, "", ""))
         for name in self.lengths:
             if len(self.lengths) > 1:  # an empty cache with a prompt, one token with a filled cache
-                wanted.append((self.with_companions(**{name: least[name]}, **dict.fromkeys(self.batches, 2)), f"shortest {name}", name))
+                wanted.append(
+                    (
+                        self.with_companions(**{name: least[name]}, **dict.fromkeys(self.batches, 2)),
+                        f"shortest {name}",
+                        name,
+                    )
+                )
             wanted += [(self.with_companions(**{name: size}), label, name) for size, label in short[name][1].items()]
         for name in self.batches:
             static = [size for size in self._static_dims() if size <= 64][:2]
             wanted += [(self.with_companions(**{name: size}), "batch equals a static dim", name) for size in static]
-            wanted += [(self.with_companions(**{name: size}), "near a threshold", name) for size in self._thresholds(name) if 5 < size <= _JOINT_LIMIT]
+            wanted += [
+                (self.with_companions(**{name: size}), "near a threshold", name)
+                for size in self._thresholds(name)
+                if 5 < size <= _JOINT_LIMIT
+            ]
         found = [(self.nearest(sizes, [name]), label) for sizes, label, name in wanted]
         choices = [Choice(sizes, label) for sizes, label in found if sizes is not None]
         return [*_distinct([*choices, *self._long(least)]), *self._swings(least), *self.past_bounds()]
@@ -114,7 +126,9 @@ class SizePlanner:
             wide = self.with_companions(**{name: least[name]}, **dict.fromkeys(self.batches, 67 + turn))
             usual = self.with_companions(**{name: least[name] + 3}, **dict.fromkeys(self.batches, 2))
             found = [(self.nearest(wide, [name]), "large batch"), (self.nearest(usual), "after a large batch")]
-            choices += [Choice(sizes, label) for sizes, label in found if sizes and self.memory_needed(sizes) < _SWING_BYTES]
+            choices += [
+                Choice(sizes, label) for sizes, label in found if sizes and self.memory_needed(sizes) < _SWING_BYTES
+            ]
         return choices
 
     def requested(self, lengths: Sequence[int], dims: Mapping[str, Sequence[int]]) -> list[Choice]:
@@ -124,18 +138,23 @@ class SizePlanner:
             lists = {name: lengths for name in self.free}
         choices = []
         for turn in range(max(2, *map(len, lists.values()))):
-            given = {name: values[(turn + i * (name not in dims)) % len(values)] for i, (name, values) in enumerate(lists.items())}
+            given = {
+                name: values[(turn + i * (name not in dims)) % len(values)]
+                for i, (name, values) in enumerate(lists.items())
+            }
             large = max(given.values()) > _JOINT_LIMIT and turn > 1
             rest = {name: (1 if large else _BATCHES[turn % 2]) for name in self.batches}
             rest |= {name: (self.floor(name), *_COMPANIONS)[(turn + i) % 6] for i, name in enumerate(self.lengths)}
             sizes = (self.nearest(rest | given, list(given)) or rest) | given
             beyond = any(rule.is_upper_bound and not rule.holds(sizes) for rule in self.rules)
-            choices.append(Choice(sizes, "requested", beyond))
+            choices.append(Choice(sizes, f"length {lengths[turn % len(lengths)]}" if lengths else "requested", beyond))
         return _distinct(choices)
 
     def _candidates(self, name: str, least: int) -> tuple[list[int], dict[int, str]]:
         """Short sizes to try together with other dims', and long ones to try alone."""
-        special = dict.fromkeys(self._static_dims(), "equals a static dim") | dict.fromkeys(self._thresholds(name), "near a threshold")
+        special = dict.fromkeys(self._static_dims(), "equals a static dim") | dict.fromkeys(
+            self._thresholds(name), "near a threshold"
+        )
         # A model that needs 400 samples has nothing to say about 7.
         plain = [least + size - 1 for size in _SHORT] + ([2 * least + 1, 3 * least + 2] if least > 8 else [])
         high = self.analysis.facts.interval(ex.symbol(name))[1]
@@ -176,7 +195,11 @@ class SizePlanner:
             limit = self._limit(name, base := self.with_companions())
             long = max(_LONG, 8 * least[name] + 1)
             # A bound that is out of reach is still listed, so that the report shows it as skipped.
-            sizes = {long: "long"} if limit is None else {limit - 1: "at the bound"} | ({long: "long"} if limit > 8 * long else {})
+            sizes = (
+                {long: "long"}
+                if limit is None
+                else {limit - 1: "at the bound"} | ({long: "long"} if limit > 8 * long else {})
+            )
             for size, label in sizes.items():
                 if (found := self.nearest(base | {name: size}, [name])) is not None:
                     choices.append(Choice(found, label, long_dim=name if limit is None or label != "long" else None))
@@ -185,7 +208,9 @@ class SizePlanner:
     def past_bounds(self) -> list[Choice]:
         base = self.nearest(self.with_companions()) or self.smallest()
         limits = {name: self._limit(name, base) for name in self.free}
-        return [Choice(base | {name: limit}, "past the bound", True) for name, limit in limits.items() if limit is not None]
+        return [
+            Choice(base | {name: limit}, "past the bound", True) for name, limit in limits.items() if limit is not None
+        ]
 
     def memory_needed(self, sizes: Sizes) -> int:
         """A rough peak: the outputs, and a few of the largest intermediate tensors at once."""

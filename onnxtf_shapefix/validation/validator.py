@@ -41,14 +41,30 @@ class Conversion:
     failed_folder: Path
 
 
-def open_artifact(worker: Worker, artifact: Artifact, expectations: Expectations, signature: Signature | None, options: Options) -> AdaptedRunner:
+def open_artifact(
+    check: ArtifactCheck,
+    worker: Worker,
+    artifact: Artifact,
+    expectations: Expectations,
+    signature: Signature | None,
+    options: Options,
+) -> AdaptedRunner | None:
+    """None if it cannot be loaded or has the wrong interface; `check` then has the reason."""
     settings = {"browser": options.browser} if artifact.format == "tfjs" else {}
-    remote = RemoteRunner(worker, artifact.format, artifact.path.absolute(), options.timeout, **settings)
-    return AdaptedRunner(remote, expectations.inputs, expectations.outputs, signature, artifact.format == "tfjs")
+    try:
+        remote = RemoteRunner(worker, artifact.format, artifact.path.absolute(), options.timeout, **settings)
+        runner = AdaptedRunner(remote, expectations.inputs, expectations.outputs, signature, artifact.format == "tfjs")
+    except (WorkerError, InterfaceError) as error:
+        check.reason = f"it cannot be used: {brief(error, 600)}"
+        return None
+    check.notes += runner.notes
+    return runner
 
 
 class Validator:
-    def __init__(self, subject: Subject, analysis: Analysis, options: Options, scratch: Path, samples: Sequence[Tensors] = ()) -> None:
+    def __init__(
+        self, subject: Subject, analysis: Analysis, options: Options, scratch: Path, samples: Sequence[Tensors] = ()
+    ) -> None:
         check_requests(analysis, options)
         self.samples = samples
         self.subject, self.analysis, self.options, self.scratch = subject, analysis, options, scratch
@@ -82,14 +98,17 @@ class Validator:
             check.notes.append("compared with the original after rounding its weights the same way")
         tolerance = COARSE if artifact.quantised else tolerance_for(expectations, options)
         own_signature = conversion.signature if conversion and artifact.format != "onnx" else None
-        try:
-            runner = open_artifact(worker, artifact, expectations, own_signature, options)
-        except (WorkerError, InterfaceError) as error:
-            check.reason = f"it cannot be used: {brief(error, 600)}"
+        if not (runner := open_artifact(check, worker, artifact, expectations, own_signature, options)):
             return check
-        check.notes += runner.notes
         pieces = quantised_activations(self.analysis)
-        judge(check, runner, expectations, tolerance, options.say, exact if oracle.rounding or artifact.quantised or pieces else None)
+        judge(
+            check,
+            runner,
+            expectations,
+            tolerance,
+            options.say,
+            exact if oracle.rounding or artifact.quantised or pieces else None,
+        )
         if coarse := check.verdict == "failed" and bool(pieces) and not artifact.quantised:
             tolerance = COARSE
             judge(check, runner, expectations, tolerance, options.say, exact)
@@ -155,9 +174,13 @@ class Validator:
     def _locate(self, check: ArtifactCheck, expectations: Expectations, conversion: Conversion) -> None:
         wanted = ("mismatch", "crash") if check.verdict == "failed" else ("match",)
         pairs = zip(expectations.probes, check.probes, strict=True)
-        probes = sorted((p for p, result in pairs if p.expected and not p.partial and result.status in wanted), key=_volume)
+        probes = sorted(
+            (p for p, result in pairs if p.expected and not p.partial and result.status in wanted), key=_volume
+        )
         if check.verdict != "failed":  # every node of a model that passed: at sizes that hide no broadcast
-            probes = [probe for probe in probes if min(probe.sizes.values(), default=2) > 1 and not probe.undefined] or probes
+            probes = [
+                probe for probe in probes if min(probe.sizes.values(), default=2) > 1 and not probe.undefined
+            ] or probes
         if not probes:
             return
         self.options.say(f"{check.format}: comparing node by node")

@@ -18,7 +18,9 @@ def _by_heads(op: Op, index: int, heads: str) -> tf.Tensor:
     if op.rank(index) == 4:
         return op.input(index)
     batch, length, width = op.dims(index)
-    return tf.transpose(portable.reshape(op.input(index), [batch, length, op.attr(heads), width // op.attr(heads)]), _HEADS_FIRST)
+    return tf.transpose(
+        portable.reshape(op.input(index), [batch, length, op.attr(heads), width // op.attr(heads)]), _HEADS_FIRST
+    )
 
 
 @variant("Attention")
@@ -38,11 +40,7 @@ def attention(op: Op) -> Any:
     stages = [portable.reshape(product, [batch, heads, queries, total])]
     stages.append(_masked(op, stages[0], past))
     cap = op.attr("softcap", 0.0)
-    if cap and (op.has(3) or op.attr("is_causal")):
-        # The cap comes first, or it would undo the mask.
-        stages.append(_masked(op, tf.tanh(stages[0] / cap) * cap, past))
-    else:
-        stages.append(tf.tanh(stages[1] / cap) * cap if cap else stages[1])
+    stages.append(tf.tanh(stages[1] / cap) * cap if cap else stages[1])
     stages.append(tf.nn.softmax(stages[2]))
     result = portable.matmul(target, portable.reshape(stages[3], [batch, groups, rows, total]), value, aligned=True)
     result = portable.reshape(result, [batch, heads, queries, value_depth])
@@ -57,10 +55,12 @@ def _masked(op: Op, scores: tf.Tensor, past: sizes.Size) -> tf.Tensor:
     floor = -1e9 if op.target.is_tfjs else scores.dtype.min
     if op.has(3):
         mask = op.input(3)
-        scores = scores + (tf.where(mask, tf.zeros([], scores.dtype), floor) if mask.dtype == tf.bool else tf.cast(mask, scores.dtype))
+        scores = scores + (
+            tf.where(mask, tf.zeros([], scores.dtype), floor) if mask.dtype == tf.bool else tf.cast(mask, scores.dtype)
+        )
     if op.attr("is_causal"):
         visible = portable.positions(total, 1, 2) <= portable.positions(queries, 0, 2) + past
-        scores = tf.where(visible, scores, floor if op.target.is_tfjs else -math.inf)
+        scores = tf.where(visible, scores, -math.inf)
     return scores
 
 
@@ -81,7 +81,9 @@ def rotary_embedding(op: Op) -> Any:
         return tf.expand_dims(portable.cut(target, table, 2, 0, half), 1 if len(dims) == 4 else 2)
 
     cos, sin, interleaved = angles(1), angles(2), op.attr("interleaved", 0)
-    first, second = (portable.cut(target, x, 3, part * (1 if interleaved else half), half, 1 + interleaved) for part in (0, 1))
+    first, second = (
+        portable.cut(target, x, 3, part * (1 if interleaved else half), half, 1 + interleaved) for part in (0, 1)
+    )
     result = portable.concat(target, [cos * first - sin * second, sin * first + cos * second], 3)
     if interleaved:
         columns = tf.range(2 * half)

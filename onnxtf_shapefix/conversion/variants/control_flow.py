@@ -39,7 +39,13 @@ def branch(op: Op) -> Any:
 
 
 def iterate(
-    target: Target, step: Step, count: Size, going: Any, state: list[tf.Tensor], shapes: list[Any], rows: list[tuple[Any, list[Size]]]
+    target: Target,
+    step: Step,
+    count: Size,
+    going: Any,
+    state: list[tf.Tensor],
+    shapes: list[Any],
+    rows: list[tuple[Any, list[Size]]],
 ) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
     """Run up to `count` steps. `shapes` is what is static about the state; `rows` gives each stack's dtype and row dims.
 
@@ -53,10 +59,15 @@ def iterate(
     if target.is_full_tensorflow:
         stacks = [stack.write(0, tf.zeros([1], stack.dtype)) for stack in stacks]
 
-    def body(counter: tf.Tensor, _: Any, state: list[tf.Tensor], stacks: list[Any], row_shapes: list[tf.Tensor]) -> tuple:
+    def body(
+        counter: tf.Tensor, _: Any, state: list[tf.Tensor], stacks: list[Any], row_shapes: list[tf.Tensor]
+    ) -> tuple:
         going, state, made = step(counter, list(state))
         flat = [tf.reshape(row, [-1]) for row in made]
-        grown = [s.write(counter + 1, r) if target.is_full_tensorflow else tf.concat([s, r], 0) for s, r in zip(stacks, flat, strict=True)]
+        grown = [
+            s.write(counter + 1, r) if target.is_full_tensorflow else tf.concat([s, r], 0)
+            for s, r in zip(stacks, flat, strict=True)
+        ]
         return counter + 1, tf.reshape(going, []), state, grown, [sizes.vector([*dims_of(row), 0]) for row in made]
 
     scalar, growing = tf.TensorShape([]), tf.TensorShape(None if target.is_full_tensorflow else [None])
@@ -64,12 +75,20 @@ def iterate(
         lambda counter, going, *_: going & (counter < count),
         body,
         (tf.constant(0), tf.reshape(going, []), state, stacks, row_shapes),
-        (scalar, scalar, [tf.TensorShape(shape) for shape in shapes], [growing] * len(rows), [s.shape for s in row_shapes]),
+        (
+            scalar,
+            scalar,
+            [tf.TensorShape(shape) for shape in shapes],
+            [growing] * len(rows),
+            [s.shape for s in row_shapes],
+        ),
     )
     results = []
     for stack, shape, (_, dims) in zip(stacks, row_shapes, rows, strict=True):
         flat = stack.concat() if target.is_full_tensorflow else stack
-        results.append(portable.reshape(tf.slice(flat, [1], [-1]), [steps, *(shape[axis] for axis in range(len(dims)))]))
+        results.append(
+            portable.reshape(tf.slice(flat, [1], [-1]), [steps, *(shape[axis] for axis in range(len(dims)))])
+        )
     return list(state), results
 
 
@@ -78,7 +97,10 @@ def _rows(op: Op, outputs: Sequence[gs.Tensor]) -> list[tuple[Any, list[Size]]]:
     if any(info.shape is None or info.dtype is None for info in infos):
         raise UnknownError
     return [
-        (op.target.working_dtype(info.dtype), [op.scope.dim(dim) if ex.is_known(dim) else 0 for dim in info.shape or ()])
+        (
+            op.target.working_dtype(info.dtype),
+            [op.scope.dim(dim) if ex.is_known(dim) else 0 for dim in info.shape or ()],
+        )
         for info in infos
     ]
 
@@ -92,7 +114,9 @@ def loop(op: Op) -> Any:
     body, carried = op.attr("body"), len(op.node.inputs) - 2
 
     def step(counter: tf.Tensor, state: list[tf.Tensor]) -> tuple[Any, list[tf.Tensor], list[tf.Tensor]]:
-        going, *results = _run(op, body, [portable.cast(counter, op.target.working_dtype("int64")), tf.constant(True), *state])
+        going, *results = _run(
+            op, body, [portable.cast(counter, op.target.working_dtype("int64")), tf.constant(True), *state]
+        )
         return going if op.has(1) else True, results[:carried], results[carried:]
 
     state, stacks = iterate(
@@ -119,7 +143,9 @@ def scan(op: Op) -> Any:
         return True, results[:carried], results[carried:]
 
     initial = [op.input(index) for index in range(carried)]
-    state, stacks = iterate(op.target, step, count, True, initial, _invariants(op, body.inputs[:carried]), _rows(op, body.outputs[carried:]))
+    state, stacks = iterate(
+        op.target, step, count, True, initial, _invariants(op, body.inputs[:carried]), _rows(op, body.outputs[carried:])
+    )
     results: list[Any] = list(state)
     for index, stack in enumerate(stacks):
         if (op.attr("scan_output_directions") or [0] * len(stacks))[index]:

@@ -14,6 +14,7 @@ from ...loading.model import is_float
 from .. import portable
 from ..op import Op, UnsupportedError, variant
 from ..stock import call_handler, convert_with_stock
+from ..support import is_plain_type
 
 _PLAIN: dict[str, Callable[..., tf.Tensor]] = {
     "Add": tf.add, "Sum": tf.add, "Sub": tf.subtract, "Mul": tf.multiply, "Min": tf.minimum, "Max": tf.maximum,
@@ -100,6 +101,12 @@ def prelu(op: Op) -> Any:
     return _fold(op, lambda x, slope: tf.maximum(x, 0) + tf.minimum(x, 0) * slope)
 
 
+@variant("Shrink")
+def shrink(op: Op) -> Any:
+    x, limit = op.input() if op.input().dtype.is_floating else tf.cast(op.input(), tf.float32), op.attr("lambd", 0.5)
+    return portable.select(op.target, tf.abs(x) > limit, x - tf.sign(x) * op.attr("bias", 0.0), 0.0)
+
+
 @variant("Clip")
 def clip(op: Op) -> Any:
     x = op.input()
@@ -112,7 +119,7 @@ def clip(op: Op) -> Any:
 @variant("Cast", "CastLike")
 def cast(op: Op) -> Any:
     source, dtype = op.site.info().dtype, op.result.dtype
-    if any(t is None or (t.kind not in "fiub" and t.name != "bfloat16") for t in (source, dtype)):
+    if not all(t is None or is_plain_type(t) or t.name == "bfloat16" for t in (source, dtype)):
         raise UnsupportedError(f"a cast from {source} to {dtype} has no TensorFlow form")
     if is_float(source) and op.target.working_dtype(source) == op.dtype and op.layout is None:
         return op.value()  # a float16 weight stays a weight
@@ -133,7 +140,7 @@ def dropout(op: Op) -> Any:
 
 @variant("IsNaN")
 def is_nan(op: Op) -> Any:
-    return tf.math.is_nan(op.input()) if op.target.runtime != "tflite" else portable.elementwise(op.target, lambda x: ~(x >= -math.inf), op.input())
+    return tf.math.is_nan(op.input())
 
 
 @variant("IsInf")
@@ -141,6 +148,30 @@ def is_inf(op: Op) -> Any:
     largest = np.finfo(op.input().dtype.as_numpy_dtype).max
     high, low = (largest if op.attr(name, 1) else math.inf for name in ("detect_positive", "detect_negative"))
     return portable.elementwise(op.target, lambda x: (x > high) | (x < -low), op.input())
+
+
+_WITHOUT_LITERT_KERNEL: dict[str, Callable[[tf.Tensor], tf.Tensor]] = {
+    "Asin": lambda x: tf.atan2(x, tf.sqrt(1 - x * x)),
+    "Acos": lambda x: tf.atan2(tf.sqrt(1 - x * x), x),
+    "Atan": lambda x: tf.atan2(x, x * 0 + 1),
+    "Tan": lambda x: tf.sin(x) / tf.cos(x),
+    "Sinh": lambda x: tf.tanh(x) * (tf.exp(x) + tf.exp(-x)) / 2,
+    "Cosh": lambda x: (tf.exp(x) + tf.exp(-x)) / 2,
+    "Asinh": lambda x: tf.sign(x) * tf.math.log(tf.abs(x) + tf.sqrt(x * x + 1)),
+    "Acosh": lambda x: tf.math.log(x + tf.sqrt(x * x - 1)),
+    "Atanh": lambda x: tf.math.log((1 + x) / (1 - x)) / 2,
+}
+
+
+@variant(*_WITHOUT_LITERT_KERNEL)
+def inverse_or_hyperbolic(op: Op) -> Any:
+    """onnx2tf's handlers are right, but would need Flex."""
+    pseudo = op.node.op.lower() in op.target.handler_options.get("replace_to_pseudo_operators", ())
+    return (
+        _WITHOUT_LITERT_KERNEL[op.node.op](op.input())
+        if op.target.runtime == "tflite" and not pseudo
+        else convert_with_stock(op)
+    )
 
 
 @variant("Erf")

@@ -31,11 +31,15 @@ def slice_(op: Op) -> Any:
         return x
     starts, ends, dims = op.ints(1), op.ints(2), op.dims()
     steps = op.site.static_ints(4) if op.has(4) else [1] * len(starts)
-    for axis, start, end, step in zip(op.site.axes(3, len(dims)) or range(len(starts)), starts, ends, steps, strict=True):
+    for axis, start, end, step in zip(
+        op.site.axes(3, len(dims)) or range(len(starts)), starts, ends, steps, strict=True
+    ):
         low, high = (0, dims[axis]) if step > 0 else (-1, dims[axis] - 1)
         start, end = _clamp(start, dims[axis], 0, high), _clamp(end, dims[axis], low, high)
         distance = sizes.maximum(end - start if step > 0 else start - end, 0)
-        x = portable.cut(op.target, x, axis, start, distance if abs(step) == 1 else (distance + abs(step) - 1) // abs(step), step)
+        x = portable.cut(
+            op.target, x, axis, start, distance if abs(step) == 1 else (distance + abs(step) - 1) // abs(step), step
+        )
     return x
 
 
@@ -120,7 +124,11 @@ def gather_nd(op: Op) -> Any:
 def _scatter(op: Op, matrix: tf.Tensor, rows: tf.Tensor, updates: tf.Tensor) -> tf.Tensor:
     reduction, indices = op.attr("reduction", "none"), tf.reshape(rows, [-1, 1])
     if op.target.is_full_tensorflow and reduction in ("none", "min", "max"):
-        scatter = {"none": tf.tensor_scatter_nd_update, "min": tf.tensor_scatter_nd_min, "max": tf.tensor_scatter_nd_max}
+        scatter = {
+            "none": tf.tensor_scatter_nd_update,
+            "min": tf.tensor_scatter_nd_min,
+            "max": tf.tensor_scatter_nd_max,
+        }
         return scatter[reduction](matrix, indices, updates)
     if reduction == "add":
         return matrix + tf.scatter_nd(indices, updates, tf.shape(matrix))
@@ -193,4 +201,6 @@ def reverse_in_time(x: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
     steps, batch, *inner = dims_of(x)
     time = portable.positions(steps, 0, 2)
     sources = tf.where(time < lengths, lengths - 1 - time, time) * batch + tf.range(batch)
-    return portable.reshape(tf.gather(portable.reshape(x, [steps * batch, sizes.product(inner)]), sources), [steps, batch, *inner])
+    return portable.reshape(
+        tf.gather(portable.reshape(x, [steps * batch, sizes.product(inner)]), sources), [steps, batch, *inner]
+    )

@@ -155,7 +155,9 @@ def range_(op: Op) -> Any:
     if dims := op.result_dims():
         count = dims[0]
     else:
-        count = tf.maximum(tf.cast(tf.math.ceil(tf.cast(limit - start, tf.float32) / tf.cast(step, tf.float32)), tf.int32), 0)
+        count = tf.maximum(
+            tf.cast(tf.math.ceil(tf.cast(limit - start, tf.float32) / tf.cast(step, tf.float32)), tf.int32), 0
+        )
     steps = portable.cast(tf.range(count), start.dtype)
     steps = steps if op.site.info(2).constant == 1 else steps * step
     return steps if op.site.info(0).constant == 0 else steps + start

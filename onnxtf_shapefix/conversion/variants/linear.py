@@ -51,14 +51,22 @@ def gemm(op: Op) -> Any:
     left, right = (op.value(i).transposed(_SWAP) if op.attr(f"trans{n}") else op.value(i) for i, n in enumerate("AB"))
 
     def scaled(x: tf.Tensor, factor: float) -> tf.Tensor:
-        return x if factor == 1 else x * factor if x.dtype.is_floating else portable.via(tf.float32, lambda y: y * factor, x)
+        return (
+            x
+            if factor == 1
+            else x * factor
+            if x.dtype.is_floating
+            else portable.via(tf.float32, lambda y: y * factor, x)
+        )
 
     result = scaled(project(op.scope, op.scope.tensor(left), right), op.attr("alpha", 1.0))
     if not op.has(2) or op.attr("beta", 1.0) == 0:
         return result
     bias = scaled(op.input(2), op.attr("beta", 1.0))
     # TensorFlow fuses BiasAdd, but not Add, into the product.
-    plain = bias.shape.is_fully_defined() and bias.shape.as_list() == result.shape.as_list()[1:] and bias.dtype.is_floating
+    plain = (
+        bias.shape.is_fully_defined() and bias.shape.as_list() == result.shape.as_list()[1:] and bias.dtype.is_floating
+    )
     return tf.nn.bias_add(result, bias) if plain and op.target.is_full_tensorflow else result + bias
 
 
@@ -75,7 +83,9 @@ def einsum(op: Op) -> Any:
     while operands:
         y, other = operands.pop(0)
         later = wanted + "".join(term for _, term in operands)
-        x, labels = _contract(op, *_sum_out(op, x, labels, later + other), *_sum_out(op, y, other, later + labels), later)
+        x, labels = _contract(
+            op, *_sum_out(op, x, labels, later + other), *_sum_out(op, y, other, later + labels), later
+        )
     x, labels = _sum_out(op, x, labels, wanted)
     return Value(x).transposed([labels.index(letter) for letter in wanted])
 

@@ -15,7 +15,9 @@ def _standardised(op: Op, x: tf.Tensor, axes: Sequence[int]) -> tuple[tf.Tensor,
     """(x - mean) / deviation, the mean, and 1 / deviation."""
     mean = portable.reduce(op.target, tf.reduce_mean, x, axes)
     centred = portable.elementwise(op.target, tf.subtract, x, mean)
-    scale = tf.math.rsqrt(portable.reduce(op.target, tf.reduce_mean, centred * centred, axes) + op.attr("epsilon", 1e-5))
+    scale = tf.math.rsqrt(
+        portable.reduce(op.target, tf.reduce_mean, centred * centred, axes) + op.attr("epsilon", 1e-5)
+    )
     return portable.elementwise(op.target, tf.multiply, centred, scale), mean, scale
 
 

@@ -40,7 +40,9 @@ def _saturated(x: tf.Tensor, low: float, high: float) -> tf.Tensor:
 @variant("QuantizeLinear")
 def quantize(op: Op) -> Any:
     steps = portable.elementwise(op.target, tf.realdiv, tf.cast(op.input(), tf.float32), _parameter(op, 1))
-    return _saturated(portable.elementwise(op.target, tf.add, tf.round(steps), _parameter(op, 2)), *_integer_range(op.result.dtype))
+    return _saturated(
+        portable.elementwise(op.target, tf.add, tf.round(steps), _parameter(op, 2)), *_integer_range(op.result.dtype)
+    )
 
 
 @variant("DequantizeLinear")

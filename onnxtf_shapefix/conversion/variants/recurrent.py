@@ -14,7 +14,12 @@ from .control_flow import iterate
 from .indexing import reverse_in_time
 
 Activation = Callable[[tf.Tensor], tf.Tensor]
-_ACTIVATIONS = {"sigmoid": tf.sigmoid, "tanh": tf.tanh, "relu": tf.nn.relu, "softplus": lambda x: tf.math.log(1 + tf.exp(x))}
+_ACTIVATIONS = {
+    "sigmoid": tf.sigmoid,
+    "tanh": tf.tanh,
+    "relu": tf.nn.relu,
+    "softplus": lambda x: tf.math.log(1 + tf.exp(x)),
+}
 _DEFAULTS = {"LSTM": ["sigmoid", "tanh", "tanh"], "GRU": ["sigmoid", "tanh"], "RNN": ["tanh"]}
 _SWAP = (1, 0, 2)
 
@@ -27,7 +32,9 @@ def recurrent(op: Op) -> Any:
     passes = [_one_direction(op, x, index, back) for index, back in enumerate(backwards)]
     rows, *finals = zip(*passes, strict=True)
     stacked = [Value(tf.stack(rows, 1)), *(Value(tf.stack(states, 0)) for states in finals)]
-    return [stacked[0].transposed((2, 0, 1, 3)), *(v.transposed(_SWAP) for v in stacked[1:])] if batch_first else stacked
+    return (
+        [stacked[0].transposed((2, 0, 1, 3)), *(v.transposed(_SWAP) for v in stacked[1:])] if batch_first else stacked
+    )
 
 
 def _activations(op: Op, index: int) -> list[Activation]:
@@ -39,7 +46,10 @@ def _activations(op: Op, index: int) -> list[Activation]:
     def clipped(function: Activation) -> Activation:
         return lambda x: function(tf.minimum(tf.maximum(x, -limit), limit))
 
-    return [clipped(_ACTIVATIONS[name]) if limit and position < 2 else _ACTIVATIONS[name] for position, name in enumerate(names)]
+    return [
+        clipped(_ACTIVATIONS[name]) if limit and position < 2 else _ACTIVATIONS[name]
+        for position, name in enumerate(names)
+    ]
 
 
 def _one_direction(op: Op, x: tf.Tensor, index: int, backwards: bool) -> list[tf.Tensor]:
@@ -61,7 +71,11 @@ def _one_direction(op: Op, x: tf.Tensor, index: int, backwards: bool) -> list[tf
         if lengths is None:
             return True, new, new[:1]
         running = tf.expand_dims(counter < lengths, 1)
-        return True, [tf.where(running, a, b) for a, b in zip(new, state, strict=True)], [tf.where(running, new[0], 0.0)]
+        return (
+            True,
+            [tf.where(running, a, b) for a, b in zip(new, state, strict=True)],
+            [tf.where(running, new[0], 0.0)],
+        )
 
     zeros = tf.fill(sizes.vector([batch, hidden]), tf.zeros([], x.dtype))
     initial = [

@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from ...shapes import expr as ex
 from ...shapes.rules.reductions import REDUCTIONS, reduced_axes
 from .. import portable, sizes
 from ..op import Op, variant
@@ -23,6 +24,22 @@ def _log_sum_exp(target: Target, x: tf.Tensor, axes: list[int]) -> tf.Tensor:
 
 def _reduced(op: Op, x: tf.Tensor, axes: list[int], count: sizes.Size) -> tf.Tensor:
     kind, target = op.node.op.removeprefix("Reduce"), op.target
+    if not target.is_full_tensorflow and not op.site.facts.at_least(
+        ex.product(op.site.shape()[a] for a in reduced_axes(op.site)), 1
+    ):
+        # Over an empty axis the other runtimes leave the result unwritten, so add an element that changes nothing.
+        lowest, highest = (
+            (-math.inf, math.inf)
+            if x.dtype.is_floating
+            else (False, True)
+            if x.dtype == tf.bool
+            else (x.dtype.min, x.dtype.max)
+        )
+        neutral = {"Max": lowest, "LogSumExp": -math.inf, "Min": highest, "Prod": 1}.get(kind, 0)
+        x = portable.cast(x, tf.float32) if kind == "LogSumExp" else x
+        x = portable.pad(target, x, [(0, int(axis in axes)) for axis in range(x.shape.rank)], neutral, True)
+        if kind == "Mean" and x.dtype.is_floating:
+            return portable.reduce(target, tf.reduce_sum, x, axes) / tf.cast(count, x.dtype)
     if x.dtype == tf.bool:
         return portable.reduce(target, tf.reduce_any if kind == "Max" else tf.reduce_all, x, axes)
     if kind in ("LogSumExp", "LogSum", "L2") and not x.dtype.is_floating:

@@ -8,22 +8,28 @@ import tensorflow as tf
 
 from .. import portable, sizes
 from ..op import Op, UnsupportedError, variant
-from ..scope import Value
+from ..scope import Value, inverse
 from ..sizes import Size
 
 
 @variant("Resize")
 def resize(op: Op) -> Any:
     transform = op.attr("coordinate_transformation_mode", "half_pixel")
-    if op.attr("antialias") or transform == "tf_crop_and_resize":
-        raise UnsupportedError("antialiasing and tf_crop_and_resize have no portable form")
+    if transform == "tf_crop_and_resize":
+        raise UnsupportedError("tf_crop_and_resize is not implemented")
     value, dims = op.value(), op.dims()
     order = value.order if value.array is None else None
     x = value.source if order else op.input()
     for axis, (length, scale) in _targets(op, dims).items():
         if length is not dims[axis] and not (sizes.is_static(length, dims[axis]) and length == dims[axis]):
             coordinates = _source_coordinates(transform, dims[axis], length, scale)
-            x = _sample(op, x, order[axis] if order else axis, coordinates, dims[axis])
+            at = order[axis] if order else axis
+            smooth = op.attr("antialias") and op.attr("mode", "nearest") != "nearest"
+            x = (
+                _smooth(op, x, at, coordinates, dims[axis], scale)
+                if smooth
+                else _sample(op, x, at, coordinates, dims[axis])
+            )
     return Value(x, order)
 
 
@@ -84,6 +90,25 @@ def _sample(op: Op, x: tf.Tensor, axis: int, coordinates: tf.Tensor, length: Siz
         portable.elementwise(op.target, tf.multiply, tf.cast(at(tap), dtype), tf.cast(tf.reshape(weight, shape), dtype))
         for tap, weight in zip(taps, weights, strict=True)
     ])  # fmt: skip
+
+
+def _smooth(op: Op, x: tf.Tensor, axis: int, coordinates: tf.Tensor, length: Size, scale: tf.Tensor) -> tf.Tensor:
+    """Antialiasing widens the kernel as the axis shrinks, so the weights are a whole matrix."""
+    stretch, reach = tf.minimum(scale, 1.0), 1 if op.attr("mode") == "linear" else 2
+    margin = 0 if op.attr("exclude_outside") else tf.cast(reach / stretch, tf.int32) + 1
+    taps = tf.range(length + 2 * margin) - margin
+    weights = _weight(op, tf.minimum(tf.abs(tf.expand_dims(_real(taps), 1) - coordinates) * stretch, reach))
+    order = [*(other for other in range(x.shape.rank) if other != axis), axis]
+    rows = portable.transpose(
+        op.target, portable.gather(op.target, x, tf.maximum(tf.minimum(taps, length - 1), 0), axis), order
+    )
+    *others, width = sizes.dims_of(rows)
+    product = tf.matmul(
+        _real(portable.reshape(rows, [sizes.product(others), width])), weights / tf.reduce_sum(weights, 0)
+    )
+    return portable.transpose(
+        op.target, portable.reshape(product, [*others, sizes.dims_of(product)[1]]), inverse(order)
+    )
 
 
 def _weight(op: Op, distance: tf.Tensor) -> tf.Tensor:

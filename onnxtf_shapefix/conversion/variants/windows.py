@@ -49,7 +49,9 @@ def _is_same_padding(op: Op, windows: list[Window]) -> bool:
     """Whether TensorFlow's own SAME padding is this padding, at every size."""
     if op.attr("auto_pad") == "SAME_UPPER" and all(w.dilation == 1 for w in windows):
         return True
-    return all((w.stride == 1 or w.kernel == 1) and (w.before, w.after) == ((w.reach - 1) // 2, w.reach // 2) for w in windows)
+    return all(
+        (w.stride == 1 or w.kernel == 1) and (w.before, w.after) == ((w.reach - 1) // 2, w.reach // 2) for w in windows
+    )
 
 
 def _padded(op: Op, x: tf.Tensor, amounts: Sequence[tuple[Size, Size]], value: Any = 0) -> tf.Tensor:
@@ -76,7 +78,9 @@ def _kernel(op: Op, value: Value, windows: list[Window], dilate: bool) -> tf.Ten
 @variant("Conv", "ConvInteger")
 def conv(op: Op) -> Any:
     windows, integer = _lifted(sliding_windows(op.site)), op.node.op == "ConvInteger"
-    data, weights = (Value(centred(op, 0, 0)), Value(centred(op, 1, op.rank() - 1))) if integer else (op.value(), op.value(1))
+    data, weights = (
+        (Value(centred(op, 0, 0)), Value(centred(op, 1, op.rank() - 1))) if integer else (op.value(), op.value(1))
+    )
     x, same = _image(op, data), _is_same_padding(op, windows)
     # TensorFlow cannot stride and dilate at once, and dilates by reshaping, which needs static sizes elsewhere.
     dilate = any(w.stride > 1 for w in windows) or not (op.target.is_full_tensorflow or x.shape.is_fully_defined())
@@ -103,7 +107,9 @@ def conv_transpose(op: Op) -> Any:
     shape, strides = sizes.vector([batch, *full, kernel.shape[-2]]), [1, *(w.stride for w in windows), 1]
     function = tf.nn.conv2d_transpose if len(windows) == 2 else tf.nn.conv3d_transpose
     pairs = zip(tf.split(x, groups, -1), tf.split(kernel, groups, -1), strict=True) if groups > 1 else [(x, kernel)]
-    x = portable.concat(op.target, [function(part, taps, shape, strides, "VALID") for part, taps in pairs], len(windows) + 1)
+    x = portable.concat(
+        op.target, [function(part, taps, shape, strides, "VALID") for part, taps in pairs], len(windows) + 1
+    )
     x = _padded(op, x, [(0, sizes.maximum(-after, 0)) for _, after in _pads(op, windows)])
     for axis, ((before, after), size) in enumerate(zip(_pads(op, windows), full, strict=True), 1):
         if not (sizes.equals(before, 0) and isinstance(after, int) and after <= 0):
@@ -127,7 +133,9 @@ def _pool(op: Op, kind: str, x: tf.Tensor, windows: list[Window], same: bool = F
 
 @variant("MaxPool", "AveragePool", "LpPool")
 def pool(op: Op) -> Any:
-    if op.wants(1) and op.node.outputs[1].outputs + [t for t in op.scope.analysis.model.graph.outputs if t is op.node.outputs[1]]:
+    if op.wants(1) and op.node.outputs[1].outputs + [
+        t for t in op.scope.analysis.model.graph.outputs if t is op.node.outputs[1]
+    ]:
         raise UnsupportedError("its indices output has no portable form")
     windows, x = sliding_windows(op.site), _image(op, op.value())
     windows, x = [_FLAT] * (len(windows) == 1) + windows, x if x.dtype.is_floating else tf.cast(x, tf.float32)
@@ -141,14 +149,24 @@ def pool(op: Op) -> Any:
         return _padded(op, x, [(a, b + more) for (a, b), (_, more) in zip(pads, extra, strict=True)], value)
 
     if op.node.op == "MaxPool":
-        same = len(windows) == 2 and all(w.dilation == 1 for w in windows) and _is_same_padding(op, windows) and not op.attr("ceil_mode")
+        same = (
+            len(windows) == 2
+            and all(w.dilation == 1 for w in windows)
+            and _is_same_padding(op, windows)
+            and not op.attr("ceil_mode")
+        )
         x = _pool(op, "MaxPool", x if same else surrounded(x, x.dtype.min), windows, same)
     elif op.node.op == "LpPool":
         power, area = op.attr("p", 2), sizes.product([w.kernel for w in windows])
         x = (_pool(op, "AveragePool", surrounded(tf.abs(x) ** power, 0), windows) * area) ** (1 / power)
     else:
-        x, ones = _pool(op, "AveragePool", surrounded(x, 0), windows), tf.fill(sizes.vector([1, *spatial, 1]), tf.ones([], x.dtype))
-        counted = _padded(op, _padded(op, ones, pads, 1), extra) if op.attr("count_include_pad") else surrounded(ones, 0)
+        x, ones = (
+            _pool(op, "AveragePool", surrounded(x, 0), windows),
+            tf.fill(sizes.vector([1, *spatial, 1]), tf.ones([], x.dtype)),
+        )
+        counted = (
+            _padded(op, _padded(op, ones, pads, 1), extra) if op.attr("count_include_pad") else surrounded(ones, 0)
+        )
         uncounted = extra if op.attr("count_include_pad") else [*pads, *extra]
         if not all(sizes.equals(amount, 0) for pair in uncounted for amount in pair):
             x = portable.elementwise(op.target, tf.realdiv, x, _pool(op, "AveragePool", counted, windows))

@@ -32,12 +32,17 @@ class Choices:
             self.undecided.append(FrozenNode(key, node.op, frozen, list(readings)))
             return 0
         if not 1 <= self.readings[key] <= len(readings):
-            raise BadInputError(f"--reading {key}={self.readings[key]}: choose from 1 to {len(readings)} ({'; '.join(readings)}).")
+            raise BadInputError(
+                f"--reading {key}={self.readings[key]}: choose from 1 to {len(readings)} ({'; '.join(readings)})."
+            )
         return self.readings[key] - 1
 
 
 def decide(tracer: Tracer, choices: Choices) -> None:
     equations = tracer.equations
+    for operand in tracer.operands:
+        if (operand.site.node.op, operand.index) == ("Slice", 2):
+            _follow_whole_slices(equations, operand)
     for operand in tracer.operands:
         step = {"Slice": _slice_bounds, "Split": _split_sizes, "Reshape": _cuts}.get(operand.site.node.op)
         if step:
@@ -50,7 +55,7 @@ def decide(tracer: Tracer, choices: Choices) -> None:
     for node, dim in [*loose, *((carrier.site.node, dim) for carrier in tracer.carriers for dim in carrier.dims)]:
         for name in equations.open_names(dim):
             if name not in equations.solution:
-                _untied(equations, node, ex.symbol(name), choices)
+                _untied(tracer, node, ex.symbol(name), choices)
 
 
 def _settle(equations: Equations, dim: Dim, value: Dim) -> None:
@@ -58,12 +63,14 @@ def _settle(equations: Equations, dim: Dim, value: Dim) -> None:
     equations.propagate()
 
 
-def _untied(equations: Equations, node: gs.Node, dim: Dim, choices: Choices) -> None:
+def _untied(tracer: Tracer, node: gs.Node, dim: Dim, choices: Choices) -> None:
+    equations = tracer.equations
     value = equations.value(dim) or 0
-    readings: list[Dim] = [value]
-    for name, size in equations.frozen.items():
-        offsets = (0,) if size <= 3 else (0, 1, -1)
-        readings += [ex.symbol(name) + offset for offset in offsets if size > 1 and value == size + offset]
+    meanings = [length for length, size in tracer.lengths().items() if size == value] if value > 1 else []
+    meanings += [
+        ex.symbol(name) + value - size for name, size in equations.frozen.items() if size > 3 and abs(value - size) == 1
+    ]
+    readings = list(dict.fromkeys([value, *meanings]))
     if len(readings) > 1:
         _settle(equations, dim, readings[choices.pick(node, f"a size of {value}", list(map(str, readings)))])
     equations.keep(dim)
@@ -77,19 +84,31 @@ def _is_anchored(tracer: Tracer, dim: Dim) -> bool:
     return any(names.intersection(equations.open_names(weight)) for weight in weights)
 
 
+def _sliced_axes(operand: Operand) -> list[Dim]:
+    shape = operand.site.shape()
+    return [shape[axis] for axis in operand.site.axes(3, len(shape)) or range(len(operand.lifted))]
+
+
+def _follow_whole_slices(equations: Equations, operand: Operand) -> None:
+    """In mask[:, :seq] the mask was exactly that long. Unless it is a learnt table, it grows with seq."""
+    for length, end in zip(_sliced_axes(operand), operand.lifted, strict=True):
+        origins = {equations.origins[name] for name in equations.open_names(length)}
+        if origins and origins <= {Origin.INPUT, Origin.GENERATED} and equations.follows_frozen(end):
+            _settle(equations, length, end)  # ignored unless the two were equal when traced
+
+
 def _slice_bounds(tracer: Tracer, operand: Operand, choices: Choices) -> None:
     if operand.index == 1:
         return  # both bounds are settled when the ends come up
     site, equations = operand.site, tracer.equations
-    axes = site.axes(3, len(site.shape())) or range(len(operand.lifted))
-    for axis, start, end in zip(axes, site.ints(1), operand.lifted, strict=True):
-        equations.keep(length := site.shape()[axis])
+    for length, start, end in zip(_sliced_axes(operand), site.ints(1), operand.lifted, strict=True):
+        equations.keep(length)
         length, size = equations.resolve(length), equations.value(length) or 0
         if not equations.follows_frozen(length):
             equations.keep(start)
             is_table = any(carrier.site is site for carrier in tracer.carriers)
             if is_table and equations.open_names(end) and not _is_anchored(tracer, end):
-                _untied(equations, site.node, end, choices)
+                _untied(tracer, site.node, end, choices)
             equations.keep(end)
             continue
         if equations.value(end) == size and equations.open_names(end):
@@ -100,7 +119,13 @@ def _slice_bounds(tracer: Tracer, operand: Operand, choices: Choices) -> None:
             if equations.open_names(bound) and (value > 1 or 0 < value == size - 1 or value == -size):
                 moving = -length if value < 0 else length - (size - value)
                 readings = [value, moving, *[length // 2] * (value == size // 2)]
-                _settle(equations, bound, readings[choices.pick(site.node, f"a bound of {value} on an axis of {length}", list(map(str, readings)))])
+                _settle(
+                    equations,
+                    bound,
+                    readings[
+                        choices.pick(site.node, f"a bound of {value} on an axis of {length}", list(map(str, readings)))
+                    ],
+                )
             equations.keep(bound)
 
 
@@ -116,7 +141,9 @@ def _split_sizes(tracer: Tracer, operand: Operand, choices: Choices) -> None:
         for chunk in (length // count, ex.ceil_div(length, count)):  # equal parts, the last taking the rest
             if len(unsettled) == count and set(values[:-1]) == {equations.value(chunk)}:
                 readings.append([*[chunk] * (count - 1), length - chunk * (count - 1)])
-        for dim, size in zip(operand.lifted, readings[choices.pick(site.node, f"sizes {values}", list(map(str, readings)))], strict=True):
+        for dim, size in zip(
+            operand.lifted, readings[choices.pick(site.node, f"sizes {values}", list(map(str, readings)))], strict=True
+        ):
             _settle(equations, dim, size)
     for dim in operand.lifted:
         equations.keep(dim)
@@ -136,7 +163,9 @@ def _cuts(tracer: Tracer, operand: Operand, choices: Choices) -> None:
         if len(unsettled) > 1 and not moving and equations.follows_frozen(whole):
             sizes = [equations.value(piece) for _, piece in unsettled]
             readings = [f"axis {place} grows with {equations.resolve(whole)}" for place, _ in unsettled]
-            moving = [unsettled[choices.pick(operand.site.node, f"{equations.resolve(whole)} cut into {sizes}", readings)][1]]
+            moving = [
+                unsettled[choices.pick(operand.site.node, f"{equations.resolve(whole)} cut into {sizes}", readings)][1]
+            ]
         for _, piece in unsettled:
             if piece not in moving and equations.open_names(piece):
                 _settle(equations, piece, equations.value(piece) or 0)

@@ -29,7 +29,13 @@ def pinned_dims(analysis: Analysis, given: Mapping[str, int] | None = None) -> d
             names = sorted(ex.symbols(excess))
             if len(names) == 1 and isinstance(excess, ex.Expr) and (size := _only_size(excess, names[0])) is not None:
                 found: dict[str, int | None] = {names[0]: size}
-            elif last_resort and len(names) > 1 and len(ex.terms_of(excess)) == 2 and () in ex.terms_of(excess) and len(ex.atoms(excess)) == len(names):
+            elif (
+                last_resort
+                and len(names) > 1
+                and len(ex.terms_of(excess)) == 2
+                and () in ex.terms_of(excess)
+                and len(ex.atoms(excess)) == len(names)
+            ):
                 found = dict.fromkeys(names) | _lined_up(analysis, relation)  # batch * seq == 26
             else:
                 continue
@@ -76,7 +82,8 @@ def is_width(analysis: Analysis, name: str, node_name: str) -> bool:
     node = next((node for node in all_nodes(analysis.model.graph) if node.name == node_name), None)
     inputs = {tensor.name: tensor for tensor in analysis.model.graph.inputs}
     last = all(
-        is_float(inputs[tensor].dtype) and 0 < axis == len(inputs[tensor].shape) - 1 for tensor, axis in analysis.dims.places[name]
+        is_float(inputs[tensor].dtype) and 0 < axis == len(inputs[tensor].shape) - 1
+        for tensor, axis in analysis.dims.places[name]
     )
     return node is not None and (node.op in _BY_CHANNEL or (node.op in _WEIGHTED and last))
 
@@ -84,10 +91,16 @@ def is_width(analysis: Analysis, name: str, node_name: str) -> bool:
 def sample_sizes(analysis: Analysis, traced: Mapping[str, int]) -> dict[str, int]:
     """The traced sizes, and for the dims that never froze, primes: those line up with no static dim by chance."""
     dependent = {k: v for k, v in analysis.dependent_dims().items() if k not in traced and not isinstance(v, int)}
-    rules = [Constraint(e, c.equality) for c in analysis.requirements if isinstance(e := ex.substitute(c.excess, dependent), ex.Expr)]
+    rules = [
+        Constraint(e, c.equality)
+        for c in analysis.requirements
+        if isinstance(e := ex.substitute(c.excess, dependent), ex.Expr)
+    ]
     sizes = dict(traced)
     for name in analysis.dims.places:
         if name not in sizes and name not in dependent:
             options = [size for size in (*_SAMPLES, *range(1, _SCAN)) if size not in sizes.values()]
             sizes[name] = next((size for size in options if all(rule.holds(sizes | {name: size}) for rule in rules)), 1)
-    return sizes | {name: size for name, formula in dependent.items() if isinstance(size := ex.substitute(formula, sizes), int)}
+    return sizes | {
+        name: size for name, formula in dependent.items() if isinstance(size := ex.substitute(formula, sizes), int)
+    }

@@ -37,11 +37,16 @@ def as_ramp(values: np.ndarray, axes: Sequence[int]) -> Ramp | None:
         return None
 
     def corner(moved: int | None = None) -> np.ndarray:
-        return values[tuple(slice(int(a == moved), int(a == moved) + 1) if a in axes else slice(None) for a in range(values.ndim))]
+        return values[
+            tuple(slice(int(a == moved), int(a == moved) + 1) if a in axes else slice(None) for a in range(values.ndim))
+        ]
 
     with np.errstate(all="ignore"):
         ramp = Ramp(corner(), {axis: corner(axis) - corner() for axis in axes})
-        if not all(np.array_equal(values.take([2], axis)[tuple(map(slice, corner().shape))], ramp.start + 2 * step) for axis, step in ramp.steps.items()):
+        if not all(
+            np.array_equal(values.take([2], axis)[tuple(map(slice, corner().shape))], ramp.start + 2 * step)
+            for axis, step in ramp.steps.items()
+        ):
             return None
         grids = np.indices(values.shape, values.dtype, sparse=True)
         rebuilt = ramp.start + sum(step * grids[axis] for axis, step in ramp.steps.items())
@@ -69,4 +74,6 @@ def is_generated(values: np.ndarray, axis: int) -> bool:
     """Whether an axis looks made from a size, not learnt."""
     if is_uniform(values, axis) or as_ramp(values, [axis]):
         return True
-    return values.ndim > 1 and axis >= values.ndim - 2 and as_band(values, [values.ndim - 2, values.ndim - 1]) is not None
+    return (
+        values.ndim > 1 and axis >= values.ndim - 2 and as_band(values, [values.ndim - 2, values.ndim - 1]) is not None
+    )

@@ -25,7 +25,9 @@ from .forms import is_generated
 # operator: the operand that holds sizes
 _SIZE_OPERANDS = {"Expand": 1, "Tile": 1, "Pad": 1, "ConstantOfShape": 0, "Resize": 3, "Range": 1}
 # operator: how many of its operands, from the first, are data
-_DATA_OPERANDS = dict.fromkeys([*BROADCASTING, "Concat", "Einsum", "Attention", "RotaryEmbedding", "ScatterND", "ScatterElements"], 1 << 20)
+_DATA_OPERANDS = dict.fromkeys(
+    [*BROADCASTING, "Concat", "Einsum", "Attention", "RotaryEmbedding", "ScatterND", "ScatterElements"], 1 << 20
+)
 _DATA_OPERANDS |= dict.fromkeys(["MatMul", "Gather", "GatherElements", "GatherND"], 2) | {"Gemm": 3}
 _DATA_OPERANDS |= dict.fromkeys(["ConstantOfShape", "Range", "Shape", "Size", "If", "Loop"], 0)
 _STATE_OPERANDS = {"LSTM": (4, 5, 6), "GRU": (4, 5), "RNN": (4, 5), "Loop": range(2, 64)}
@@ -63,9 +65,22 @@ class Tracer(Analyser):
 
     def trace(self) -> None:
         graph, lift = self.model.graph, self.equations.literal
-        shapes = [[lift(d, Origin.INPUT) if isinstance(d, int) else d for d in self.dims.shapes[t.name]] for t in graph.inputs]
-        self.visit(graph, [Info(t.dtype, tuple(shape)) for t, shape in zip(graph.inputs, shapes, strict=True)], self.equations)
+        shapes = [
+            [lift(d, Origin.INPUT) if isinstance(d, int) else d for d in self.dims.shapes[t.name]] for t in graph.inputs
+        ]
+        self.visit(
+            graph, [Info(t.dtype, tuple(shape)) for t, shape in zip(graph.inputs, shapes, strict=True)], self.equations
+        )
         self.equations.propagate()
+
+    def lengths(self) -> dict[Dim, int]:
+        """The frozen dims and the axes made from any one of them, such as seq // 2, with their traced sizes."""
+        equations, found = self.equations, {ex.symbol(name): size for name, size in self.equations.frozen.items()}
+        for dim in map(equations.resolve, {dim for info in self.analysis.infos.values() for dim in info.shape or ()}):
+            names = list(ex.symbols(dim))
+            if len(names) == 1 and equations.frozen.get(names[0], 0) > 3 and isinstance(dim, ex.Expr):
+                found[dim] = equations.value(dim) or 0
+        return dict(sorted(found.items(), key=lambda item: (len(str(item[0])), str(item[0]))))
 
     def inner_facts(self, graph: gs.Graph, outer: Facts) -> Facts:
         return outer
@@ -77,8 +92,12 @@ class Tracer(Analyser):
         op = site.node.op
         for index in (*range(min(_DATA_OPERANDS.get(op, 1), len(site.inputs))), *_STATE_OPERANDS.get(op, ())):
             if site.has(index) and (values := site.info(index).constant) is not None and values.ndim and values.size:
-                origins = (Origin.GENERATED if is_generated(values, axis) else Origin.WEIGHT for axis in range(values.ndim))
-                dims = tuple(self.equations.literal(size, origin) for size, origin in zip(values.shape, origins, strict=True))
+                origins = (
+                    Origin.GENERATED if is_generated(values, axis) else Origin.WEIGHT for axis in range(values.ndim)
+                )
+                dims = tuple(
+                    self.equations.literal(size, origin) for size, origin in zip(values.shape, origins, strict=True)
+                )
                 self.carriers.append(Carrier(site, index, values, dims))
                 site.inputs[index] = Info(values.dtype, dims)
         special: dict[str, Callable[[Site], Result | None]] = {
@@ -96,10 +115,20 @@ class Tracer(Analyser):
         result = RULES[site.node.op](site)
         first = result[0] if isinstance(result, list) else result
         info = self._complete(site, 0, first if isinstance(first, Info) else Info(shape=first))
+        self._folded.clear()  # it was only a look: data is followed, not folded
         if info.value is None or info.dtype is None:
             return None
-        listlike = info.value.ndim <= 1 or (2 in info.value.shape and info.value.ndim == 2 and site.node.op in ("Reshape", "Slice", "Transpose"))
-        return result if not info.value.ndim or info.value.shape == (1,) or info.is_symbolic or (listlike and info.dtype.kind in "ib") else None
+        listlike = info.value.ndim <= 1 or (
+            2 in info.value.shape and info.value.ndim == 2 and site.node.op in ("Reshape", "Slice", "Transpose")
+        )
+        return (
+            result
+            if not info.value.ndim
+            or info.value.shape == (1,)
+            or info.is_symbolic
+            or (listlike and info.dtype.kind in "ib")
+            else None
+        )
 
     def _lift(self, site: Site, index: int, origin: Origin) -> None:
         info = site.info(index) if site.has(index) else Info()
@@ -132,7 +161,9 @@ class Tracer(Analyser):
                 size = equations.value(site.shape()[axis])
                 # A bound beyond the axis was not taken from it, and -1 is "the last" at any length.
                 stays = not isinstance(bound, int) or size is None or abs(bound) > min(size, ENDLESS - 1) or bound == -1
-                lifted.append(bound if stays else equations.literal(abs(bound), Origin.BOUND) * (1 if bound > 0 else -1))  # type: ignore[arg-type,operator]
+                lifted.append(
+                    bound if stays else equations.literal(abs(bound), Origin.BOUND) * (1 if bound > 0 else -1)
+                )  # type: ignore[arg-type,operator]
             self.operands.append(Operand(site, index, written, lifted))
             site.inputs[index] = of_elements(lifted, [len(lifted)], np.int64)
         return None

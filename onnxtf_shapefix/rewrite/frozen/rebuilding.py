@@ -20,7 +20,17 @@ from .lifting import Carrier, Operand, Tracer
 from .scalars import Suspect
 
 # A shorter slice of these operands would not be the same function of a shorter input.
-_NOT_SLICEABLE = {"MatMul", "Gemm", "Einsum", "Reshape", "Flatten", "GatherND", "GatherElements", "ScatterND", "ScatterElements"}
+_NOT_SLICEABLE = {
+    "MatMul",
+    "Gemm",
+    "Einsum",
+    "Reshape",
+    "Flatten",
+    "GatherND",
+    "GatherElements",
+    "ScatterND",
+    "ScatterElements",
+}
 
 
 class UnrepairableError(Exception):
@@ -66,7 +76,9 @@ class Rebuilder:
         for axis, amount in zip(axes * 2, amounts, strict=True):
             if isinstance(amount, ex.Expr) and isinstance(limit := amount + shape[axis], int):
                 builder = self._before(site.node)
-                site.node.inputs[0] = self._exactly(builder, builder.op("Slice", site.node.inputs[0], [0], [limit], [axis]), shape)
+                site.node.inputs[0] = self._exactly(
+                    builder, builder.op("Slice", site.node.inputs[0], [0], [limit], [axis]), shape
+                )
 
     def _exactly(self, builder: Builder, tensor: gs.Tensor, dims: Sequence[Dim]) -> gs.Tensor:
         """A Slice past the end is merely short; this Reshape then fails."""
@@ -76,7 +88,10 @@ class Rebuilder:
         node = suspect.site.node
         if not (choice := self.choices.pick(node, f"the number {suspect.number:g}", suspect.readings())):
             return
-        (dim, power), values = suspect.meanings[choice - 1], self.tracer.analysis.info(node.inputs[suspect.index]).constant
+        (dim, power), values = (
+            suspect.meanings[choice - 1],
+            self.tracer.analysis.info(node.inputs[suspect.index]).constant,
+        )
         assert values is not None
         tensor = self.arithmetic.tensor([dim], values.shape, values.dtype)
         if power != 1:
@@ -90,7 +105,9 @@ class Rebuilder:
         if not moving or not all(map(ex.is_known, dims)):
             return
         builder, varying = self._before(node), [axis for axis in moving if not is_uniform(values, axis)]
-        core = values[tuple(slice(1) if axis in moving and axis not in varying else slice(None) for axis in range(values.ndim))]
+        core = values[
+            tuple(slice(1) if axis in moving and axis not in varying else slice(None) for axis in range(values.ndim))
+        ]
         if not varying:
             tensor, form = self._fill(builder, carrier, core, dims, moving), "a fill"
         elif ramp := as_ramp(core, varying):
@@ -105,7 +122,9 @@ class Rebuilder:
         set_operands(node, carrier.index, [tensor])
         self.repaired.append(FrozenNode(node.name, node.op, f"a constant {list(values.shape)}", [f"{dims}: {form}"]))
 
-    def _fill(self, builder: Builder, carrier: Carrier, core: np.ndarray, dims: list[Dim], moving: list[int]) -> gs.Tensor:
+    def _fill(
+        self, builder: Builder, carrier: Carrier, core: np.ndarray, dims: list[Dim], moving: list[int]
+    ) -> gs.Tensor:
         for axis in moving if core.dtype.kind in "if" and core.min() == core.max() else ():
             number, size = float(core.flat[0]), carrier.values.shape[axis]
             for power, text in ((1, f"{dims[axis]}"), (-1, f"1 / {dims[axis]}")):
@@ -132,12 +151,24 @@ class Rebuilder:
                 readings[f"its start moves with {dims[axis]}"] = builder.op(move, positions, shift)
             for less in (0, 1) if dtype.kind == "f" else ():
                 if np.allclose(np.abs(step) * (size - less), 1) or np.allclose(last + step * (1 - less), -ramp.start):
-                    scale = builder.op("Div", np.asarray(size - less, dtype), builder.op("Sub", length, np.asarray(less, dtype)))
+                    scale = builder.op(
+                        "Div", np.asarray(size - less, dtype), builder.op("Sub", length, np.asarray(less, dtype))
+                    )
                     readings[f"its step is divided by {dims[axis] - less}"] = builder.op("Mul", positions, scale)
-            choice = self.choices.pick(carrier.site.node, f"a range from {ramp.start.flat[0]:g} to {last.flat[0]:g}", list(readings)) if len(readings) > 1 else 0
+            choice = (
+                self.choices.pick(
+                    carrier.site.node, f"a range from {ramp.start.flat[0]:g} to {last.flat[0]:g}", list(readings)
+                )
+                if len(readings) > 1
+                else 0
+            )
             chosen = list(readings.values())[choice]
             scaled = chosen if step.size == 1 and step.item() == 1 else builder.op("Mul", chosen, np.array(step))
-            result = scaled if isinstance(result, gs.Constant) and ramp.start.size == 1 and not ramp.start.any() else builder.op("Add", result, scaled)
+            result = (
+                scaled
+                if isinstance(result, gs.Constant) and ramp.start.size == 1 and not ramp.start.any()
+                else builder.op("Add", result, scaled)
+            )
         return result
 
     def _band(self, builder: Builder, band: Band, shape: Sequence[int], dims: list[Dim], axes: list[int]) -> gs.Tensor:
@@ -148,15 +179,27 @@ class Rebuilder:
         shift = 0 if band.high in (0, -1) and shape[axes[0]] != shape[axes[1]] else shift
         inside = builder.op("LessOrEqual", offsets, self.arithmetic.tensor([shift + (band.high or 0)], []))
         if band.low is not None:
-            inside = builder.op("And", inside, builder.op("GreaterOrEqual", offsets, self.arithmetic.tensor([shift + band.low], [])))
+            inside = builder.op(
+                "And", inside, builder.op("GreaterOrEqual", offsets, self.arithmetic.tensor([shift + band.low], []))
+            )
         if band.inside.dtype == bool:
             return inside if band.inside else builder.op("Not", inside)
         return builder.op("Where", inside, band.inside, band.outside)
 
-    def _table(self, builder: Builder, carrier: Carrier, core: np.ndarray, dims: list[Dim], axes: list[int]) -> gs.Tensor:
+    def _table(
+        self, builder: Builder, carrier: Carrier, core: np.ndarray, dims: list[Dim], axes: list[int]
+    ) -> gs.Tensor:
         node = carrier.site.node
-        plain = all(len(monomial) <= 1 and (c == 1 or not monomial) for axis in axes for monomial, c in ex.terms_of(dims[axis]).items())
-        indexes_data = node.op == "Gather" and carrier.index == 1 and self.equations.follows_frozen(carrier.site.shape()[carrier.site.axis()])
+        plain = all(
+            len(monomial) <= 1 and (c == 1 or not monomial)
+            for axis in axes
+            for monomial, c in ex.terms_of(dims[axis]).items()
+        )
+        indexes_data = (
+            node.op == "Gather"
+            and carrier.index == 1
+            and self.equations.follows_frozen(carrier.site.shape()[carrier.site.axis()])
+        )
         feeds = {reader.op for reader in node.outputs[0].outputs} if node.op == "Transpose" else {node.op}
         if not plain or indexes_data or feeds & _NOT_SLICEABLE:
             raise UnrepairableError(
@@ -164,5 +207,9 @@ class Rebuilder:
                 f"positions along {[dims[axis] for axis in axes]}"
             )
         source = node.inputs[carrier.index] if core.shape == carrier.values.shape else np.array(core)
-        sliced = builder.op("Slice", source, [0] * len(axes), self.arithmetic.vector([dims[axis] for axis in axes]), axes)
-        return self._exactly(builder, sliced, [dims[axis] if axis in axes else size for axis, size in enumerate(core.shape)])
+        sliced = builder.op(
+            "Slice", source, [0] * len(axes), self.arithmetic.vector([dims[axis] for axis in axes]), axes
+        )
+        return self._exactly(
+            builder, sliced, [dims[axis] if axis in axes else size for axis, size in enumerate(core.shape)]
+        )

@@ -38,7 +38,10 @@ class Repair:
             lines = [f"the graph does not say what these numbers mean at other sizes (traced: {_listed(self.traced)}):"]
             for node in self.undecided:
                 lines.append(f"  {node.op} node {node.node!r} has {node.frozen}. Pick one:")
-                lines += [f"    --reading {shlex.quote(f'{node.node}={n}')}    {text}" for n, text in enumerate(node.readings, 1)]
+                lines += [
+                    f"    --reading {shlex.quote(f'{node.node}={n}')}    {text}"
+                    for n, text in enumerate(node.readings, 1)
+                ]
             raise ConversionError("\n".join(lines))
         if self.problem:
             raise ConversionError(self.problem)
@@ -60,7 +63,9 @@ def repair_frozen(
     repair.traced |= traced
     for name, (size, node) in pinned_dims(analysis, repair.traced).items():
         if size is None:
-            repair.problem = f"node {node!r} freezes {name}, at a size that the graph does not tell. Give it: --traced {name}=SIZE"
+            repair.problem = (
+                f"node {node!r} freezes {name}, at a size that the graph does not tell. Give it: --traced {name}=SIZE"
+            )
         elif is_width(analysis, name, node):
             _declare(model, analysis, name, size)
             repair.notes.append(f"{name} is declared dynamic, but the weights of {node} fix it at {size}")
@@ -88,10 +93,14 @@ def _free_axes(model: Model, freed: Mapping[tuple[str, int], str]) -> dict[str, 
     for (name, axis), dim in freed.items():
         old = inputs[name].shape[axis]
         if isinstance(old, int) and traced.setdefault(dim, old) != old:
-            raise BadInputError(f"--dynamic calls axes of sizes {traced[dim]} and {old} both {dim!r}. Give them different names.")
+            raise BadInputError(
+                f"--dynamic calls axes of sizes {traced[dim]} and {old} both {dim!r}. Give them different names."
+            )
         for tensor in inputs.values():
             shared = [isinstance(old, str) and size == old for size in tensor.shape or ()]
-            tensor.shape = tensor.shape and [dim if shared[a] or (tensor.name, a) == (name, axis) else size for a, size in enumerate(tensor.shape)]
+            tensor.shape = tensor.shape and [
+                dim if shared[a] or (tensor.name, a) == (name, axis) else size for a, size in enumerate(tensor.shape)
+            ]
     return traced
 
 
@@ -103,7 +112,9 @@ def _declare(model: Model, analysis: Analysis, name: str, size: int) -> None:
 
 def _rebuild(model: Model, analysis: Analysis, repair: Repair, choices: Choices) -> None:
     for name, size in repair.traced.items():
-        if size == 0 or (size == 1 and "batch" not in name.lower() and any(axis for _, axis in analysis.dims.places[name])):
+        if size == 0 or (
+            size == 1 and "batch" not in name.lower() and any(axis for _, axis in analysis.dims.places[name])
+        ):
             raise UnrepairableError(f"at {name} = {size} masks and positions leave no trace in the graph")
     equations = Equations(sample_sizes(analysis, repair.traced), repair.traced)
     tracer = Tracer(model, analysis.dims, equations)
@@ -111,7 +122,11 @@ def _rebuild(model: Model, analysis: Analysis, repair: Repair, choices: Choices)
     decide(tracer, choices)
     for tensor in model.graph.inputs:
         for axis, dim in enumerate(tracer.analysis.info(tensor).shape or ()):
-            if isinstance(tensor.shape[axis], int) and isinstance(followed := equations.resolve(dim), ex.Expr) and ex.is_known(followed):
+            if (
+                isinstance(tensor.shape[axis], int)
+                and isinstance(followed := equations.resolve(dim), ex.Expr)
+                and ex.is_known(followed)
+            ):
                 tensor.shape[axis] = str(followed)
                 repair.notes.append(f"axis {axis} of {tensor.name} follows: it is {followed}")
     rebuilder, suspects = Rebuilder(tracer, choices), list(find_suspects(tracer))

@@ -14,7 +14,23 @@ from ...shapes.rules.reductions import reduced_axes
 from ...shapes.site import Site, UnknownError
 from .lifting import Tracer
 
-_ARITHMETIC = {"Add", "Sub", "Mul", "Div", "Mod", "Min", "Max", "Clip", "Where", "TopK", "Trilu", "OneHot", "Loop", "Range", *COMPARISONS}
+_ARITHMETIC = {
+    "Add",
+    "Sub",
+    "Mul",
+    "Div",
+    "Mod",
+    "Min",
+    "Max",
+    "Clip",
+    "Where",
+    "TopK",
+    "Trilu",
+    "OneHot",
+    "Loop",
+    "Range",
+    *COMPARISONS,
+}
 _POWERS = {1.0: "{}", -1.0: "1 / ({})", 0.5: "sqrt({})", -0.5: "1 / sqrt({})"}
 
 
@@ -30,23 +46,35 @@ class Suspect:
 
 
 def find_suspects(tracer: Tracer) -> Iterator[Suspect]:
+    lengths = tracer.lengths()
     for site in tracer.sites:
         for index, tensor in enumerate(site.node.inputs):
             values = tracer.analysis.info(tensor).constant
-            if values is None or values.size != 1 or values.dtype.kind not in "if" or (site.node.op, index) == ("Range", 1):
+            if (
+                values is None
+                or values.size != 1
+                or values.dtype.kind not in "if"
+                or (site.node.op, index) == ("Range", 1)
+            ):
                 continue
             number = float(values.item())
             if (site.node.op, index) == ("Gather", 1):
                 meanings = _index_meanings(tracer, site, int(number))
             else:
-                meanings = _value_meanings(tracer, site, number, values.dtype.kind == "i") if site.node.op in _ARITHMETIC else []
+                meanings = (
+                    _value_meanings(tracer, lengths, site, number, values.dtype.kind == "i")
+                    if site.node.op in _ARITHMETIC
+                    else []
+                )
             if meanings:
                 yield Suspect(site, index, number, meanings)
 
 
 def _index_meanings(tracer: Tracer, site: Site, index: int) -> list[tuple[Dim, float]]:
     equations = tracer.equations
-    if site.info().shape is None or not equations.follows_frozen(length := equations.resolve(site.shape()[site.axis()])):
+    if site.info().shape is None or not equations.follows_frozen(
+        length := equations.resolve(site.shape()[site.axis()])
+    ):
         return []
     size = equations.value(length) or 0
     # The first two positions are class and distillation tokens far more often than "length - 12".
@@ -55,7 +83,9 @@ def _index_meanings(tracer: Tracer, site: Site, index: int) -> list[tuple[Dim, f
     return [(length - (size - index), 1.0), *[(length // 2, 1.0)] * (index == size // 2)]
 
 
-def _value_meanings(tracer: Tracer, site: Site, number: float, integer: bool) -> list[tuple[Dim, float]]:
+def _value_meanings(
+    tracer: Tracer, lengths: dict[Dim, int], site: Site, number: float, integer: bool
+) -> list[tuple[Dim, float]]:
     equations, meanings = tracer.equations, list[tuple[Dim, float]]()
     summed, contracted = _summed_over(tracer, site)
     if contracted and math.isclose(number**2, contracted):
@@ -63,11 +93,17 @@ def _value_meanings(tracer: Tracer, site: Site, number: float, integer: bool) ->
     for length in summed if site.node.op in ("Mul", "Div") else ():
         for dim in (length, length - 1):
             size = equations.value(dim) or 0
-            meanings += [(dim, power) for power in _POWERS if size > 1 and math.isclose(number, size**power, rel_tol=1e-6)]
-    for name, size in equations.frozen.items():
+            meanings += [
+                (dim, power) for power in _POWERS if size > 1 and math.isclose(number, size**power, rel_tol=1e-6)
+            ]
+    for length, size in lengths.items():
         # 1 and 2 are in every formula, GELU's for one; only a sum over the axis makes them suspects.
         offsets = (0, -1) if integer and size > 3 else (0,) if size > 2 else ()
-        meanings += [((ex.symbol(name) + offset) * int(math.copysign(1, number)), 1.0) for offset in offsets if abs(number) == size + offset]
+        meanings += [
+            ((length + offset) * int(math.copysign(1, number)), 1.0)
+            for offset in offsets
+            if abs(number) == size + offset
+        ]
     return list(dict.fromkeys(meanings))
 
 

@@ -221,5 +221,7 @@ def _rational(site: Site, infos: list[Info], shape: Shape) -> Info | None:
             return None
         return of_elements([a * below_right for a in left], sizes, infos[0].dtype, below_left * divisor)
     sign = -1 if op == "Sub" else 1
-    results = [a * b if op == "Mul" else a * below_right + b * below_left * sign for a, b in zip(left, right, strict=True)]
+    results = [
+        a * b if op == "Mul" else a * below_right + b * below_left * sign for a, b in zip(left, right, strict=True)
+    ]
     return of_elements(results, sizes, infos[0].dtype, below_left * below_right)

@@ -129,7 +129,14 @@ def scatter(site: Site) -> Result:
             site.facts.unify(expected, given)
     elements, indices, updates = site.info().elements(), site.info(1).constant, site.info(2).elements()
     dtype = site.info().dtype
-    if elements is None or indices is None or updates is None or len(site.shape()) != 1 or not dtype or dtype.kind != "i":
+    if (
+        elements is None
+        or indices is None
+        or updates is None
+        or len(site.shape()) != 1
+        or not dtype
+        or dtype.kind != "i"
+    ):
         return site.shape()
     if site.attr("reduction", "none") != "none":
         return site.shape()
@@ -160,7 +167,13 @@ def top_k(site: Site) -> Result:
 def one_hot(site: Site) -> Result:
     shape, depth = site.shape(), site.info(1).constant
     axis = site.axis(-1, len(shape) + 1)
-    count = int(depth.item()) if depth is not None else site.sizes(1)[0] if site.info(1).denominator == 1 else site.unknown()
+    count = (
+        int(depth.item())
+        if depth is not None
+        else site.sizes(1)[0]
+        if site.info(1).denominator == 1
+        else site.unknown()
+    )
     return Info(site.info(2).dtype, (*shape[:axis], count, *shape[axis:]))
 
 

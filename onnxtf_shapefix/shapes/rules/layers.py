@@ -36,7 +36,9 @@ def einsum_labels(site: Site) -> tuple[list[str], str]:
     left, arrow, result = equation.partition("->")
     terms = left.split(",")
     spare = "".join(letter for letter in "ZYXWVUTSRQPONMLKzyxwvutsrqponmlk" if letter not in equation)
-    counts = [len(shape) - len(term) + 3 if "..." in term else 0 for term, shape in zip(terms, site.shapes(), strict=True)]
+    counts = [
+        len(shape) - len(term) + 3 if "..." in term else 0 for term, shape in zip(terms, site.shapes(), strict=True)
+    ]
     batch = spare[: max(counts)]
     if not arrow:
         result = "..." + "".join(sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1))

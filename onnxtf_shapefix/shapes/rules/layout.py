@@ -156,13 +156,21 @@ def concat(site: Site) -> Result:
     for other in shapes[1:]:
         if len(other) != len(shape):
             raise ContradictionError("its inputs differ in rank")
-        shape = [a + b if i == axis else site.facts.unify(a, b) for i, (a, b) in enumerate(zip(shape, other, strict=True))]
+        shape = [
+            a + b if i == axis else site.facts.unify(a, b) for i, (a, b) in enumerate(zip(shape, other, strict=True))
+        ]
     infos = [info for info in site.inputs if info]
     constants = [info.constant for info in infos if info.constant is not None]
     if len(constants) == len(shapes) == len(infos) and site.may_fold(shape):
         return of_constant(np.concatenate(constants, axis))
     dtype = infos[0].dtype
-    if len(shape) == 1 and isinstance(shape[0], int) and shape[0] <= MAX_SYMBOLIC_ELEMENTS and dtype and dtype.kind == "i":
+    if (
+        len(shape) == 1
+        and isinstance(shape[0], int)
+        and shape[0] <= MAX_SYMBOLIC_ELEMENTS
+        and dtype
+        and dtype.kind == "i"
+    ):
         return of_elements([item for index in range(len(infos)) for item in site.ints(index)], shape[:1], dtype)  # type: ignore[arg-type]
     return tuple(shape)
 

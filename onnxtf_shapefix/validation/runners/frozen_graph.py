@@ -18,7 +18,9 @@ class Runner:
             tf.import_graph_def(tf.compat.v1.GraphDef.FromString(path.read_bytes()), name="")
         operations = graph.get_operations()
         self.inputs = {op.name: op.outputs[0] for op in operations if op.type == "Placeholder"}
-        ends = [op for op in operations if op.type == "Identity" and "/" not in op.name and not op.outputs[0].consumers()]
+        ends = [
+            op for op in operations if op.type == "Identity" and "/" not in op.name and not op.outputs[0].consumers()
+        ]
         self.outputs = {op.name: op.outputs[0] for op in ends}
         self.session = tf.compat.v1.Session(graph=graph)
         self.interface = Interface(ports(self.inputs), ports(self.outputs))

@@ -18,7 +18,10 @@ class Runner:
         if "serving_default" not in self.loaded.signatures:
             raise ValueError("it has no serving_default signature")
         self.function = self.loaded.signatures["serving_default"]
-        self.interface = Interface(ports(self.function.structured_input_signature[1]), ports(self.function.structured_outputs))
+        # The keys are Python keywords; each spec has the name that the signature gives to a server.
+        specs = self.function.structured_input_signature[1]
+        inputs = {spec.name if keyword(spec.name or "") == key else key: spec for key, spec in specs.items()}
+        self.interface = Interface(ports(inputs), ports(self.function.structured_outputs))
 
     def run(self, feed: Tensors) -> Tensors:
         results = self.function(**{keyword(name): tf.constant(value) for name, value in feed.items()})
@@ -26,4 +29,7 @@ class Runner:
 
 
 def ports(specs: dict[str, Any]) -> dict[str, Port]:
-    return {name: Port(s.dtype.name, None if s.shape.rank is None else tuple(s.shape.as_list())) for name, s in specs.items()}
+    return {
+        name: Port(s.dtype.name, None if s.shape.rank is None else tuple(s.shape.as_list()))
+        for name, s in specs.items()
+    }

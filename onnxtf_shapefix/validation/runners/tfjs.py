@@ -26,7 +26,9 @@ class Runner:
         command += [browser, find_chromium()] if browser else []
         environment = os.environ | {"NODE_PATH": str(find_packages(browser))}
         environment.pop("TMPDIR", None)  # Chromium's socket path must be short
-        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, text=True)
+        self.process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, text=True
+        )
         weakref.finalize(self, _close, self.process)
         loaded = self._reply()
         self.interface = Interface(*({t["name"]: _port(t) for t in loaded[side]} for side in ("inputs", "outputs")))

@@ -21,7 +21,9 @@ class Runner:
         else:  # onnx2tf writes no signature unless asked
             self.inputs = {detail["name"]: detail for detail in self.interpreter.get_input_details()}
             self.outputs = {detail["name"]: detail for detail in self.interpreter.get_output_details()}
-        self.interface = Interface(*({name: _port(d) for name, d in side.items()} for side in (self.inputs, self.outputs)))
+        self.interface = Interface(
+            *({name: _port(d) for name, d in side.items()} for side in (self.inputs, self.outputs))
+        )
 
     def run(self, feed: Tensors) -> Tensors:
         feed = {name: _quantised(value, self.inputs[name]) for name, value in feed.items()}

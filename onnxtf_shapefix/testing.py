@@ -1,0 +1,151 @@
+"""Regression tests for converted models. Every function takes the same options as `convert`.
+
+from onnxtf_shapefix.testing import assert_matches, each_length
+
+@each_length(1, 7, 64)
+def test_decoder(length):
+    assert_matches("decoder.onnx", length=length)
+"""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import json
+import os
+import tempfile
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from . import __version__
+from .api import convert, validate
+from .errors import ValidationError
+from .export.job import Artifact
+from .landing import write_file
+from .loading.reading import load
+from .options import PathLike, make_options
+from .pipeline import REPORT_NAME, clear_errors, make_validator
+from .preparing import prepare
+from .pytest_plugin import CACHE_VARIABLE
+from .report.text import format_artifact, printable
+from .results import ArtifactCheck
+from .validation.golden import load_golden, save_golden
+from .validation.judging import judge, tolerance_for
+from .validation.runners import detect_format
+from .validation.validator import open_artifact
+from .worker import Worker
+
+__all__ = ["assert_matches", "assert_matches_golden", "converted", "each_length", "write_golden"]
+
+# The options that change what is written, and so belong in the cache's key.
+_CONVERSION_OPTIONS = """dynamic readings traced batch_size input_shapes cut_inputs cut_outputs to last_token_logits
+channels_last keep_layout tfjs_weights frozen_graph dynamic_range_quant integer_quant calibration handler_options""".split()
+_checked_lengths: dict[str, list[ArtifactCheck]] = {}
+
+
+class _Length(int):
+    """Knows the other lengths of its test, so that one run of the artifact serves them all."""
+
+    siblings: tuple[int, ...]
+
+
+def each_length(*lengths: int) -> Any:
+    """Parametrise a test's `length` argument: one test for each length."""
+    import pytest
+
+    values = [_Length(length) for length in lengths]
+    for value in values:
+        value.siblings = lengths
+    return pytest.mark.parametrize("length", values, ids=[f"length{length}" for length in lengths])
+
+
+def converted(model: PathLike, **options: Any) -> list[Path]:
+    """The artifacts of a model, converted once for each content and options, and not validated."""
+    settings = make_options(options)
+    digest = hashlib.sha256(repr([__version__, version("onnx2tf"), Path(model).name]).encode())
+    digest.update(repr([getattr(settings, name) for name in _CONVERSION_OPTIONS]).encode())
+    sources = [*load(Path(model)).files, *(Path(entry[1]) for entry in settings.calibration)]
+    for path in [*sources, *sorted(Path(__file__).parent.rglob("*.py"))]:
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    cache = Path(os.environ.get(CACHE_VARIABLE) or Path.home() / ".cache/onnxtf-shapefix")
+    folder = cache / digest.hexdigest()[:32]
+    cache.mkdir(parents=True, exist_ok=True)
+    with folder.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # other pytest-xdist workers wait, then find it done
+        if not (folder / REPORT_NAME).exists():
+            convert(model, folder, **options | {"validate": False, "html": None})
+    names = [Path(entry["path"]).name for entry in json.loads((folder / REPORT_NAME).read_bytes())["artifacts"]]
+    return [folder if name == folder.name else folder / name for name in names]
+
+
+def assert_matches(
+    model: PathLike, artifact: PathLike | None = None, *, length: int | None = None, **options: Any
+) -> None:
+    """Fail unless the artifact matches the ONNX model. With no artifact, the model is converted first.
+
+    With `length`, only that length is judged; without, all the probes that the command would run.
+    """
+    __tracebackhide__ = True
+    paths = converted(model, **options) if artifact is None else [Path(artifact)]
+    if length is None:
+        return _require_passed([validate(model, path, **options).artifacts[0] for path in paths])
+    lengths = getattr(length, "siblings", (length,))
+    stamps = [
+        (str(file), file.stat().st_mtime_ns)
+        for path in (Path(model), *paths)
+        for file in (path, *path.glob("*"))
+        if file.exists()
+    ]
+    if (key := repr((stamps, lengths, options))) not in _checked_lengths:
+        _checked_lengths[key] = [validate(model, path, **options | {"lengths": lengths}).artifacts[0] for path in paths]
+    return _require_passed([_at_length(check, length) for check in _checked_lengths[key]])
+
+
+def _at_length(check: ArtifactCheck, length: int) -> ArtifactCheck:
+    probes = [probe for probe in check.probes if probe.label.split(",")[0] == f"length {length}"]
+    bad = [probe for probe in probes if probe.status not in ("match", "raised")]
+    if not check.probes or (check.generation and check.generation.outcome == "fault"):
+        return check
+    if bad or not probes:
+        return replace(
+            check, probes=probes, verdict="failed", reason=bad[0].message if bad else "the model has no dynamic length"
+        )
+    return replace(check, verdict="passed")
+
+
+def write_golden(model: PathLike, golden: PathLike, **options: Any) -> None:
+    """Store the probes and the original's answers."""
+    settings = make_options(options)
+    prepared = prepare(Path(model), settings)
+    prepared.repair.require_settled()
+    prepared.require_other_file(Path(golden), "the golden file")
+    with clear_errors(), tempfile.TemporaryDirectory() as scratch:
+        expectations = make_validator(prepared, settings, Path(scratch)).expectations
+        if expectations.problem:
+            raise ValidationError(expectations.problem)
+        write_file(Path(golden), lambda path: save_golden(expectations, path))
+
+
+def assert_matches_golden(golden: PathLike, artifact: PathLike, **options: Any) -> None:
+    """Fail unless the artifact gives the stored answers."""
+    __tracebackhide__ = True
+    settings, expectations = make_options(options), load_golden(Path(golden))
+    kind, path = detect_format(Path(artifact))
+    check = ArtifactCheck(kind, str(path), "failed")
+    with tempfile.TemporaryDirectory() as scratch:
+        worker = Worker(Path(scratch), settings.verbose)
+        try:
+            if runner := open_artifact(check, worker, Artifact(kind, path, ()), expectations, None, settings):
+                judge(check, runner, expectations, tolerance_for(expectations, settings), settings.say)
+        finally:
+            worker.stop()
+    _require_passed([check])
+
+
+def _require_passed(checks: list[ArtifactCheck]) -> None:
+    __tracebackhide__ = True
+    if bad := [check for check in checks if check.verdict != "passed"]:
+        raise AssertionError(printable("\n".join(line for check in bad for line in format_artifact(check))))

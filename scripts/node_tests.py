@@ -1,0 +1,218 @@
+#!/usr/bin/env python3
+"""Run ONNX's own operator tests, with their input dims made dynamic, through the rewrite and each runtime.
+
+    node_tests.py [--to saved_model,tflite,tfjs] [--table docs/operators.md] [PATTERN...]
+
+A case passes, or is refused with a reason. The exit code is 1 if any gives a wrong result.
+"""
+
+from __future__ import annotations
+
+import argparse
+import fnmatch
+import logging
+import os
+import re
+import tempfile
+from collections import Counter, defaultdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from onnxtf_shapefix import ShapefixError
+from onnxtf_shapefix.conversion.support import VARIANT_OPS, require_support, stock_ops
+from onnxtf_shapefix.export.job import WRITERS, Job, write_all
+from onnxtf_shapefix.loading.exporting import pack, save
+from onnxtf_shapefix.loading.model import Model
+from onnxtf_shapefix.loading.opsets import upgrade
+from onnxtf_shapefix.loading.reading import load
+from onnxtf_shapefix.rewrite.fixing import fix_model
+from onnxtf_shapefix.shapes import expr
+from onnxtf_shapefix.shapes.analysis import analyse
+from onnxtf_shapefix.shapes.site import RULES
+from onnxtf_shapefix.signature import signature_of
+from onnxtf_shapefix.validation.adapting import AdaptedRunner
+from onnxtf_shapefix.validation.feeds import sizes_of
+from onnxtf_shapefix.validation.runners import Port, open_runner
+
+DATA = Path(onnx.__file__).parent / "backend/test/data/node"
+KNOWN = {*VARIANT_OPS, *RULES}
+# Exporters write these operands as constants, and ranks follow from them. operator: operand positions
+CONSTANT_OPERANDS = {"Squeeze": [1], "Unsqueeze": [1], "Slice": [3, 4], "CumSum": [1], "Pad": [3], "Dropout": [1, 2]}
+CONSTANT_OPERANDS |= {op: [1] for op in KNOWN if op.startswith("Reduce")}
+# Their lengths are ranks, or TensorFlow's kernels need them static.
+STATIC_OPERANDS = {
+    "Reshape": [1], "Expand": [1], "Tile": [1], "Slice": [1, 2], "Split": [1], "Pad": [1], "TopK": [1], "Resize": [1, 2, 3],
+    "ConstantOfShape": [0], "Conv": [1, 2], "ConvInteger": [1], "ConvTranspose": [1, 2], "OneHot": [1, 2],
+    "NonMaxSuppression": [2, 3, 4], "LSTM": [1, 2, 3, 7], "GRU": [1, 2, 3], "RNN": [1, 2, 3],
+}  # fmt: skip
+# The length of an index is a rank too.
+INDEX_OPERANDS = {"GatherND": 1, "ScatterND": 1}
+
+
+def cases(patterns: list[str]) -> dict[str, str]:
+    """Name and operator of each test of an operator that has a variant or a shape rule."""
+    found = {}
+    for folder in sorted(DATA.iterdir()):
+        if any(fnmatch.fnmatch(folder.name, pattern) for pattern in patterns) and "_expanded" not in folder.name:
+            model = onnx.load(folder / "model.onnx")
+            if len(model.graph.node) == 1 and model.graph.node[0].op_type in KNOWN and not model.graph.node[0].domain:
+                found[folder.name] = model.graph.node[0].op_type
+    return found
+
+
+def read_tensors(folder: Path, side: str, infos: Any) -> dict[str, np.ndarray]:
+    paths = [folder / f"test_data_set_0/{side}_{index}.pb" for index in range(len(infos))]
+    return {
+        info.name: onnx.numpy_helper.to_array(onnx.load_tensor(path)) for info, path in zip(infos, paths, strict=True)
+    }
+
+
+def dynamic_model(name: str, scratch: Path) -> tuple[Model, dict[str, np.ndarray], dict[str, np.ndarray]]:
+    proto = onnx.load(DATA / name / "model.onnx")
+    load(DATA / name / "model.onnx")  # refuses sequences and optionals before their data is read as tensors
+    graph, node = proto.graph, proto.graph.node[0]
+    feed, expected = read_tensors(DATA / name, "input", graph.input), read_tensors(DATA / name, "output", graph.output)
+    for info in graph.input:
+        position, dims = (
+            list(node.input).index(info.name) if info.name in node.input else -1,
+            info.type.tensor_type.shape.dim,
+        )
+        if position in CONSTANT_OPERANDS.get(node.op_type, ()):
+            graph.initializer.append(onnx.numpy_helper.from_array(feed.pop(info.name), info.name))
+        elif position not in STATIC_OPERANDS.get(node.op_type, ()):
+            for axis, dim in enumerate(dims[:-1] if INDEX_OPERANDS.get(node.op_type) == position else dims):
+                dim.dim_param = f"input{position}_axis{axis}"
+    onnx.save(proto, scratch / "model.onnx")
+    model = load(scratch / "model.onnx")
+    upgrade(model)
+    return model, feed, expected
+
+
+def check_shapes(model: Model, feed: dict[str, np.ndarray], expected: dict[str, np.ndarray]) -> None:
+    analysis = analyse(model)
+    sizes = sizes_of(analysis, {name: values.shape for name, values in feed.items()})
+    assert not analysis.contradictions, analysis.contradictions
+    assert all(constraint.holds(sizes) for constraint in analysis.requirements), (
+        f"a false bound: {analysis.requirements}"
+    )
+    for tensor in model.graph.outputs:
+        if (shape := analysis.info(tensor).shape) is not None:
+            for dim, size in zip(shape, expected[tensor.name].shape, strict=True):
+                assert not expr.is_known(dim) or expr.substitute(dim, sizes) == size, f"the analysis says {shape}"
+
+
+def require_close(actual: dict[str, np.ndarray], expected: dict[str, np.ndarray]) -> None:
+    for output, want in expected.items():
+        have = actual[output]
+        assert (have.shape, have.dtype) == (want.shape, want.dtype), (
+            f"{have.dtype}{have.shape}, not {want.dtype}{want.shape}"
+        )
+        if want.dtype.kind == "f":
+            rtol = 1e-3 if want.itemsize > 2 else 1e-2
+            np.testing.assert_allclose(have.astype(float), want.astype(float), rtol, rtol / 100)
+        else:
+            np.testing.assert_array_equal(have, want)
+
+
+def run_case(name: str, runtime: str) -> tuple[str, str]:
+    """("passed" | "refused" | "differs" | "wrong", the reason)"""
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            model, feed, expected = dynamic_model(name, Path(folder))
+            require_support(model)
+            check_shapes(model, feed, expected)
+            fix_model(model)
+            job = Job(pack(model), signature_of(model), Path(folder), "model")
+            [artifact] = write_all(job, [WRITERS["tflite_float32" if runtime == "tflite" else runtime]])
+            inputs, outputs = ({k: Port(v.dtype.name, None) for k, v in side.items()} for side in (feed, expected))
+            actual = AdaptedRunner(
+                open_runner(runtime, artifact.path), inputs, outputs, job.signature, runtime == "tfjs"
+            ).run(feed)
+            try:
+                require_close(actual, expected)
+            except AssertionError as error:
+                # Where onnxruntime and the test disagree, the promise is to match onnxruntime.
+                try:
+                    save(load(Path(folder, "model.onnx")), Path(folder, "oracle.onnx"))
+                    require_close(actual, open_runner("onnx", Path(folder, "oracle.onnx")).run(feed))
+                except Exception:
+                    raise error from None
+                return "differs", "onnxruntime disagrees with the test, and the result is onnxruntime's"
+        except ShapefixError as error:
+            return "refused", re.sub(r"^\S*model.onnx |^.* cannot be converted: |\. [A-Z].*$", "", str(error))
+        except Exception as error:
+            return "wrong", f"{type(error).__name__}: {' '.join(str(error).split())[:240]}"
+    return "passed", ""
+
+
+def table(results: dict[tuple[str, str], tuple[str, str]], operators: dict[str, str], runtimes: list[str]) -> str:
+    totals = Counter((runtime, outcome) for (_, runtime), (outcome, _) in results.items())
+    lines = [
+        "# Operators\n",
+        f"Generated by `scripts/node_tests.py --to {','.join(runtimes)} --table docs/operators.md`, from the tests of onnx",
+        f"{onnx.__version__}. Input dims are made dynamic. Axes and steps are made constants, as exporters write them, and",
+        "the shapes of kernels and of shape operands stay static.\n",
+        "| runtime | passed | refused | as onnxruntime, not as the test | wrong |\n| --- | --- | --- | --- | --- |",
+        *(
+            f"| {r} | {totals[r, 'passed']} | {totals[r, 'refused']} | {totals[r, 'differs']} | {totals[r, 'wrong']} |"
+            for r in runtimes
+        ),
+        "\n## With a shape rule or a variant\n",
+        f"| operator | shape rule | converted by | {' | '.join(runtimes)} |\n|{' --- |' * (3 + len(runtimes))}",
+    ]
+    for op in sorted(KNOWN):
+        names = [name for name, own in operators.items() if own == op]
+        scores = [f"{sum(results[name, r][0] == 'passed' for name in names)}/{len(names)}" for r in runtimes]
+        route = "variant" if op in VARIANT_OPS else "onnx2tf" if op in stock_ops() else "its ONNX function"
+        lines.append(
+            f"| {op} | {'yes' if op in RULES or op in ('If', 'Loop', 'Scan') else 'onnx'} | {route} | {' | '.join(scores)} |"
+        )
+    lines += [
+        "\n## Through onnx2tf's handlers\n",
+        "These convert too, and validation decides:\n",
+        ", ".join(sorted(stock_ops() - KNOWN - {"Input", "Constant"})) + ".",
+    ]
+    reasons: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for (name, runtime), (outcome, reason) in results.items():
+        if outcome != "passed":
+            reasons[
+                re.sub(r"'[^']*'|float\d\w+|u?int[24]\b", "…", reason) if outcome != "wrong" else f"WRONG: {reason}"
+            ][name.removeprefix("test_")].append(runtime)
+    lines += [
+        "\n## Exclusions\n",
+        "Each is refused with exit 3, but for those that follow onnxruntime.\n",
+        "| reason | tests |\n| --- | --- |",
+    ]
+    for reason, names in sorted(reasons.items()):
+        listed = (
+            name if len(where) == len(runtimes) else f"{name} ({', '.join(where)})" for name, where in names.items()
+        )
+        lines.append(f"| {reason} | {', '.join(listed)} |")
+    return "\n".join(lines) + "\n"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("patterns", nargs="*", default=["*"])
+    parser.add_argument("--to", default="saved_model")
+    parser.add_argument("--table", type=Path)
+    args = parser.parse_args()
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    logging.disable(logging.WARNING)
+    operators, runtimes, results = cases(args.patterns), args.to.split(","), {}
+    for name in operators:
+        for runtime in runtimes:
+            outcome, reason = results[name, runtime] = run_case(name, runtime)
+            if outcome != "passed":
+                print(f"{outcome:8}{name} [{runtime}] {reason}", flush=True)
+    print(dict(Counter(f"{runtime} {outcome}" for (_, runtime), (outcome, _) in results.items())))
+    if args.table:
+        args.table.write_text(table(results, operators, runtimes))
+    return int(any(outcome == "wrong" for outcome, _ in results.values()))
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,27 @@
+import os
+
+import pytest
+
+from onnxtf_shapefix import BadInputError
+from onnxtf_shapefix.javascript import require_javascript
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+pytest_plugins = ["pytester"]
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "node: needs Node and the TF.js packages")
+    config.addinivalue_line("markers", "browser: needs Chromium too")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("node") or item.get_closest_marker("browser"):
+        try:
+            require_javascript("webgl" if item.get_closest_marker("browser") else None)
+        except BadInputError as error:
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
+
+
+@pytest.fixture(params=["saved_model", "tflite", pytest.param("tfjs", marks=pytest.mark.node)])
+def runtime(request):
+    return request.param

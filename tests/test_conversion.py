@@ -1,0 +1,139 @@
+"""Small graphs through each real runtime, against onnxruntime."""
+
+import node_tests
+import numpy as np
+import pytest
+from support import assert_same, fixed, in_process, normal, session, write
+
+from onnxtf_shapefix.conversion import variants  # noqa: F401
+from onnxtf_shapefix.conversion.op import VARIANTS
+from onnxtf_shapefix.conversion.support import VARIANT_OPS
+
+NUMBERS = {"zero": [0], "one": [1], "two": [2], "end": [2**63 - 1], "yes": np.array(True)}
+SIZES = [(2, 5), (1, 1), (3, 4), (1, 9)]
+# name: (nodes from x[n, seq, 4] to y, weights)
+GRAPHS = {
+    "empty output": ("y = Slice(x, one, end, one)", {}),
+    "empty intermediate": ("e = Slice(x, one, end, one) f = Slice(x, zero, zero, one) t = Tanh(e) y = Concat<axis=1>(t, f, x)", {}),
+    "constant sliced by the length": ("t = Slice(w, zero, length, zero) y = Add(x, t)", {"w": (12, 4)}),
+    "only one branch runs": (
+        """c = Greater(length, two)
+        y = If(c) <then_branch = a () => (float[n, 1, 4] p) { p = Gather<axis=1>(x, two) },
+                   else_branch = b () => (float[n, ?, 4] q) { q = Neg(x) }>""",
+        {},
+    ),
+    "loop whose state grows": (
+        """count = Squeeze(length)  first = Slice(x, zero, one, one)
+        y = Loop(count, yes, first) <body = b (int64 i, bool c, float[n, ?, 4] s) => (bool d, float[n, ?, 4] t) {
+            d = Identity(c) at = Unsqueeze(i, zero) to = Add(at, one) part = Slice(x, zero, to, one)
+            t = Concat<axis=1>(s, part) }>""",
+        {},
+    ),
+    "loop that appends to a list": (
+        """count = Squeeze(length)  none = SequenceEmpty<dtype=1>()
+        all = Loop(count, yes, none) <body = b (int64 i, bool c, seq(float[n, 4]) s) => (bool d, seq(float[n, 4]) t) {
+            d = Identity(c) row = Gather<axis=1>(x, i) t = SequenceInsert(s, row) }>
+        y = ConcatFromSequence<axis=1>(all)""",
+        {},
+    ),
+    "split to a sequence": ("s = SplitToSequence<axis=2>(x, size) y = SequenceAt(s, index)", {"size": np.array(2), "index": np.array(1)}),
+    "scan": (
+        """first = Gather<axis=1>(x, index)
+        last, y = Scan(first, x) <num_scan_inputs=1, scan_input_axes=[1], scan_output_axes=[1], scan_input_directions=[1],
+            body = b (float[n, 4] s, float[n, 4] row) => (float[n, 4] t, float[n, 4] out) { t = Add(s, row) out = Tanh(t) }>""",
+        {"index": np.array(0)},
+    ),
+    "grouped, dilated and depthwise convolutions": (
+        """c = Transpose<perm=[0, 2, 1]>(x) a = Conv<group=2, dilations=[2], pads=[2, 2]>(c, w) r = Relu(a)
+        d = Conv<group=4, strides=[2], pads=[1, 1]>(r, v) y = ConvTranspose<strides=[2], pads=[1, 0], group=2>(d, w)""",
+        {"w": (4, 2, 3), "v": (4, 1, 3)},
+    ),
+    "pooling and resizing": (
+        """i = Unsqueeze(x, one) p = AveragePool<kernel_shape=[3, 2], pads=[1, 0, 1, 1], strides=[2, 2], ceil_mode=1>(i)
+        m = MaxPool<kernel_shape=[3, 3], pads=[1, 1, 1, 1]>(p) y = Resize<mode="linear">(m, , scales)""",
+        {"scales": np.float32([1, 1, 2, 1.5])},
+    ),
+    "bidirectional GRU": (
+        't = Transpose<perm=[1, 0, 2]>(x) y = GRU<hidden_size=3, direction="bidirectional", linear_before_reset=1>(t, w, r, b)',
+        {"w": (2, 9, 4), "r": (2, 9, 3), "b": (2, 18)},
+    ),
+    "multi-query attention": (
+        """q = Reshape(x, heads) qt = Transpose<perm=[0, 2, 1, 3]>(q) k = MatMul(x, w) ku = Unsqueeze(k, one)
+        kt = Transpose<perm=[0, 1, 3, 2]>(ku) s = MatMul(qt, kt) p = Softmax(s) y = MatMul(p, ku)""",
+        {"heads": [0, 0, 2, 2], "w": (4, 2)},
+    ),
+    "rank seven": (
+        "u = Unsqueeze(x, axes) a = Mul(u, w) t = Transpose<perm=[6, 1, 0, 3, 5, 2, 4]>(a) y = Slice(t, zero, end, one, two)",
+        {"axes": [2, 3, 4, 5], "w": (2, 1, 3, 1, 1)},
+    ),
+    "data-dependent dims": ("g = Greater(x, limit) i = NonZero(g) t = Transpose(i) y = GatherND(x, t)", {"limit": np.float32(-0.5)}),
+    "integer division and remainder": (
+        "s = Mul(x, ten) i = Cast<to=7>(s) d = Div(i, three) m = Mod(i, three) a = Abs(d) b = Add(a, m) c = Add(b, d) y = Cast<to=1>(c)",
+        {"ten": np.float32(10), "three": np.array(-3)},
+    ),
+    "an operator of onnx2tf's long tail": ("m = Slice(x, zero, one, one) s = Reshape(m, square) y = Det(s)", {"square": [0, 2, 2]}),
+    "an operator defined as a function": ("y = Mish(x)", {}),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", GRAPHS)
+def test_graph(tmp_path, runtime, name):
+    nodes, weights = GRAPHS[name]
+    graph = f"g (float[n, seq, 4] x) => (float[] y) {{ length = Shape<start=1, end=2>(x) {nodes} }}"
+    path = write(tmp_path, graph, **NUMBERS, **weights)
+    if "Det" in nodes and runtime != "saved_model":
+        with pytest.raises(Exception, match="Det node"):
+            in_process(fixed(path), runtime, tmp_path)
+        return
+    run, oracle = in_process(fixed(path), runtime, tmp_path), session(path)
+    for batch, length in SIZES:
+        assert_same(run(feed := {"x": normal(batch, length, 4)}), oracle(feed))
+
+
+def test_a_local_function_is_inlined(tmp_path):
+    graph = """g (float[n, 4] x) => (float[n, 4] y) { y = local.Twice(x) }
+    <domain: "local", opset_import: ["" : 18]> Twice (a) => (b) { b = Add(a, a) }"""
+    run = in_process(fixed(write(tmp_path, graph)), "saved_model", tmp_path)
+    assert_same(run({"x": normal(3, 4)}), {"y": 2 * normal(3, 4)})
+
+
+def test_past_the_bound_it_raises(tmp_path, runtime):
+    graph = """g (float[n, seq, 4] x) => (float[n, seq, 4] y) { s = Shape<start=1, end=2>(x) e = Squeeze(s)
+        r = Range(zero, e, one) t = Gather(w, r) y = Add(x, t) }"""
+    run = in_process(fixed(write(tmp_path, graph, zero=np.array(0), one=np.array(1), w=(6, 4))), runtime, tmp_path)
+    assert run({"x": normal(1, 6, 4)})["y"].shape == (1, 6, 4)
+    with pytest.raises(Exception, match="seq <= 6" if runtime == "saved_model" else None):
+        run({"x": normal(1, 7, 4)})
+
+
+def test_inputs_that_disagree_on_a_shared_dim_raise(tmp_path, runtime):
+    graph = (
+        "g (float[n, 4] a, float[n, 4] b) => (float[?] y, float[?] z) { y = Reshape(a, flat) z = Slice(b, zero, end) }"
+    )
+    run = in_process(fixed(write(tmp_path, graph, flat=[-1], zero=[0], end=[3])), runtime, tmp_path)
+    assert run({"a": normal(2, 4), "b": normal(2, 4)})["z"].shape == (2, 4)
+    with pytest.raises(Exception, match="(?i)agree|reshape|size|shape"):
+        run({"a": normal(2, 4), "b": normal(5, 4)})
+
+
+def test_litert_keeps_no_memory_plan_from_a_length_of_one(tmp_path):
+    graph = """g (float[n, seq, 8] x, float[n, 1, 8] g) => (float[n, seq, 8] y) {
+        t = Tanh(x) s = Sigmoid(g) m = Mul(s, t) y = Tanh(m) }"""
+    path = write(tmp_path, graph)
+    run = in_process(fixed(path), "tflite", tmp_path)
+    for batch, length in [(2, 30), (5, 1), (2, 4)]:
+        assert_same(run(feed := {"x": normal(batch, length, 8), "g": normal(batch, 1, 8)}), session(path)(feed))
+
+
+def test_the_list_of_variants_is_the_table():
+    assert set(VARIANTS) == VARIANT_OPS
+
+
+FIRST_NODE_TESTS = {op: name for name, op in reversed(node_tests.cases(["*"]).items())}
+
+
+@pytest.mark.parametrize("op", sorted(FIRST_NODE_TESTS))
+def test_onnx_node_test(op):
+    """One for each operator; scripts/node_tests.py runs them all, in every runtime."""
+    outcome, reason = node_tests.run_case(FIRST_NODE_TESTS[op], "saved_model")
+    assert outcome != "wrong", reason

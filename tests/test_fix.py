@@ -1,0 +1,85 @@
+import numpy as np
+import onnx
+import pytest
+from support import GPT2, GPT2_CACHE, assert_same, command, fixed, normal, session, tokens, write
+
+from onnxtf_shapefix import ConversionError, fix
+from onnxtf_shapefix.loading.exporting import to_proto
+
+B, S = "batch_size", "sequence_length"
+
+
+@pytest.fixture(scope="module")
+def gpt2(tmp_path_factory):
+    before, path = GPT2.read_bytes(), tmp_path_factory.mktemp("fix") / "fixed.onnx"
+    done = command("fix", "-i", GPT2, "-o", path)
+    assert done.returncode == 0, done.stderr
+    assert GPT2.read_bytes() == before
+    assert list(path.parent.iterdir()) == [path]
+    return path
+
+
+def test_it_is_standard_onnx_and_equal_at_every_length(gpt2):
+    onnx.checker.check_model(gpt2, full_check=True)
+    assert onnx.load(gpt2).ir_version == onnx.load(GPT2).ir_version
+    original, rewritten = session(GPT2), session(gpt2)
+    for length in range(1, 65):
+        assert_same(rewritten(feed := tokens(1 + length % 3, length)), original(feed))
+
+
+def test_the_operands_that_it_writes(gpt2):
+    nodes = {node.name.split("h.1/")[-1]: node for node in onnx.load(gpt2).graph.node}
+    assert nodes["attn/c_attn/Reshape"].input[1] == f"shapefix/[{B}*{S}, 32]"
+    assert nodes["attn/Reshape"].input[1] == f"shapefix/[{B}, {S}, 4, 8]"
+    assert nodes["attn/Split"].input[1] == "shapefix/[32, 32, 32]"
+    assert nodes["/model/transformer/h.0/attn/Slice_3".split("h.1/")[-1]].input[2] == f"shapefix/[{S}]"
+    assert list(nodes[f"shapefix/[{B}*{S}]"].input) == [f"shapefix/[{B}]", f"shapefix/[{S}]"]
+    assert list(nodes[f"shapefix/[{S}]"].input) == ["shapefix/shape(input_ids)", "shapefix/[1]"]
+
+
+def test_no_exporter_shape_chain_is_left(gpt2):
+    graph = onnx.load(gpt2).graph
+    constants = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    assert [node.input[0] for node in graph.node if node.op_type == "Shape"] == ["input_ids"]
+    for node in (node for node in graph.node if node.op_type in ("Split", "Reshape", "Slice")):
+        assert all(name in constants or name.startswith("shapefix/") for name in node.input[1:]), node.name
+        if node.op_type == "Reshape":
+            assert [(a.name, a.i) for a in node.attribute] == [("allowzero", 1)] and "-1" not in node.input[1]
+
+
+def test_fixing_twice_changes_nothing(gpt2, tmp_path):
+    fix(gpt2, tmp_path / "again.onnx", validate=False)
+    assert (tmp_path / "again.onnx").read_bytes() == gpt2.read_bytes()
+
+
+def test_tied_weights_are_stored_once(gpt2):
+    assert [list(t.dims) for t in onnx.load(gpt2).graph.initializer if 256 in t.dims] == [[256, 32]]
+
+
+def test_a_minus_one_survives_an_empty_tensor(tmp_path):
+    graph = "g (float[n, past, 6] x) => (float[n, past, 2, 3] y) { y = Reshape(x, target) }"
+    run = session(to_proto(fixed(write(tmp_path, graph, target=[0, 0, -1, 3]))))
+    assert run({"x": normal(2, 0, 6)})["y"].shape == (2, 0, 2, 3)
+
+
+def test_a_data_dependent_target_is_left_alone(tmp_path):
+    graph = "g (float[n] x) => (float[?, 1] y) { i = NonZero(x) f = Cast<to=1>(i) y = Reshape(f, target) }"
+    result = fix(write(tmp_path, graph, target=[-1, 1]), tmp_path / "fixed.onnx")
+    assert [(change.node, change.declined) for change in result.report.changes] == [("Reshape", True)]
+
+
+def test_last_token_logits(tmp_path):
+    fix(GPT2_CACHE, tmp_path / "fixed.onnx", last_token_logits=True)
+    assert [
+        d.dim_value or d.dim_param
+        for d in onnx.load(tmp_path / "fixed.onnx").graph.output[0].type.tensor_type.shape.dim
+    ][2] == 256
+    run = session(to_proto(fixed(GPT2, last_token_logits=True)))
+    np.testing.assert_allclose(run(tokens(2, 9))["logits"], session(GPT2)(tokens(2, 9))["logits"][:, -1:], 1e-4, 1e-5)
+    with pytest.raises(ConversionError, match="needs a first output"):
+        fixed(write(tmp_path, "g (float[n, 4] x) => (float[n, 4] y) { y = Relu(x) }"), last_token_logits=True)
+
+
+def test_a_very_deep_graph_needs_no_recursion(tmp_path):
+    nodes = " ".join(f"t{index + 1} = Tanh(t{index})" for index in range(5000))
+    assert len(fixed(write(tmp_path, f"g (float[n] t0) => (float[n] t5000) {{ {nodes} }}")).graph.nodes) == 5000

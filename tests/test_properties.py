@@ -1,0 +1,150 @@
+"""Seeded property tests. SHAPEFIX_SEEDS=5000 runs more of them."""
+
+import itertools
+import os
+import random
+
+import onnx
+import pytest
+from random_graphs import Chain
+from support import assert_same, fixed, in_process, normal, session
+
+from onnxtf_shapefix import ConversionError
+from onnxtf_shapefix.loading.exporting import clone, pack, to_proto
+from onnxtf_shapefix.loading.importing import import_model
+from onnxtf_shapefix.loading.reading import load
+from onnxtf_shapefix.loading.weights import TensorReader
+from onnxtf_shapefix.rewrite.fixing import fix_model
+from onnxtf_shapefix.shapes import expr as ex
+from onnxtf_shapefix.shapes.analysis import analyse
+from onnxtf_shapefix.shapes.facts import Constraint, Facts
+
+SEEDS = int(os.environ.get("SHAPEFIX_SEEDS", 200))
+SIZES = [(1, 1), (2, 2), (1, 3), (3, 4), (2, 7), (1, 12)]
+
+
+def answers(model, sizes=SIZES):
+    """What onnxruntime gives, at each of the sizes that it accepts."""
+    run, infos = session(model), analyse(import_model(model, TensorReader(None))).infos.values()
+    # Given an empty tensor, these kernels crash onnxruntime or return uninitialised memory.
+    fragile = any(node.op_type in ("MatMul", "Pad", "ReduceMean", "Split", "Trilu") for node in model.graph.node)
+    for batch, seq in sizes:
+        dims = {dim for info in infos for dim in info.shape or ()}
+        if fragile and not all(Constraint(dim - 1, False).holds({"batch": batch, "seq": seq}) for dim in dims):
+            continue
+        try:
+            outputs = run(feed := {"x": normal(batch, seq, 4)})
+        except Exception:
+            continue
+        yield {"batch": batch, "seq": seq}, feed, outputs
+
+
+def saved(model, folder):
+    onnx.save(model, folder / "model.onnx")
+    return folder / "model.onnx"
+
+
+def freeze(chain, traced):
+    """The chain at one size, with all that does not depend on x's values folded into constants."""
+    varying, folded = {"x"}, []
+    for node in chain.nodes:
+        (varying.update if node.op_type != "Shape" and varying.intersection(node.input) else folded.extend)(node.output)
+    probe = chain.model()
+    probe.graph.output.extend(onnx.helper.make_empty_tensor_value_info(name) for name in folded)
+    values = session(probe)({"x": normal(2, traced, 4)})
+    model = chain.model((2, traced, 4))
+    del model.graph.node[:]
+    model.graph.node.extend(node for node in chain.nodes if node.output[0] in varying)
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(values[name], name) for name in folded)
+    return model
+
+
+def test_expressions_keep_their_value_and_proofs_hold():
+    rng, facts = random.Random(0), Facts(["a", "b"])
+    facts.require_at_least(9, ex.symbol("a") + ex.symbol("b"))
+
+    def build(depth):
+        if not depth:
+            leaf = rng.choice(["a", "b", rng.randint(-4, 6)])
+            return (leaf, lambda sizes: leaf) if isinstance(leaf, int) else (ex.symbol(leaf), lambda sizes: sizes[leaf])
+        (x, f), (y, g), n = build(depth - 1), build(rng.randrange(depth)), rng.choice([2, 3, 4, -2])
+        return rng.choice([
+            lambda: (x + y, lambda s: f(s) + g(s)), lambda: (x - y, lambda s: f(s) - g(s)),
+            lambda: (x * y, lambda s: f(s) * g(s)), lambda: (x // n, lambda s: f(s) // n),
+            lambda: (facts.minimum(x, y), lambda s: min(f(s), g(s))),
+            lambda: (facts.maximum(x, y), lambda s: max(f(s), g(s))),
+        ])()  # fmt: skip
+
+    for _ in range(3 * SEEDS):
+        expression, value = build(3)
+        proved = facts.at_least(expression)
+        for a, b in itertools.product(range(0, 10), (0, 1, 4)):
+            if a + b <= 9:
+                assert ex.substitute(expression, {"a": a, "b": b}) == value({"a": a, "b": b}), expression
+                assert not proved or value({"a": a, "b": b}) >= 0, expression
+
+
+def test_the_analysis_gives_the_shapes_that_onnxruntime_produces(tmp_path):
+    solved = compared = 0
+    for seed in range(SEEDS):
+        chain = Chain(seed)
+        analysis = analyse(load(saved(chain.model(), tmp_path)))
+        for sizes, _, outputs in answers(chain.model(outputs=chain.data)):
+            assert all(constraint.holds(sizes) for constraint in analysis.requirements), seed
+            for name, values in outputs.items():
+                for dim, size in (
+                    zip(analysis.infos[name].shape, values.shape, strict=True) if name in analysis.infos else ()
+                ):
+                    compared, solved = compared + 1, solved + ex.is_known(dim)
+                    assert not ex.is_known(dim) or ex.substitute(dim, sizes) == size, (seed, name, dim, sizes)
+    assert compared > 20 * SEEDS and solved > 0.98 * compared
+
+
+def test_the_fixed_graph_equals_the_original_and_is_final(tmp_path):
+    for seed in range(SEEDS):
+        original = Chain(seed).model()
+        if not (known := list(answers(original, [*SIZES, (2, 0)]))):
+            continue
+        model = load(saved(original, tmp_path))
+        fix_model(model)
+        onnx.checker.check_model(to_proto(model))
+        run = session(to_proto(model))
+        for _, feed, outputs in known:
+            assert_same(run(feed), outputs)
+        fix_model(again := clone(model))
+        assert pack(again) == pack(model), seed
+
+
+def test_random_graphs_convert(tmp_path, runtime):
+    for seed in range(SEEDS // 20):
+        original = Chain(seed, tame=True).model()
+        known = [answer for answer in answers(original) if all(values.size for values in answer[2].values())]
+        if len(known) > 1:
+            run = in_process(fixed(saved(original, tmp_path)), runtime, tmp_path / str(seed))
+            for _, feed, outputs in known:
+                assert_same(run(feed), outputs)
+
+
+def test_a_frozen_graph_is_freed_or_refused_but_never_wrong(tmp_path, record_property):
+    freed = refused = 0
+    for seed in range(SEEDS):
+        chain, traced = Chain(seed, tame=True), (8, 11, 12, 13)[seed % 4]
+        if not any(
+            all(values.size for values in outputs.values()) for _, _, outputs in answers(chain.model(), [(2, traced)])
+        ):
+            continue
+        frozen = freeze(chain, traced)
+        try:
+            run = session(to_proto(fixed(saved(frozen, tmp_path), dynamic=["x:1=seq"])))
+        except ConversionError:
+            refused += 1
+            continue
+        freed += 1
+        for _, feed, outputs in answers(chain.model(), [(2, traced), (2, 5), (2, 6), (2, 17)]):
+            try:
+                assert_same(run(feed), outputs)
+            except Exception as error:
+                pytest.fail(f"seed {seed}: {error}")
+    record_property("refused", f"{refused} of {refused + freed}")
+    print(f"refused {refused} of {refused + freed}")
+    assert freed > 0.4 * (freed + refused)
