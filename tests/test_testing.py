@@ -1,0 +1,69 @@
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import ALBERT, GPT2_CACHE, write
+
+from onnxtf_shapefix import BadInputError
+from onnxtf_shapefix.testing import assert_matches, assert_matches_golden, converted, each_length, write_golden
+
+RELU = "g (float[n, seq, 4] x) => (float[n, seq, 4] y) { y = Relu(x) }"
+
+
+@each_length(1, 4, 8, 32)
+def test_decoder(length):
+    assert_matches(GPT2_CACHE, length=length, to="tflite")
+
+
+def test_a_users_suite_under_xdist_converts_once(pytester):
+    shutil.copy(ALBERT, pytester.path / "model.onnx")
+    pytester.makepyfile(
+        """
+        from onnxtf_shapefix.testing import assert_matches, each_length
+
+        @each_length(1, 7, 48, 49)
+        def test_model(length):
+            assert_matches("model.onnx", length=length, to="onnx")
+        """
+    )
+    pytester.runpytest_subprocess("-n", "2", "--shapefix-cache", "cache").assert_outcomes(passed=4)
+    assert len(list((pytester.path / "cache").glob("*/shapefix_report.json"))) == 1
+
+
+def test_the_cache_follows_content_and_options(tmp_path):
+    first = converted(write(tmp_path, RELU), to="onnx")
+    stamp = first[0].stat().st_mtime_ns
+    assert converted(write(tmp_path, RELU), to="onnx", seed=3) == first and first[0].stat().st_mtime_ns == stamp
+    assert converted(tmp_path / "model.onnx", to="onnx", batch_size=1) != first
+    assert converted(write(tmp_path, RELU.replace("Relu", "Tanh")), to="onnx") != first
+
+
+def test_a_failure_is_readable(tmp_path):
+    wrong = write(tmp_path, RELU.replace("Relu", "Tanh")).rename(tmp_path / "wrong.onnx")
+    with pytest.raises(AssertionError, match=r"(?s)FAILED.*seq=7.*y: off by"):
+        assert_matches(write(tmp_path, RELU), wrong, length=7)
+
+
+def test_a_golden_file_needs_no_onnx_file(tmp_path):
+    right = converted(write(tmp_path, RELU), to="onnx")[0]
+    write_golden(tmp_path / "model.onnx", tmp_path / "golden.npz")
+    wrong = write(tmp_path, RELU.replace("Relu", "Abs"))
+    assert_matches_golden(tmp_path / "golden.npz", right)
+    with pytest.raises(AssertionError, match="off by"):
+        assert_matches_golden(tmp_path / "golden.npz", wrong)
+
+
+def test_a_stored_golden_file_of_version_1_still_opens(tmp_path):
+    assert_matches_golden(Path(__file__).with_name("relu_golden_v1.npz"), write(tmp_path, RELU))
+    np.savez(tmp_path / "future.npz", meta=np.frombuffer(json.dumps({"version": 2}).encode(), np.uint8))
+    with pytest.raises(BadInputError, match="version 2"):
+        assert_matches_golden(tmp_path / "future.npz", tmp_path / "model.onnx")
+
+
+def test_the_plugin_and_the_helpers_import_no_tensorflow():
+    code = "import sys, onnxtf_shapefix.pytest_plugin; assert 'numpy' not in sys.modules; import onnxtf_shapefix.testing; assert 'tensorflow' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)
