@@ -10,7 +10,7 @@ import onnx
 import pytest
 from ai_edge_litert.interpreter import Interpreter
 from onnxruntime.quantization import quantize_dynamic
-from support import ALBERT, GPT2, GPT2_CACHE, assert_same, command, normal, session, tokens, write
+from support import GPT2, GPT2_CACHE, assert_same, command, normal, session, tokens, write
 
 from onnxtf_shapefix import BadInputError, convert
 from onnxtf_shapefix.cli.onnx2tf_flags import FLAGS
@@ -188,7 +188,12 @@ def test_pseudo_operators(tmp_path):
 
 
 def test_a_dynamically_quantised_model_is_checked_piece_by_piece(tmp_path):
-    quantize_dynamic(ALBERT, tmp_path / "model.onnx")
+    layers = " ".join(f"m{i} = MatMul(t{i}, w{i}) t{i + 1} = Tanh(m{i})" for i in range(6))
+    weights = {f"w{i}": normal(128 + i, 128)[:128] * np.float32(0.1) for i in range(6)}
+    quantize_dynamic(
+        write(tmp_path, f"g (float[n, seq, 128] t0) => (float[n, seq, 128] t6) {{ {layers} }}", **weights),
+        tmp_path / "model.onnx",
+    )
     [check] = convert(tmp_path / "model.onnx", tmp_path / "out", to="saved_model").artifacts
     assert "piece by piece" in check.notes[0] and check.quality.top1_agreement > 0.9
     assert (

@@ -66,6 +66,11 @@ GRAPHS = {
         "u = Unsqueeze(x, axes) a = Mul(u, w) t = Transpose<perm=[6, 1, 0, 3, 5, 2, 4]>(a) y = Slice(t, zero, end, one, two)",
         {"axes": [2, 3, 4, 5], "w": (2, 1, 3, 1, 1)},
     ),
+    "scatter of no rows": (
+        """t = Transpose<perm=[1, 0, 2]>(x) count = Squeeze(length) r = Range(first, count, first) i = Unsqueeze(r, one)
+        rest = Slice(t, one, end) u = Neg(rest) y = ScatterND(t, i, u)""",
+        {"first": np.array(1)},
+    ),
     "data-dependent dims": ("g = Greater(x, limit) i = NonZero(g) t = Transpose(i) y = GatherND(x, t)", {"limit": np.float32(-0.5)}),
     "integer division and remainder": (
         "s = Mul(x, ten) i = Cast<to=7>(s) d = Div(i, three) m = Mod(i, three) a = Abs(d) b = Add(a, m) c = Add(b, d) y = Cast<to=1>(c)",

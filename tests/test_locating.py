@@ -60,8 +60,8 @@ def test_it_is_located_at_that_node(name, tmp_path, monkeypatch):
 
 def test_the_command_keeps_a_failed_artifact_apart_and_names_the_node(tmp_path):
     """-prf gives one node a wrong parameter, as a user's file might."""
-    graph = "g (float[n, seq, 4] x) => (float[n, seq, 4] y) { t = Tanh(x) l = LeakyRelu<alpha=0.1>(t) y = Neg(l) }"
-    entry = {"op_name": "LeakyRelu", "param_target": "attributes", "param_name": "alpha", "values": 0.5}
+    graph = "g (float[n, seq, 4] x) => (float[n, seq, 4] y) { t = Tanh(x) l = Softmax<axis=2>(t) y = Neg(l) }"
+    entry = {"op_name": "Softmax", "param_target": "attributes", "param_name": "axis", "values": 1}
     (tmp_path / "prf.json").write_text(json.dumps({"operations": [entry]}))
     out = tmp_path / "out"
     done = command(
@@ -76,10 +76,10 @@ def test_the_command_keeps_a_failed_artifact_apart_and_names_the_node(tmp_path):
         "--html",
         tmp_path / "r.html",
     )
-    assert done.returncode == 1 and "The first node that goes wrong is LeakyRelu" in done.stdout
+    assert done.returncode == 1 and "The first node that goes wrong is Softmax" in done.stdout
     assert sorted(os.listdir(out)) == ["shapefix_failed", "shapefix_report.json"]
     assert "The first node that goes wrong" in (tmp_path / "r.html").read_text()
     fault = json.loads((out / "shapefix_report.json").read_text())["artifacts"][0]["fault"]
     feed = dict(np.load(out / "shapefix_failed/saved_model_fault/node_inputs.npz"))
     assert fault["sizes"] == {"n": 1, "seq": 1}
-    assert_same(session(out / fault["reproducer"])(feed), {"l": np.maximum(feed["t"], 0.1 * feed["t"])})
+    assert_same(session(out / fault["reproducer"])(feed), {"l": tf.nn.softmax(feed["t"]).numpy()})

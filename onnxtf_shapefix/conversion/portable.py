@@ -209,6 +209,11 @@ def zero_or_fail(violations: Size) -> tf.Tensor:
     return tf.reshape(tf.range(tf.minimum(violations, 1) + 1), [], name="input_is_out_of_bounds")
 
 
+def zero_unless_any(faults: tf.Tensor) -> tf.Tensor:
+    """`zero_or_fail` on a boolean tensor. A 0 is added first: over nothing, LiteRT and TF.js sum to garbage."""
+    return zero_or_fail(tf.reduce_sum(tf.concat([tf.cast(tf.reshape(faults, [-1]), tf.int32), [0]], 0)))
+
+
 def total(terms: Sequence[Any]) -> Any:
     return functools.reduce(lambda a, b: a + b, terms)
 

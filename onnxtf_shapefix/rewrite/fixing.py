@@ -11,6 +11,8 @@ from .sequences import unroll_sequences
 from .shape_operands import compute_shape_operands
 from .simplify import drop_no_ops, fold_constants, inline_decided_branches, merge_repeats, share_weights
 
+_SETTLING_ROUNDS = 3
+
 
 def fix_model(model: Model, last_token: bool = False) -> list[Change]:
     """Rewrite the model in place."""
@@ -23,13 +25,24 @@ def fix_model(model: Model, last_token: bool = False) -> list[Change]:
     if last_token:
         changes += keep_last_token(analysis)
         analysis = analyse(model)
+    changes += _simplify(analysis)
+    # A node that implied a constraint may be gone now. Settle on what the graph still shows, so that the result is final.
+    for _ in range(_SETTLING_ROUNDS):
+        before = set(analysis.requirements)
+        if not before or before == set((analysis := analyse(model)).requirements):
+            break
+        _simplify(analysis)
+    return changes
+
+
+def _simplify(analysis: Analysis) -> list[Change]:
+    model = analysis.model
     declare_outputs(analysis)
     fold_constants(analysis)
     drop_no_ops(analysis)
     model.graph.cleanup()
     # Sharing comes before merging: nodes on copies of one weight then count as repeats.
-    changes += share_weights(model)
-    changes += compute_shape_operands(analysis)
+    changes = share_weights(model) + compute_shape_operands(analysis)
     model.graph.cleanup()
     merge_repeats(model)
     model.graph.cleanup()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -92,6 +92,8 @@ class Validator:
     def check(self, artifact: Artifact, worker: Worker, conversion: Conversion | None = None) -> ArtifactCheck:
         check, options = ArtifactCheck(artifact.format, str(artifact.path), "failed"), self.options
         exact = expectations = self.expectations
+        if exact.problem:
+            return replace(check, verdict="unverified", reason=exact.problem)
         oracle = Oracle(self.subject, self.scratch, options.timeout, find_rounding(artifact.format, artifact.path))
         if oracle.rounding:
             expectations = self._expect(oracle)

@@ -76,8 +76,8 @@ def rotary_embedding(op: Op) -> Any:
         table = op.input(index)
         if op.has(3):
             positions = portable.cast(op.input(3), tf.int32)
-            outside = tf.reduce_sum(tf.cast((positions < 0) | (positions >= op.dims(index)[0]), tf.int32))
-            table = portable.gather(target, table, positions + portable.zero_or_fail(outside), 0)
+            outside = (positions < 0) | (positions >= op.dims(index)[0])
+            table = portable.gather(target, table, positions + portable.zero_unless_any(outside), 0)
         return tf.expand_dims(portable.cut(target, table, 2, 0, half), 1 if len(dims) == 4 else 2)
 
     cos, sin, interleaved = angles(1), angles(2), op.attr("interleaved", 0)

@@ -63,7 +63,7 @@ def _indices(op: Op, dim: Size) -> tf.Tensor:
     if (extremes and all(map(ex.is_known, extremes))) or (not op.target.is_tfjs and op.node.op == "Gather"):
         return indices  # the guard or the kernel checks them
     outside = portable.elementwise(op.target, lambda i, n: (i < 0) | (i >= n), indices, tf.convert_to_tensor(dim))
-    return indices + portable.zero_or_fail(tf.reduce_sum(tf.cast(tf.reshape(outside, [-1]), tf.int32)))
+    return indices + portable.zero_unless_any(outside)
 
 
 @variant("Gather")
@@ -112,7 +112,7 @@ def _rows(op: Op, batch: int) -> tuple[tf.Tensor, tf.Tensor, list[Size]]:
 def _indices_nd(op: Op, dims: list[Size]) -> tf.Tensor:
     limits = sizes.vector(dims)
     indices = _from_start(portable.reshape(portable.cast(op.input(1), tf.int32), [-1, len(dims)]), limits)
-    return indices + portable.zero_or_fail(tf.reduce_sum(tf.cast((indices < 0) | (indices >= limits), tf.int32)))
+    return indices + portable.zero_unless_any((indices < 0) | (indices >= limits))
 
 
 @variant("GatherND")
@@ -130,16 +130,23 @@ def _scatter(op: Op, matrix: tf.Tensor, rows: tf.Tensor, updates: tf.Tensor) -> 
             "max": tf.tensor_scatter_nd_max,
         }
         return scatter[reduction](matrix, indices, updates)
-    if reduction == "add":
-        return matrix + tf.scatter_nd(indices, updates, tf.shape(matrix))
-    if reduction != "none":
+    if reduction not in ("none", "add"):
         raise UnsupportedError(f"this runtime has no scatter with the reduction {reduction!r}")
+    count, height = dims_of(rows)[0], dims_of(matrix)[0]
+
+    def summed(values: tf.Tensor) -> tf.Tensor:
+        """A spare row takes one more update, as TF.js cannot scatter none."""
+        padded = portable.pad(op.target, values, [(0, 1), *[(0, 0)] * (values.shape.rank - 1)], may_be_empty=True)
+        places = tf.reshape(tf.concat([rows, sizes.vector([height])], 0), [-1, 1])
+        result = tf.scatter_nd(places, padded, sizes.vector([height + 1, *dims_of(values)[1:]]))
+        return portable.cut(op.target, result, 0, 0, height)
+
+    if reduction == "add":
+        return matrix + summed(updates)
     # The other runtimes only add when they scatter. So scatter each update's number, then gather by it.
-    count, shape = dims_of(rows)[0], tf.shape(matrix)[:1]
-    hits = tf.scatter_nd(indices, tf.fill([count], 1), shape)
-    numbers = tf.scatter_nd(indices, tf.range(count), shape)
-    unique = portable.zero_or_fail(tf.reduce_sum(tf.maximum(hits - 1, 0)))  # ONNX forbids repeated indices here
-    sources = tf.where(hits > unique, numbers, tf.range(shape[0]) + count)
+    hits = summed(tf.fill([count], 1))
+    unique = portable.zero_unless_any(hits > 1)  # ONNX forbids repeated indices here
+    sources = tf.where(hits > unique, summed(tf.range(count)), tf.range(height) + count)
     return tf.gather(portable.concat(op.target, [updates, matrix], 0), sources)
 
 

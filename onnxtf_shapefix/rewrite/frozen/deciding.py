@@ -10,6 +10,7 @@ from ...errors import BadInputError
 from ...results import FrozenNode
 from ...shapes import expr as ex
 from ...shapes.expr import Dim
+from ...shapes.site import Site
 from .equations import Equations, Origin
 from .lifting import Operand, Tracer
 
@@ -42,20 +43,17 @@ def decide(tracer: Tracer, choices: Choices) -> None:
     equations = tracer.equations
     for operand in tracer.operands:
         if (operand.site.node.op, operand.index) == ("Slice", 2):
-            _follow_whole_slices(equations, operand)
+            _follow_whole_slices(tracer, operand.site)
     for operand in tracer.operands:
         step = {"Slice": _slice_bounds, "Split": _split_sizes, "Reshape": _cuts}.get(operand.site.node.op)
         if step:
             step(tracer, operand, choices)
-    for name, origin in list(equations.origins.items()):
-        if origin in (Origin.WEIGHT, Origin.INPUT, Origin.RESHAPE) and name not in equations.solution:
+    for name, origin in equations.origins.items():
+        if origin in (Origin.WEIGHT, Origin.INPUT) and name not in equations.solution:
             equations.keep(ex.symbol(name))
-    # What is left is tied to no input and no weight. If it equals a traced size, the graph cannot say why.
-    loose = [(operand.site.node, dim) for operand in tracer.operands for dim in operand.lifted]
-    for node, dim in [*loose, *((carrier.site.node, dim) for carrier in tracer.carriers for dim in carrier.dims)]:
-        for name in equations.open_names(dim):
-            if name not in equations.solution:
-                _untied(tracer, node, ex.symbol(name), choices)
+    for node, dim in tracer.generated:
+        if equations.open_names(dim):
+            _untied(tracer, node, dim, choices)
 
 
 def _settle(equations: Equations, dim: Dim, value: Dim) -> None:
@@ -64,6 +62,7 @@ def _settle(equations: Equations, dim: Dim, value: Dim) -> None:
 
 
 def _untied(tracer: Tracer, node: gs.Node, dim: Dim, choices: Choices) -> None:
+    """A size that is tied to no input and no weight. If it equals a traced size, the graph cannot say why."""
     equations = tracer.equations
     value = equations.value(dim) or 0
     meanings = [length for length, size in tracer.lengths().items() if size == value] if value > 1 else []
@@ -77,11 +76,11 @@ def _untied(tracer: Tracer, node: gs.Node, dim: Dim, choices: Choices) -> None:
 
 
 def _is_anchored(tracer: Tracer, dim: Dim) -> bool:
-    """Whether a weight's axis depends on it, so that it cannot vary."""
+    """Whether an axis of a weight or a static one of an input depends on it, so that it cannot vary."""
     equations = tracer.equations
     names = set(equations.open_names(dim))
-    weights = (d for carrier in tracer.carriers for d in carrier.dims if equations.origins.get(str(d)) == Origin.WEIGHT)
-    return any(names.intersection(equations.open_names(weight)) for weight in weights)
+    fixed = (name for name, origin in equations.origins.items() if origin in (Origin.WEIGHT, Origin.INPUT))
+    return any(names.intersection(equations.open_names(ex.symbol(name))) for name in fixed)
 
 
 def _sliced_axes(operand: Operand) -> list[Dim]:
@@ -89,12 +88,23 @@ def _sliced_axes(operand: Operand) -> list[Dim]:
     return [shape[axis] for axis in operand.site.axes(3, len(shape)) or range(len(operand.lifted))]
 
 
-def _follow_whole_slices(equations: Equations, operand: Operand) -> None:
-    """In mask[:, :seq] the mask was exactly that long. Unless it is a learnt table, it grows with seq."""
-    for length, end in zip(_sliced_axes(operand), operand.lifted, strict=True):
-        origins = {equations.origins[name] for name in equations.open_names(length)}
-        if origins and origins <= {Origin.INPUT, Origin.GENERATED} and equations.follows_frozen(end):
-            _settle(equations, length, end)  # ignored unless the two were equal when traced
+def _follow_whole_slices(tracer: Tracer, site: Site) -> None:
+    """If mask[:, :seq] took the whole axis when traced, then the mask was made that long, and grows with seq."""
+    equations, result = tracer.equations, tracer.analysis.info(site.node.outputs[0]).shape or ()
+    for whole, part in zip(site.shape(), result, strict=False):
+        if equations.open_names(whole) and equations.follows_frozen(part) and not equations.open_names(part):
+            _settle(equations, whole, part)  # ignored unless the two were equal when traced
+
+
+def _close(tracer: Tracer, dim: Dim, choices: Choices) -> None:
+    """Settle an axis that is about to be cut, since the cut's meaning depends on it."""
+    equations = tracer.equations
+    traced = {size + offset for size in tracer.lengths().values() for offset in (-1, 0, 1)} if equations.open_names(dim) else ()
+    for maker, made in tracer.generated if traced else ():
+        related = equations.value(made) in traced and set(equations.open_names(made)) & set(equations.open_names(dim))
+        if related and not equations.follows_frozen(made) and not _is_anchored(tracer, made):
+            _untied(tracer, maker, made, choices)
+    equations.keep(dim)
 
 
 def _slice_bounds(tracer: Tracer, operand: Operand, choices: Choices) -> None:
@@ -102,7 +112,7 @@ def _slice_bounds(tracer: Tracer, operand: Operand, choices: Choices) -> None:
         return  # both bounds are settled when the ends come up
     site, equations = operand.site, tracer.equations
     for length, start, end in zip(_sliced_axes(operand), site.ints(1), operand.lifted, strict=True):
-        equations.keep(length)
+        _close(tracer, length, choices)
         length, size = equations.resolve(length), equations.value(length) or 0
         if not equations.follows_frozen(length):
             equations.keep(start)
@@ -131,7 +141,7 @@ def _slice_bounds(tracer: Tracer, operand: Operand, choices: Choices) -> None:
 
 def _split_sizes(tracer: Tracer, operand: Operand, choices: Choices) -> None:
     site, equations = operand.site, tracer.equations
-    equations.keep(length := site.shape()[site.axis()])
+    _close(tracer, length := site.shape()[site.axis()], choices)
     length, values = equations.resolve(length), [equations.value(dim) or 0 for dim in operand.lifted]
     unsettled = [index for index, dim in enumerate(operand.lifted) if equations.open_names(dim)]
     if equations.follows_frozen(length) and unsettled:
@@ -154,7 +164,7 @@ def _cuts(tracer: Tracer, operand: Operand, choices: Choices) -> None:
     for pieces, whole in operand.cuts:
         if not equations.follows_frozen(whole) and not (equations.open_names(whole) and _may_follow(equations, whole)):
             continue
-        equations.keep(whole)
+        _close(tracer, whole, choices)
         for place, piece in pieces:
             if isinstance(written := operand.written[place], ex.Expr) and operand.lifted[place] == piece:
                 _settle(equations, piece, written)  # the exporter kept this one dynamic

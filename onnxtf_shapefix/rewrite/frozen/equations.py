@@ -110,6 +110,10 @@ class Equations(Facts):
         value = self.value(a - b)
         return self.interval(a - b)[0] >= 0 if value is None else value >= 0
 
+    def maximum(self, a: Dim, b: Dim) -> Dim:
+        """On a tie the first is kept, as in `minimum`: in x[-13:] of 13, the bound matters at other sizes."""
+        return a if self.at_least(a, b) else super().maximum(a, b)
+
     def simplify(self, dim: Dim) -> Dim:
         return dim  # an axis keeps its own symbol, and with it its history
 

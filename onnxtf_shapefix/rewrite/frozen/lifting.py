@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -62,6 +63,7 @@ class Tracer(Analyser):
         self.operands: list[Operand] = []
         self.carriers: list[Carrier] = []
         self.sites: list[Site] = []
+        self._axes: set[Dim] = set()
 
     def trace(self) -> None:
         graph, lift = self.model.graph, self.equations.literal
@@ -72,11 +74,21 @@ class Tracer(Analyser):
             graph, [Info(t.dtype, tuple(shape)) for t, shape in zip(graph.inputs, shapes, strict=True)], self.equations
         )
         self.equations.propagate()
+        self._axes = {dim for info in self.analysis.infos.values() for dim in info.shape or ()}
+
+    @cached_property
+    def generated(self) -> list[tuple[gs.Node, Dim]]:
+        """The sizes that some node makes a tensor at, as opposed to those of weights and bounds."""
+        found = [(operand.site.node, dim) for operand in self.operands for dim in operand.lifted]
+        found += [(carrier.site.node, dim) for carrier in self.carriers for dim in carrier.dims]
+        return [(node, dim) for node, dim in found if self.equations.origins.get(str(dim)) == Origin.GENERATED]
 
     def lengths(self) -> dict[Dim, int]:
         """The frozen dims and the axes made from any one of them, such as seq // 2, with their traced sizes."""
         equations, found = self.equations, {ex.symbol(name): size for name, size in self.equations.frozen.items()}
-        for dim in map(equations.resolve, {dim for info in self.analysis.infos.values() for dim in info.shape or ()}):
+        # Most axes are settled as static early on, and need not be looked at again.
+        self._axes = {dim for dim in map(equations.resolve, self._axes) if isinstance(dim, ex.Expr)}
+        for dim in self._axes:
             names = list(ex.symbols(dim))
             if len(names) == 1 and equations.frozen.get(names[0], 0) > 3 and isinstance(dim, ex.Expr):
                 found[dim] = equations.value(dim) or 0

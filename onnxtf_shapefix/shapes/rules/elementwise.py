@@ -42,7 +42,8 @@ def cast(site: Site) -> Result:
     if dtype is None or source.shape is None or dtype.kind not in "fiub":
         return Info(dtype, source.shape)
     if source.constant is not None and site.may_fold(source.shape, dtype):
-        return of_constant(source.constant.astype(dtype))
+        with np.errstate(all="ignore"):  # T5 casts log(0), in a branch of a Where that is not taken
+            return of_constant(source.constant.astype(dtype))
     if dtype.itemsize < 4 and dtype != bool or dtype.kind == "u":
         return Info(dtype, source.shape)
     elements = source.elements()
