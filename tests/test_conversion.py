@@ -66,6 +66,15 @@ GRAPHS = {
         "u = Unsqueeze(x, axes) a = Mul(u, w) t = Transpose<perm=[6, 1, 0, 3, 5, 2, 4]>(a) y = Slice(t, zero, end, one, two)",
         {"axes": [2, 3, 4, 5], "w": (2, 1, 3, 1, 1)},
     ),
+    "tile before a broadcast": (
+        "t = Tile(x, twice) m = ReduceMean(t, one) y = Sub(t, m)",
+        {"twice": [1, 2, 1]},
+    ),
+    "transpose of nothing": (
+        "e = Slice(x, one, end, one) t = Transpose<perm=[0, 2, 1]>(e) s = Shape(e)"
+        " u = Reshape<allowzero=1>(t, s) y = Concat<axis=1>(u, x)",
+        {},
+    ),
     "scatter of no rows": (
         """t = Transpose<perm=[1, 0, 2]>(x) count = Squeeze(length) r = Range(first, count, first) i = Unsqueeze(r, one)
         rest = Slice(t, one, end) u = Neg(rest) y = ScatterND(t, i, u)""",

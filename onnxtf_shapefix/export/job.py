@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import gc
 import importlib
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -39,7 +41,14 @@ def write_all(job: Job, writers: list[str]) -> list[Artifact]:
     for writer in writers:
         module, name = writer.split(":")
         artifacts += getattr(importlib.import_module(f"..{module}", __package__), name)(job)
+        _return_memory()
     return artifacts
+
+
+def _return_memory() -> None:
+    """glibc keeps freed weights for reuse, but the next format has no use for blocks of those sizes."""
+    gc.collect()
+    getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)(0)
 
 
 # format: the function that writes it

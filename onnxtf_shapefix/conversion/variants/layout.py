@@ -87,7 +87,9 @@ def expand(op: Op) -> Any:
 
 @variant("Tile")
 def tile(op: Op) -> Any:
-    return portable.tile(op.target, op.input(), op.ints(1))
+    tiled = portable.tile(op.target, op.input(), op.ints(1))
+    # LiteRT's converter drops a Tile straight before a binary operator, taking it for a broadcast.
+    return tiled if op.target.runtime != "tflite" else portable.reshape(tiled, [a * b for a, b in zip(op.dims(), op.ints(1), strict=True)])
 
 
 @variant("Concat")

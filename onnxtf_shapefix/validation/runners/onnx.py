@@ -16,9 +16,9 @@ _DTYPES = {"float": "float32", "double": "float64"}
 class Runner:
     def __init__(self, path: Path) -> None:
         options = onnxruntime.SessionOptions()
-        # Its fusions change results, most of all in quantised models; and the arena never gives memory back.
+        # Its fusions change results, most of all in quantised models.
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+        options.enable_mem_pattern = False
         options.log_severity_level = 4
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         options.add_session_config_entry("session.disable_prepacking", "1")
