@@ -52,5 +52,5 @@ def _depend_on(scope: Scope, zero: tf.Tensor, inputs: list[str]) -> None:
     scope.forget_dims({s: scope.dims[s] if isinstance(scope.dims[s], int) else scope.dims[s] + zero for s in symbols})
     for name in inputs:
         value = scope.values[name]
-        checked = [size if isinstance(size, int) else size + zero for size in sizes.dims_of(value.source)]
-        scope.values[name] = Value(portable.reshape(value.source, checked), value.order)
+        x = value.source
+        scope.values[name] = Value(x | (zero > 0) if x.dtype == tf.bool else x + tf.cast(zero, x.dtype), value.order)

@@ -18,7 +18,13 @@ from .target import Target
 def reshape(x: tf.Tensor, dims: Sequence[Size]) -> tf.Tensor:
     if sizes.is_static(*dims) and x.shape.is_fully_defined() and x.shape.as_list() == list(dims):
         return x
-    return tf.reshape(x, vector(dims))
+    return tf.reshape(x, constant_target(dims) or vector(dims))
+
+
+def constant_target(dims: Sequence[Any]) -> list[int] | None:
+    """With one dynamic dim and no empty static one, -1 is never ambiguous, and XNNPACK can take the Reshape over."""
+    static = [dim for dim in dims if isinstance(dim, int)]
+    return [dim if isinstance(dim, int) else -1 for dim in dims] if len(static) == len(dims) - 1 and all(static) else None
 
 
 def cast(x: tf.Tensor, dtype: Any) -> tf.Tensor:
@@ -103,7 +109,7 @@ def broadcast_to(target: Target, x: tf.Tensor, dims: Sequence[Size], own: Sequen
         new if sizes.equals(old, 1) else 1 if isinstance(old, int) or old is new else new // tf.maximum(old, 1)
         for old, new in zip(own, dims, strict=True)
     ]
-    return reshape(tile(target, reshape(x, own), repeats), dims)
+    return tf.reshape(tile(target, reshape(x, own), repeats), vector(dims))
 
 
 def tile(target: Target, x: tf.Tensor, repeats: Sequence[Size]) -> tf.Tensor:

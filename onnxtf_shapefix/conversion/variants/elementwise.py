@@ -21,6 +21,7 @@ _PLAIN: dict[str, Callable[..., tf.Tensor]] = {
     "And": tf.logical_and, "Or": tf.logical_or, "Xor": lambda a, b: (a | b) & ~(a & b), "Equal": tf.equal,
     "Less": tf.less, "LessOrEqual": tf.less_equal, "Greater": tf.greater, "GreaterOrEqual": tf.greater_equal,
 }  # fmt: skip
+_MASK = -1e4
 
 
 def _fold(op: Op, function: Callable[..., tf.Tensor]) -> tf.Tensor:
@@ -93,7 +94,15 @@ def power(op: Op) -> Any:
 
 @variant("Where")
 def where(op: Op) -> Any:
-    return portable.select(op.target, *op.inputs())
+    condition, chosen, otherwise = op.inputs()
+    for position in (1, 2) if op.target.runtime == "tflite" and op.site.info().shape != op.result.shape else ():
+        fill = op.site.info(position).constant
+        if fill is not None and fill.shape == () and fill.dtype.kind == "f" and fill <= _MASK and op.rank(3 - position) <= 4:
+            # A mask shared by all heads: XNNPACK has no Select, but clamps between two small tensors quickly.
+            masked, scores = (condition, otherwise) if position == 1 else (~condition, chosen)
+            low, high = (portable.select(op.target, masked, op.input(position), end) for end in (-math.inf, math.inf))
+            return portable.elementwise(op.target, lambda x, a, b: tf.maximum(tf.minimum(x, b), a), scores, low, high)
+    return portable.select(op.target, condition, chosen, otherwise)
 
 
 @variant("PRelu")

@@ -31,7 +31,7 @@ def _known_reshape(op: Op) -> tf.Tensor | None:
     shape = op.result.shape
     if shape is None or not all(map(ex.is_known, shape)):
         return None
-    return tf.reshape(op.input(), op.scope.vector(shape))
+    return tf.reshape(op.input(), portable.constant_target(shape) or op.scope.vector(shape))
 
 
 @variant("Reshape")
@@ -89,7 +89,7 @@ def expand(op: Op) -> Any:
 def tile(op: Op) -> Any:
     tiled = portable.tile(op.target, op.input(), op.ints(1))
     # LiteRT's converter drops a Tile straight before a binary operator, taking it for a broadcast.
-    return tiled if op.target.runtime != "tflite" else portable.reshape(tiled, [a * b for a, b in zip(op.dims(), op.ints(1), strict=True)])
+    return tiled if op.target.runtime != "tflite" else tf.reshape(tiled, vector([a * b for a, b in zip(op.dims(), op.ints(1), strict=True)]))
 
 
 @variant("Concat")

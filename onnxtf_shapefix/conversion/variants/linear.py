@@ -17,8 +17,9 @@ _SWAP = (1, 0)
 
 def project(scope: Scope, rows: tf.Tensor, weights: Value) -> tf.Tensor:
     """A matrix times a matrix, with a constant one stored the way that the runtime multiplies fastest."""
-    if weights.array is None or scope.target.is_full_tensorflow:
-        flip = weights.order == _SWAP
+    embedding = weights.array is not None and any(node.op == "Gather" for node in weights.source.outputs)
+    if weights.array is None or (embedding and scope.target.is_full_tensorflow):
+        flip = weights.order == _SWAP  # as it is, so that a tied weight is stored once
     else:
         flip = scope.target.runtime == "tflite"
     return portable.matmul(scope.target, rows, scope.tensor(weights.transposed(_SWAP) if flip else weights), flip)
@@ -62,12 +63,7 @@ def gemm(op: Op) -> Any:
     result = scaled(project(op.scope, op.scope.tensor(left), right), op.attr("alpha", 1.0))
     if not op.has(2) or op.attr("beta", 1.0) == 0:
         return result
-    bias = scaled(op.input(2), op.attr("beta", 1.0))
-    # TensorFlow fuses BiasAdd, but not Add, into the product.
-    plain = (
-        bias.shape.is_fully_defined() and bias.shape.as_list() == result.shape.as_list()[1:] and bias.dtype.is_floating
-    )
-    return tf.nn.bias_add(result, bias) if plain and op.target.is_full_tensorflow else result + bias
+    return result + scaled(op.input(2), op.attr("beta", 1.0))
 
 
 @variant("Einsum")
