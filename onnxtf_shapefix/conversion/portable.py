@@ -24,7 +24,9 @@ def reshape(x: tf.Tensor, dims: Sequence[Size]) -> tf.Tensor:
 def constant_target(dims: Sequence[Any]) -> list[int] | None:
     """With one dynamic dim and no empty static one, -1 is never ambiguous, and XNNPACK can take the Reshape over."""
     static = [dim for dim in dims if isinstance(dim, int)]
-    return [dim if isinstance(dim, int) else -1 for dim in dims] if len(static) == len(dims) - 1 and all(static) else None
+    return (
+        [dim if isinstance(dim, int) else -1 for dim in dims] if len(static) == len(dims) - 1 and all(static) else None
+    )
 
 
 def cast(x: tf.Tensor, dtype: Any) -> tf.Tensor:

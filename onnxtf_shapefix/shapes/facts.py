@@ -125,7 +125,7 @@ class Facts:
     def require_at_least(self, a: Dim, b: Dim = 0) -> None:
         excess = self.simplify(a - b)
         if self.at_least(excess):
-            return
+            return None
         if isinstance(excess, int):
             raise ContradictionError(f"{a} is less than {b}")
         for atom, coefficient in _linear_atoms(excess):
@@ -133,7 +133,7 @@ class Facts:
             if atom.kind == "min" and coefficient > 0:
                 for arg in atom.args:
                     self.require_at_least(rest + arg * coefficient)
-                return
+                return None
             if atom.kind == "min":
                 for kept, other in (atom.args, atom.args[::-1]):
                     if self.at_least(-1, rest + other * coefficient):
@@ -175,7 +175,7 @@ class Facts:
 
     def _relate(self, a: Dim, b: Dim) -> None:
         if self.same(a, b) or self.at_least(1, a) or self.at_least(1, b):
-            return
+            return None
         for clipped, full in ((a, b), (b, a)):
             for atom, sign in _linear_atoms(clipped):
                 # table[:n] meets something n long. Past the table's end they differ, and neither is 1.
@@ -191,7 +191,7 @@ class Facts:
         if isinstance(excess, int):
             if excess:
                 raise ContradictionError("two sizes that should be equal never are")
-            return
+            return None
         for atom, coefficient in _linear_atoms(excess):
             if atom.kind == "min":
                 for kept, other in (atom.args, atom.args[::-1]):

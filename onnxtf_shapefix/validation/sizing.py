@@ -135,7 +135,7 @@ class SizePlanner:
         """Exactly these sizes. Dims that are not mentioned still vary."""
         lists = {name: lengths for name in self.lengths if lengths and name not in self.caches} | dict(dims)
         if lengths and not lists:
-            lists = {name: lengths for name in self.free}
+            lists = dict.fromkeys(self.free, lengths)
         choices = []
         for turn in range(max(2, *map(len, lists.values()))):
             given = {
@@ -143,7 +143,7 @@ class SizePlanner:
                 for i, (name, values) in enumerate(lists.items())
             }
             large = max(given.values()) > _JOINT_LIMIT and turn > 1
-            rest = {name: (1 if large else _BATCHES[turn % 2]) for name in self.batches}
+            rest = dict.fromkeys(self.batches, 1 if large else _BATCHES[turn % 2])
             rest |= {name: (self.floor(name), *_COMPANIONS)[(turn + i) % 6] for i, name in enumerate(self.lengths)}
             sizes = (self.nearest(rest | given, list(given)) or rest) | given
             beyond = any(rule.is_upper_bound and not rule.holds(sizes) for rule in self.rules)

@@ -1,7 +1,20 @@
 """One function for each operator whose onnx2tf handler guesses the layout or needs static dims."""
 
-from . import attention, control_flow, detection, elementwise, indexing, layout, linear, normalisation, quantisation
-from . import recurrent, reductions, resize, windows
+from . import (
+    attention,
+    control_flow,
+    detection,
+    elementwise,
+    indexing,
+    layout,
+    linear,
+    normalisation,
+    quantisation,
+    recurrent,
+    reductions,
+    resize,
+    windows,
+)
 
 __all__ = [
     "attention", "control_flow", "detection", "elementwise", "indexing", "layout", "linear", "normalisation", "quantisation",

@@ -97,7 +97,13 @@ def where(op: Op) -> Any:
     condition, chosen, otherwise = op.inputs()
     for position in (1, 2) if op.target.runtime == "tflite" and op.site.info().shape != op.result.shape else ():
         fill = op.site.info(position).constant
-        if fill is not None and fill.shape == () and fill.dtype.kind == "f" and fill <= _MASK and op.rank(3 - position) <= 4:
+        if (
+            fill is not None
+            and fill.shape == ()
+            and fill.dtype.kind == "f"
+            and fill <= _MASK
+            and op.rank(3 - position) <= 4
+        ):
             # A mask shared by all heads: XNNPACK has no Select, but clamps between two small tensors quickly.
             masked, scores = (condition, otherwise) if position == 1 else (~condition, chosen)
             low, high = (portable.select(op.target, masked, op.input(position), end) for end in (-math.inf, math.inf))

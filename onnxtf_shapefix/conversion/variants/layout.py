@@ -89,7 +89,11 @@ def expand(op: Op) -> Any:
 def tile(op: Op) -> Any:
     tiled = portable.tile(op.target, op.input(), op.ints(1))
     # LiteRT's converter drops a Tile straight before a binary operator, taking it for a broadcast.
-    return tiled if op.target.runtime != "tflite" else tf.reshape(tiled, vector([a * b for a, b in zip(op.dims(), op.ints(1), strict=True)]))
+    return (
+        tiled
+        if op.target.runtime != "tflite"
+        else tf.reshape(tiled, vector([a * b for a, b in zip(op.dims(), op.ints(1), strict=True)]))
+    )
 
 
 @variant("Concat")

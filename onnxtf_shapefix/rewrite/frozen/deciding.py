@@ -99,7 +99,11 @@ def _follow_whole_slices(tracer: Tracer, site: Site) -> None:
 def _close(tracer: Tracer, dim: Dim, choices: Choices) -> None:
     """Settle an axis that is about to be cut, since the cut's meaning depends on it."""
     equations = tracer.equations
-    traced = {size + offset for size in tracer.lengths().values() for offset in (-1, 0, 1)} if equations.open_names(dim) else ()
+    traced = (
+        {size + offset for size in tracer.lengths().values() for offset in (-1, 0, 1)}
+        if equations.open_names(dim)
+        else ()
+    )
     for maker, made in tracer.generated if traced else ():
         related = equations.value(made) in traced and set(equations.open_names(made)) & set(equations.open_names(dim))
         if related and not equations.follows_frozen(made) and not _is_anchored(tracer, made):
