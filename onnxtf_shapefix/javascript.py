@@ -32,18 +32,15 @@ def find_node() -> str:
     if node := shutil.which("node"):
         return node
     raise BadInputError(
-        f"checking a TF.js model needs Node.js 18 or later. Install it, then run: {install_command()} (or pass --no-validate)"
+        "checking a TF.js model needs Node.js 18 or later. "
+        f"Install it, then run: {install_command()} (or pass --no-validate)"
     )
 
 
 def find_packages(browser: str | None = None) -> Path:
     needed = list(PACKAGES)[:2] + ["playwright-core"] * bool(browser) + list(PACKAGES)[2:3] * (browser == "webgpu")
-    folders = [
-        *filter(None, os.environ.get("NODE_PATH", "").split(os.pathsep)),
-        package_home() / "node_modules",
-        "node_modules",
-    ]
-    for folder in map(Path, folders):
+    on_path = map(Path, filter(None, os.environ.get("NODE_PATH", "").split(os.pathsep)))
+    for folder in (*on_path, package_home() / "node_modules", Path("node_modules")):
         if all((folder / name / "package.json").is_file() for name in needed):
             return folder.absolute()
     raise BadInputError(

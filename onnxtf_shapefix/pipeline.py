@@ -182,9 +182,7 @@ class Pipeline:
             folder, signature = Path(tempfile.mkdtemp(dir=self.worker.scratch)), signature_of(model)
             if kind == "onnx":
                 path = save(model, folder / "model.onnx", external=True)[-1]
-                signature = Signature(
-                    *({name: name for name in side} for side in (signature.inputs, signature.outputs))
-                )
+                signature = Signature({n: n for n in signature.inputs}, {n: n for n in signature.outputs})
             else:
                 job = Job(pack(model), signature, folder, "model", dict(self.options.handler_options))
                 path = self.worker.call(WRITERS["tflite_float32" if kind == "tflite" else kind], job)[0].path

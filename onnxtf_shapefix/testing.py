@@ -41,7 +41,8 @@ __all__ = ["assert_matches", "assert_matches_golden", "converted", "each_length"
 
 # The options that change what is written, and so belong in the cache's key.
 _CONVERSION_OPTIONS = """dynamic readings traced batch_size input_shapes cut_inputs cut_outputs to last_token_logits
-channels_last keep_layout tfjs_weights frozen_graph dynamic_range_quant integer_quant calibration handler_options""".split()
+    channels_last keep_layout tfjs_weights frozen_graph dynamic_range_quant integer_quant calibration
+    handler_options""".split()
 _checked_lengths: dict[str, list[ArtifactCheck]] = {}
 
 

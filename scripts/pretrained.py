@@ -26,7 +26,8 @@ from onnxtf_shapefix.javascript import find_chromium
 
 HERE = Path(__file__).parent
 PROMPT, PROMPT_IDS = "The best way to learn a language is", [464, 1266, 835, 284, 2193, 257, 3303, 318]
-DOWNLOAD = "import sys, huggingface_hub as hub; hub.snapshot_download(sys.argv[1], allow_patterns=sys.argv[3:], local_dir=sys.argv[2])"
+DOWNLOAD = """import sys, huggingface_hub
+huggingface_hub.snapshot_download(sys.argv[1], local_dir=sys.argv[2], allow_patterns=sys.argv[3:])"""
 
 
 def saved_model(folder: Path) -> Callable[[dict[str, np.ndarray]], dict[str, np.ndarray]]:
@@ -74,14 +75,16 @@ class Case:
 
 FREE = "--to saved_model --dynamic input_ids:1=seq"
 CASES = [
-    Case("gpt2/decoder_model.onnx", "decoder openai-community/gpt2 --opset 13", "-b 1 -osd --to saved_model --lengths 1,2,7,64,768,1024", decodes_alike),
+    Case("gpt2/decoder_model.onnx", "decoder openai-community/gpt2 --opset 13",
+         "-b 1 -osd --to saved_model --lengths 1,2,7,64,768,1024", decodes_alike),
     Case("gpt2-cache/decoder_model.onnx", "decoder openai-community/gpt2 --cache", "--generate 8"),
     Case("smollm2-cache/decoder_model.onnx", "decoder HuggingFaceTB/SmolLM2-135M-Instruct --cache", "--generate 8"),
     Case("albert/model.onnx", "encoder albert/albert-base-v2"),
     *(Case(f"t5/{part}_model.onnx", "seq2seq google-t5/t5-small") for part in ("encoder", "decoder")),
     *(Case(f"whisper/{part}_model.onnx", "seq2seq openai/whisper-tiny") for part in ("encoder", "decoder")),
     *(Case(f"minilm/onnx/{name}.onnx", "download Xenova/all-MiniLM-L6-v2") for name in ("model", "model_quantized")),
-    Case("distilgpt2-cache/decoder_model.onnx", "decoder distilbert/distilgpt2 --cache", "--to tfjs --last-token-logits", decodes_alike_in_chromium),
+    Case("distilgpt2-cache/decoder_model.onnx", "decoder distilbert/distilgpt2 --cache",
+         "--to tfjs --last-token-logits", decodes_alike_in_chromium),
     Case("gpt2-static/decoder_model.onnx", "decoder openai-community/gpt2 --static 128", FREE, matches_pytorch),
     Case("bert-static/model.onnx", "encoder google-bert/bert-base-uncased --static 128", FREE, matches_pytorch),
     Case("deep12/decoder_model.onnx", "random --layers 12", "--to saved_model"),

@@ -1,7 +1,6 @@
 """The main job and onnx2tf's flags, through the command, with the artifacts opened as users open them."""
 
 import json
-import os
 import subprocess
 import sys
 
@@ -55,9 +54,9 @@ def test_the_founding_command(tmp_path):
     out = tmp_path / "saved_model"
     assert done.returncode == 0 and GPT2.read_bytes() == before
     assert "tensorflow" not in (done.stdout + done.stderr).lower() and "WARNING" not in done.stderr
-    assert {"saved_model.pb", "variables", "gpt2-tiny_float32.tflite", "gpt2-tiny_float16.tflite"} < set(
-        os.listdir(out)
-    )
+    assert {"saved_model.pb", "variables", "gpt2-tiny_float32.tflite", "gpt2-tiny_float16.tflite"} < {
+        path.name for path in out.iterdir()
+    }
     assert [a["verdict"] for a in report(out)["artifacts"]] == ["passed"] * 3 and report(out)["version"] == 1
     assert input_shapes(out / "gpt2-tiny_float32.tflite") == {"input_ids": [1, -1], "attention_mask": [1, -1]}
     assert (out / "gpt2-tiny_float16.tflite").stat().st_size < 0.7 * (out / "gpt2-tiny_float32.tflite").stat().st_size

@@ -14,7 +14,9 @@ SIZES = [(2, 5), (1, 1), (3, 4), (1, 9)]
 # name: (nodes from x[n, seq, 4] to y, weights)
 GRAPHS = {
     "empty output": ("y = Slice(x, one, end, one)", {}),
-    "empty intermediate": ("e = Slice(x, one, end, one) f = Slice(x, zero, zero, one) t = Tanh(e) y = Concat<axis=1>(t, f, x)", {}),
+    "empty intermediate": (
+        "e = Slice(x, one, end, one) f = Slice(x, zero, zero, one) t = Tanh(e) y = Concat<axis=1>(t, f, x)", {},
+    ),
     "constant sliced by the length": ("t = Slice(w, zero, length, zero) y = Add(x, t)", {"w": (12, 4)}),
     "only one branch runs": (
         """c = Greater(length, two)
@@ -36,11 +38,15 @@ GRAPHS = {
         y = ConcatFromSequence<axis=1>(all)""",
         {},
     ),
-    "split to a sequence": ("s = SplitToSequence<axis=2>(x, size) y = SequenceAt(s, index)", {"size": np.array(2), "index": np.array(1)}),
+    "split to a sequence": (
+        "s = SplitToSequence<axis=2>(x, size) y = SequenceAt(s, index)", {"size": np.array(2), "index": np.array(1)},
+    ),
     "scan": (
         """first = Gather<axis=1>(x, index)
-        last, y = Scan(first, x) <num_scan_inputs=1, scan_input_axes=[1], scan_output_axes=[1], scan_input_directions=[1],
-            body = b (float[n, 4] s, float[n, 4] row) => (float[n, 4] t, float[n, 4] out) { t = Add(s, row) out = Tanh(t) }>""",
+        last, y = Scan(first, x) <num_scan_inputs=1, scan_input_axes=[1], scan_output_axes=[1],
+            scan_input_directions=[1],
+            body = b (float[n, 4] s, float[n, 4] row) => (float[n, 4] t, float[n, 4] out)
+                { t = Add(s, row) out = Tanh(t) }>""",
         {"index": np.array(0)},
     ),
     "grouped, dilated and depthwise convolutions": (
@@ -54,7 +60,8 @@ GRAPHS = {
         {"scales": np.float32([1, 1, 2, 1.5])},
     ),
     "bidirectional GRU": (
-        't = Transpose<perm=[1, 0, 2]>(x) y = GRU<hidden_size=3, direction="bidirectional", linear_before_reset=1>(t, w, r, b)',
+        't = Transpose<perm=[1, 0, 2]>(x) '
+        'y = GRU<hidden_size=3, direction="bidirectional", linear_before_reset=1>(t, w, r, b)',
         {"w": (2, 9, 4), "r": (2, 9, 3), "b": (2, 18)},
     ),
     "multi-query attention": (
@@ -63,7 +70,8 @@ GRAPHS = {
         {"heads": [0, 0, 2, 2], "w": (4, 2)},
     ),
     "rank seven": (
-        "u = Unsqueeze(x, axes) a = Mul(u, w) t = Transpose<perm=[6, 1, 0, 3, 5, 2, 4]>(a) y = Slice(t, zero, end, one, two)",
+        "u = Unsqueeze(x, axes) a = Mul(u, w) t = Transpose<perm=[6, 1, 0, 3, 5, 2, 4]>(a) "
+        "y = Slice(t, zero, end, one, two)",
         {"axes": [2, 3, 4, 5], "w": (2, 1, 3, 1, 1)},
     ),
     "tile before a broadcast": (
@@ -80,12 +88,17 @@ GRAPHS = {
         rest = Slice(t, one, end) u = Neg(rest) y = ScatterND(t, i, u)""",
         {"first": np.array(1)},
     ),
-    "data-dependent dims": ("g = Greater(x, limit) i = NonZero(g) t = Transpose(i) y = GatherND(x, t)", {"limit": np.float32(-0.5)}),
+    "data-dependent dims": (
+        "g = Greater(x, limit) i = NonZero(g) t = Transpose(i) y = GatherND(x, t)", {"limit": np.float32(-0.5)},
+    ),
     "integer division and remainder": (
-        "s = Mul(x, ten) i = Cast<to=7>(s) d = Div(i, three) m = Mod(i, three) a = Abs(d) b = Add(a, m) c = Add(b, d) y = Cast<to=1>(c)",
+        "s = Mul(x, ten) i = Cast<to=7>(s) d = Div(i, three) m = Mod(i, three) "
+        "a = Abs(d) b = Add(a, m) c = Add(b, d) y = Cast<to=1>(c)",
         {"ten": np.float32(10), "three": np.array(-3)},
     ),
-    "an operator of onnx2tf's long tail": ("m = Slice(x, zero, one, one) s = Reshape(m, square) y = Det(s)", {"square": [0, 2, 2]}),
+    "an operator of onnx2tf's long tail": (
+        "m = Slice(x, zero, one, one) s = Reshape(m, square) y = Det(s)", {"square": [0, 2, 2]},
+    ),
     "an operator defined as a function": ("y = Mish(x)", {}),
 }  # fmt: skip
 

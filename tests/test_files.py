@@ -37,13 +37,13 @@ def test_external_data_linked_as_in_a_hugging_face_cache(tmp_path, one_file):
         (snapshot / file.name).symlink_to(file.rename(file.with_name(f"blob{index}")))
         (snapshot / file.name).chmod(0o444)
     snapshot.chmod(0o555)
-    before = sorted(os.listdir(snapshot))
+    before = sorted(snapshot.iterdir())
     assert fix(snapshot / "model.onnx", tmp_path / "ö ut" / "fixed.onnx").report.passed
-    assert sorted(os.listdir(snapshot)) == before
+    assert sorted(snapshot.iterdir()) == before
 
 
 def test_an_awkward_graph(tmp_path):
-    """Odd and colliding names, unused and initialised inputs, outputs that are inputs or constants, a new IR version."""
+    """Odd and colliding names, unused and initialised inputs, outputs that are inputs or constants, a new IR."""
     tensor, node = onnx.helper.make_tensor_value_info, onnx.helper.make_node
     names = ["onnx::Add_1", "a.b", "a_b", "entrée 1", "unused", "w"]
     nodes = [
@@ -112,7 +112,8 @@ def relocated(path, location):
 def nested(depth):
     body = "r0 = Identity(x)"
     for level in range(depth):
-        body = f"r{level + 1} = If(c) <then_branch = a () => (float[n] r{level}) {{ {body} }}, else_branch = b () => (float[n] e{level}) {{ e{level} = Neg(x) }}>"
+        body = f"""r{level + 1} = If(c) <then_branch = a () => (float[n] r{level}) {{ {body} }},
+            else_branch = b () => (float[n] e{level}) {{ e{level} = Neg(x) }}>"""
     return f"g (float[n] x, bool c) => (float[n] r{depth}) {{ {body} }}"
 
 
@@ -120,7 +121,7 @@ BAD_FILES = {
     "does not exist": lambda path: None,
     "is empty": lambda path: path.write_bytes(b""),
     "is truncated": lambda path: path.write_bytes(GPT2.read_bytes()[:100_000]),
-    "Git LFS pointer": lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"),
+    "Git LFS pointer": lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\n"),
     "web page": lambda path: path.write_text("\n<!DOCTYPE html><html></html>"),
     "zip archive, probably a PyTorch": zipped,
     "pickle, probably a PyTorch": lambda path: path.write_bytes(pickle.dumps({"weight": 1})),
@@ -130,7 +131,9 @@ BAD_FILES = {
     "'/secret', outside the model's folder": lambda path: relocated(path, "/secret"),
     "has a cycle": lambda path: write(path.parent, "g (float[n] x) => (float[n] y) { a = Add(x, y) y = Neg(a) }"),
     "nothing in the graph makes it": lambda path: write(path.parent, "g (float[n] x) => (float[n] y) { y = Neg(z) }"),
-    "no input can get through MatMul": lambda path: write(path.parent, "g (float[n, 3] x) => (float[n] y) { y = MatMul(x, w) }", w=(4, 4)),
+    "no input can get through MatMul": lambda path: write(
+        path.parent, "g (float[n, 3] x) => (float[n] y) { y = MatMul(x, w) }", w=(4, 4)
+    ),
     "nested more than 24 deep": lambda path: write(path.parent, nested(25)),
 }  # fmt: skip
 BAD_ARGUMENTS = {
@@ -173,7 +176,8 @@ def test_bad_output_paths(tmp_path):
 
 def test_limits(tmp_path, monkeypatch):
     functions = "".join(
-        f'<domain: "local", opset_import: ["local" : 1]> F{i} (a) => (c) {{ b = local.F{i + 1}(a) c = local.F{i + 1}(b) }}'
+        f'<domain: "local", opset_import: ["local" : 1]> F{i} (a) => (c) '
+        f"{{ b = local.F{i + 1}(a) c = local.F{i + 1}(b) }}"
         for i in range(21)
     )
     with pytest.raises(BadInputError, match=f"more than {reading.MAX_NODES:,} nodes"):

@@ -29,7 +29,8 @@ def test_a_static_gpt2_traced_at_its_head_size(tmp_path):
 
 def test_a_contradicted_dim_is_found_and_followed_not_matched_by_number(tmp_path):
     graph = """g (float[batch, seq, 16] x) => (float[batch, seq, 16] y) {
-        flat = Reshape(x, rows) h = MatMul(flat, w) heads = Reshape(h, split) p = Softmax(heads) y = Reshape(p, whole) }"""
+        flat = Reshape(x, rows) h = MatMul(flat, w) heads = Reshape(h, split)
+        p = Softmax(heads) y = Reshape(p, whole) }"""
     path = write(tmp_path, graph, w=(16, 16), rows=[16, 16], split=[4, 4, 4, 4], whole=[4, 4, 16])
     with pytest.raises(ConversionError, match="--traced"):
         fixed(path)
@@ -88,7 +89,8 @@ def test_padding_to_a_fixed_length_does_not_crop(tmp_path):
         ("a, y = Split<axis=1>(x, c)", [2, 5], ["[seq - 5, 5]", "[2, seq - 2]"], lambda x: x[:, 2:]),
         ("y = Gather<axis=1>(x, c)", np.array(6), ["6", "seq - 1"], lambda x: x[:, -1]),
         ("s = ReduceSum(x, one) y = Div(s, c)", np.float32(7), ["7", "seq"], lambda x: x.mean(1, keepdims=True)),
-        ("y = Add(x, c)", np.float32(np.arange(-6, 1)[:, None]), ["it counts from a fixed start", "its start moves with seq"], lambda x: x + np.arange(-9, 1)[:, None]),
+        ("y = Add(x, c)", np.float32(np.arange(-6, 1)[:, None]),
+         ["it counts from a fixed start", "its start moves with seq"], lambda x: x + np.arange(-9, 1)[:, None]),
     ],
     ids=["split", "last index", "divisor", "range from the end"],
 )  # fmt: skip

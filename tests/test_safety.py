@@ -86,7 +86,8 @@ os.rename = lambda *paths: os._exit(9) if len(calls) == 3 else (calls.append(1),
 with staging_in(folder) as staging:
     for name in "ab":
         (staging.files / name).write_text("new")
-    staging.land([(staging.files / "a", folder / "variables/variables.index"), (staging.files / "b", folder / "saved_model.pb")])"""
+    staging.land([(staging.files / "a", folder / "variables/variables.index"),
+                  (staging.files / "b", folder / "saved_model.pb")])"""
     assert subprocess.run([sys.executable, "-c", code, earlier]).returncode == 9
     assert not (earlier / "saved_model.pb").exists()  # never the old graph with the new weights
     convert(GPT2, earlier, to="onnx", validate=False)

@@ -65,5 +65,6 @@ def test_a_stored_golden_file_of_version_1_still_opens(tmp_path):
 
 
 def test_the_plugin_and_the_helpers_import_no_tensorflow():
-    code = "import sys, onnxtf_shapefix.pytest_plugin; assert 'numpy' not in sys.modules; import onnxtf_shapefix.testing; assert 'tensorflow' not in sys.modules"
+    code = "import sys, onnxtf_shapefix.pytest_plugin; assert 'numpy' not in sys.modules; "
+    code += "import onnxtf_shapefix.testing; assert 'tensorflow' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)

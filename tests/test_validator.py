@@ -22,8 +22,10 @@ from onnxtf_shapefix.validation.runners import open_runner
 from onnxtf_shapefix.worker import WorkerError
 
 # A decoder with every feature that a fault can hide behind: width 24, 3 heads of 8, 300 positions, a window of 40.
-DECODER = """g (int64[batch, seq] ids, int64[batch, total] mask, int64[batch, seq] places, float[batch, 3, past, 8] cache, bool scaled)
-    => (float[batch, seq, 50] logits, float[batch, 3, total, 8] key, float[batch, 3, total, 8] value, int64[batch] count) {
+DECODER = """g (int64[batch, seq] ids, int64[batch, total] mask, int64[batch, seq] places,
+        float[batch, 3, past, 8] cache, bool scaled)
+    => (float[batch, seq, 50] logits, float[batch, 3, total, 8] key, float[batch, 3, total, 8] value,
+        int64[batch] count) {
     e = Gather(words, ids)  p = Gather(positions, places)  h = Add(e, p)
     r = Reshape(h, heads)  q = Transpose<perm=[0, 2, 1, 3]>(r)  key = Concat<axis=2>(cache, q)  value = Tanh(key)
     n = Shape<start=2, end=3>(key)  before = Shape<start=2, end=3>(cache)
@@ -31,7 +33,8 @@ DECODER = """g (int64[batch, seq] ids, int64[batch, total] mask, int64[batch, se
     m = Cast<to=9>(mask)  wide = Unsqueeze(m, middle)  both = And(visible, wide)
     kt = Transpose<perm=[0, 1, 3, 2]>(key)  s = MatMul(q, kt)  masked = Where(both, s, low)  a = Softmax(masked)
     o = MatMul(a, value)  t = Transpose<perm=[0, 2, 1, 3]>(o)  f = Reshape(t, flat)  g = Add(f, h)
-    twice = Add(g, g)  chosen = Where(scaled, twice, g)  logits = MatMul(chosen, head)  count = ReduceSum<keepdims=0>(mask, one) }"""
+    twice = Add(g, g)  chosen = Where(scaled, twice, g)  logits = MatMul(chosen, head)
+    count = ReduceSum<keepdims=0>(mask, one) }"""
 WEIGHTS = {
     "words": (50, 24), "positions": (300, 24), "head": (24, 50), "heads": [0, 0, 3, 8], "flat": [0, 0, 24], "zero": [0],
     "one": [1], "middle": [1, 2], "low": np.float32(-1e9), "window": np.tril(np.triu(np.ones((300, 300), bool), -39)),
@@ -106,7 +109,9 @@ FAULTS = {
     "a shape that broadcasts": changing("count", lambda x: x[:, None]),
     "the wrong dtype": changing("count", lambda x: tf.cast(x, tf.int32)),
     "an integer off by one": when(lambda d: d.seq > 5, "count", lambda x: x + 1),
-    "a crash at one length": lambda run, f, d: run(f | {"ids": tf.reshape(f["ids"], [d.batch, d.seq + tf.cast(d.seq == 7, tf.int32)])}),
+    "a crash at one length": lambda run, f, d: run(
+        f | {"ids": tf.reshape(f["ids"], [d.batch, d.seq + tf.cast(d.seq == 7, tf.int32)])}
+    ),
     "an answer past the bound": past_the_bound,
 }  # fmt: skip
 

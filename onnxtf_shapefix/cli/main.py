@@ -111,7 +111,8 @@ def _run(model: Path, given: Mapping[str, Any], options: dict[str, Any], console
         if options["verbose"]:
             traceback.print_exc()
         console.fail(
-            f"{model} could not be handled ({type(error).__name__}: {brief(error)}). Please report this, with the output of -v debug."
+            f"{model} could not be handled ({type(error).__name__}: {brief(error)}). "
+            "Please report this, with the output of -v debug."
         )
         return 3
     return 0

@@ -30,6 +30,7 @@ _EXIT_CODES = "exit: 0 all matched, 1 wrong or unchecked, 2 bad input, 3 cannot 
 # Of onnx2tf's flags, those that the subcommands take too.
 _SHARED = {"-i", "-b", "-ois", "-inimc", "-onimc", "-n", "-v", "-V"}
 _CHECKING = {"-sh", "-vh", "-cotor", "-cotoa"}
+_PARSING: dict[str, dict[str, Any]] = {"-cind": {"action": "append"}, "-rtpo": {"type": str.lower}, "-b": {"type": int}}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -109,7 +110,5 @@ def _add_onnx2tf_flags(parser: argparse.ArgumentParser, command: str) -> None:
             settings = {"action": "version", "version": f"%(prog)s {__version__}"}
         elif flag.values:
             settings = {"nargs": None if flag.values == 1 else flag.values, "choices": CHOICES.get(flag.short)}
-            settings |= {"-cind": {"action": "append"}, "-rtpo": {"type": str.lower}, "-b": {"type": int}}.get(
-                flag.short, {}
-            )
+            settings |= _PARSING.get(flag.short, {})
         parser.add_argument(flag.short, flag.long, dest=flag.short, help=argparse.SUPPRESS, **settings)

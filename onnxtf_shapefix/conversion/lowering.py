@@ -61,10 +61,7 @@ def _refusal(node: gs.Node, reason: str) -> ConversionError:
 
 def _lower_node(scope: Scope, node: gs.Node, infos: list[Info]) -> None:
     op = Op(node, scope)
-    if replacements_for(op) or node.domain or node.op not in VARIANTS:
-        convert = convert_with_stock
-    else:
-        convert = VARIANTS[node.op]
+    convert = convert_with_stock if replacements_for(op) or node.domain else VARIANTS.get(node.op, convert_with_stock)
     op.layout = None if replacements_for(op) else _owed_layout(op)
     results = convert(op)
     for tensor, info, result in zip(

@@ -40,7 +40,7 @@ class Value:
     def array(self) -> np.ndarray | None:
         if not isinstance(self.source, gs.Constant):
             return None
-        return self.source.values.transpose(self.order) if self.order else self.source.values  # type: ignore[no-any-return]
+        return self.source.values.transpose(self.order) if self.order else self.source.values
 
 
 def inverse(order: Sequence[int]) -> Order:

@@ -126,7 +126,7 @@ def call_handler(
             inputs.append(
                 ir.Variable(name, np.dtype(operand.dtype.as_numpy_dtype), declared(original) if describe else None)
             )
-    outputs = []
+    outputs: list[Any] = []
     for tensor in op.node.outputs if describe else op.node.outputs[:1]:
         dtype = op.scope.analysis.info(tensor).dtype
         dtype = None if dtype is None else _handler_dtype(op.target, dtype)

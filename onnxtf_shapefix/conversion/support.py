@@ -19,14 +19,15 @@ from ..shapes.rules.reductions import REDUCTIONS
 
 VARIANT_OPS = frozenset(
     [*COMPARISONS, *REDUCTIONS]
-    + """Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh Abs Sign Relu Shrink NonMaxSuppression Add And ArgMax ArgMin Attention AveragePool BatchNormalization Cast CastLike Clip Compress Concat
-    ConstantOfShape Conv ConvInteger ConvTranspose CumSum DepthToSpace DequantizeLinear Div Dropout
-    DynamicQuantizeLinear Einsum Erf Expand EyeLike Flatten GRU Gather GatherElements GatherND Gelu Gemm
-    GlobalAveragePool GlobalLpPool GlobalMaxPool GroupNormalization Hardmax Identity If InstanceNormalization IsInf
-    IsNaN LRN LSTM LayerNormalization LogSoftmax Loop LpNormalization LpPool MatMul MatMulInteger Max MaxPool Mean
-    MeanVarianceNormalization Min Mod Mul NonZero OneHot Or PRelu Pad Pow QuantizeLinear RMSNormalization RNN Range
-    Reshape Resize ReverseSequence RotaryEmbedding Scan ScatterElements ScatterND Shape Size Slice Softmax SpaceToDepth
-    Split Squeeze Sub Sum Tile TopK Transpose Trilu Unsqueeze Where Xor""".split()
+    + """Abs Acos Acosh Add And ArgMax ArgMin Asin Asinh Atan Atanh Attention AveragePool BatchNormalization Cast
+    CastLike Clip Compress Concat ConstantOfShape Conv ConvInteger ConvTranspose Cosh CumSum DepthToSpace
+    DequantizeLinear Div Dropout DynamicQuantizeLinear Einsum Erf Expand EyeLike Flatten GRU Gather
+    GatherElements GatherND Gelu Gemm GlobalAveragePool GlobalLpPool GlobalMaxPool GroupNormalization Hardmax
+    Identity If InstanceNormalization IsInf IsNaN LRN LSTM LayerNormalization LogSoftmax Loop LpNormalization
+    LpPool MatMul MatMulInteger Max MaxPool Mean MeanVarianceNormalization Min Mod Mul NonMaxSuppression
+    NonZero OneHot Or PRelu Pad Pow QuantizeLinear RMSNormalization RNN Range Relu Reshape Resize
+    ReverseSequence RotaryEmbedding Scan ScatterElements ScatterND Shape Shrink Sign Sinh Size Slice Softmax
+    SpaceToDepth Split Squeeze Sub Sum Tan Tile TopK Transpose Trilu Unsqueeze Where Xor""".split()
 )
 _PLAIN_TYPES = {
     "bool",
@@ -64,8 +65,8 @@ def require_support(model: Model) -> None:
     for tensor in (*model.graph.inputs, *model.graph.outputs):
         if tensor.dtype is not None and not is_plain_type(tensor.dtype):
             raise ConversionError(
-                f"only boolean, 8- to 64-bit integer and 16- to 64-bit IEEE float inputs and outputs can be checked: {tensor.name!r} is not one. "
-                "Cast it inside the model."
+                "only boolean, 8- to 64-bit integer and 16- to 64-bit IEEE float inputs and outputs can be checked: "
+                f"{tensor.name!r} is not one. Cast it inside the model."
             )
     missing = [node for node in all_nodes(model.graph) if not has_handler(node) and not is_function(node, model.opset)]
     if missing:

@@ -55,7 +55,7 @@ def decode(stored: np.ndarray, original: np.ndarray) -> np.ndarray:
     if stored.dtype != np.uint8:
         return stored.astype(original.dtype)
     low, step = affine_range(original)
-    return (np.arange(256) * step + low).astype(original.dtype)[stored]  # type: ignore[no-any-return]
+    return (np.arange(256) * step + low).astype(original.dtype)[stored]
 
 
 def contiguous(values: np.ndarray) -> np.ndarray:

@@ -14,16 +14,17 @@ from ..loading.model import Model, all_nodes, describe
 
 # What the executor has, less the operators that it gets wrong (MatrixBandPart, OneHot, Einsum).
 _SUPPORTED = frozenset(
-    """Abs Acos Acosh Add AddN AddV2 All Any ArgMax ArgMin Asin Asinh Atan Atan2 Atanh AvgPool BatchMatMul BatchMatMulV2
-    BiasAdd BatchToSpaceND BroadcastTo Cast Ceil ClipByValue ConcatV2 Const Conv2D Conv2DBackpropInput Conv3D Cos Cosh
-    CropAndResize Cumprod Cumsum DepthToSpace DepthwiseConv2dNative Elu Equal Erf Exp ExpandDims Expm1 Fill Floor FloorDiv
-    FloorMod GatherNd GatherV2 Greater GreaterEqual Identity IsFinite IsInf IsNan LeakyRelu Less LessEqual Log Log1p
-    LogSoftmax LogicalAnd LogicalNot LogicalOr MatMul Max MaxPool Maximum Mean Min Minimum MirrorPad Mul Neg
-    NonMaxSuppressionV3 NonMaxSuppressionV4 NonMaxSuppressionV5 NotEqual OnesLike Pack Pad PadV2 Placeholder Pow Prod
-    Range Rank RealDiv Reciprocal Relu Relu6 Reshape ResizeBilinear ResizeNearestNeighbor ReverseV2 Round Rsqrt
-    ScatterNd Select SelectV2 Selu Shape Sigmoid Sign Sin Sinh Size Slice Softmax Softplus SpaceToBatchND Split SplitV
-    Sqrt Square SquaredDifference Squeeze StatelessIf StatelessWhile StridedSlice Sub Sum Tan Tanh Tile TopKV2 Transpose
-    Unpack Where ZerosLike""".split()
+    """Abs Acos Acosh Add AddN AddV2 All Any ArgMax ArgMin Asin Asinh Atan Atan2 Atanh AvgPool BatchMatMul
+    BatchMatMulV2 BiasAdd BatchToSpaceND BroadcastTo Cast Ceil ClipByValue ConcatV2 Const Conv2D
+    Conv2DBackpropInput Conv3D Cos Cosh CropAndResize Cumprod Cumsum DepthToSpace DepthwiseConv2dNative Elu
+    Equal Erf Exp ExpandDims Expm1 Fill Floor FloorDiv FloorMod GatherNd GatherV2 Greater GreaterEqual
+    Identity IsFinite IsInf IsNan LeakyRelu Less LessEqual Log Log1p LogSoftmax LogicalAnd LogicalNot
+    LogicalOr MatMul Max MaxPool Maximum Mean Min Minimum MirrorPad Mul Neg NonMaxSuppressionV3
+    NonMaxSuppressionV4 NonMaxSuppressionV5 NotEqual OnesLike Pack Pad PadV2 Placeholder Pow Prod Range Rank
+    RealDiv Reciprocal Relu Relu6 Reshape ResizeBilinear ResizeNearestNeighbor ReverseV2 Round Rsqrt
+    ScatterNd Select SelectV2 Selu Shape Sigmoid Sign Sin Sinh Size Slice Softmax Softplus SpaceToBatchND
+    Split SplitV Sqrt Square SquaredDifference Squeeze StatelessIf StatelessWhile StridedSlice Sub Sum Tan
+    Tanh Tile TopKV2 Transpose Unpack Where ZerosLike""".split()
 )
 # In a function, a result is named by its argument; the executor wants its position.
 _LATER_RESULTS = {"indices": 1, "valid_outputs": 1, "selected_scores": 1}
@@ -38,7 +39,7 @@ def legalise(graph: Any, model: Model, keep: Sequence[str]) -> dict[str, np.ndar
     constants: dict[str, np.ndarray] = {}
     _simplify(graph.node, keep, "", constants)
     functions = {function.signature.name: function for function in graph.library.function}
-    used, pending = [], _called(graph.node)
+    used, pending = list[Any](), _called(graph.node)
     while pending:
         function = functions[pending.pop()]
         # Weights share one namespace, so each function's nodes get a prefix.

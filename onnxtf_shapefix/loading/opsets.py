@@ -38,7 +38,8 @@ def upgrade(model: Model) -> None:
         if model.opset < oldest and not node.domain and onnx.defs.has(node.op, oldest):
             if onnx.defs.get_schema(node.op, oldest).since_version > model.opset:
                 raise ConversionError(
-                    f"the form of {node.op} before opset {oldest} is not supported. Raise the opset with onnx.version_converter."
+                    f"the form of {node.op} before opset {oldest} is not supported. "
+                    "Raise the opset with onnx.version_converter."
                 )
     for graph in all_graphs(model.graph):
         nodes = []

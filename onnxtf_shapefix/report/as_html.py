@@ -12,13 +12,16 @@ from .text import format_artifact, format_facts, group_findings
 
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#6b4c9a", "#7f7f7f")
 _WIDTH, _HEIGHT, _LEFT, _BOTTOM = 440, 220, 46, 36
+_FAILED = "#b42318"
 _FLOOR = 1e-9
+_OPEN_CHARTS = 4
 _STYLE = """
 body{font:15px/1.5 system-ui,sans-serif;max-width:62rem;margin:2rem auto;padding:0 1rem;color:#1b1f23}
 h1{font-size:1.5rem;overflow-wrap:anywhere}h2{font-size:1.15rem;margin-top:2rem}
 table{border-collapse:collapse;width:100%;font-size:13px}td{overflow-wrap:anywhere}
 td,th{text-align:left;padding:.25rem .6rem;border-bottom:1px solid #ddd;vertical-align:top}
-td:first-child{white-space:nowrap}pre{white-space:pre-wrap;overflow-wrap:anywhere;background:#f6f8fa;padding:.7rem;font-size:12px}
+td:first-child{white-space:nowrap}
+pre{white-space:pre-wrap;overflow-wrap:anywhere;background:#f6f8fa;padding:.7rem;font-size:12px}
 .badge{color:#fff;background:#b42318;border-radius:4px;padding:.1rem .5rem}.passed{background:#1a7f37}
 figure{display:inline-block;margin:0 1rem 1rem 0;max-width:100%}figcaption{font-weight:600;overflow-wrap:anywhere}
 svg{max-width:100%;height:auto}svg text{font-size:11px;fill:#555}
@@ -26,47 +29,50 @@ svg{max-width:100%;height:auto}svg text{font-size:11px;fill:#555}
 
 
 def to_html(report: Report) -> str:
-    inspection, parts = report.inspection, []
+    inspection = report.inspection
     title = escape(Path(inspection.model).name)
-    parts.append(f"<h1>{title} {_badge(report.verdict)}</h1>")
-    parts.append("<ul>" + "".join(f"<li>{escape(line)}</li>" for line in format_facts(inspection)) + "</ul>")
-    for artifact in report.artifacts:
-        parts.append(f"<h2>{escape(_name(artifact))} {_badge(artifact.verdict)}</h2>")
-        parts.append(f"<pre>{escape(chr(10).join(format_artifact(artifact, table=False)))}</pre>")
-        rows = [
-            (p.status, " ".join(f"{k}={v}" for k, v in p.sizes.items()), p.label, p.evidence, p.message)
-            for p in artifact.probes
-        ]
-        parts.append(
-            f"<details><summary>All {len(rows)} probes</summary>{_table(('result', 'sizes', 'kind', 'evidence', 'message'), rows)}</details>"
-        )
-    if any(artifact.probes for artifact in report.artifacts):
-        legend = (
-            f'<span style="color:{_colour(i)}">&#9679;</span> {escape(_name(a))}'
-            for i, a in enumerate(report.artifacts)
-        )
-        parts.append(
-            f"<h2>Error against length</h2><p>{' &nbsp; '.join(legend)} &nbsp; <span style='color:#b42318'>&#10005;</span> failed</p>"
-        )
-        charts = [_chart(report, spec.name) for spec in inspection.outputs]
-        parts += [
-            *charts[:4],
-            *[f"<details><summary>{len(charts) - 4} more outputs</summary>{''.join(charts[4:])}</details>"]
-            * (len(charts) > 4),
-        ]
-    found = [
-        (finding.op, name, str(count), finding.expression)
-        for name, finding, count in group_findings(inspection.findings)
+    parts = [
+        '<!doctype html><html lang="en"><meta charset="utf-8">',
+        """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">""",
+        f'<meta name="viewport" content="width=device-width"><title>{title}</title><style>{_STYLE}</style>',
+        f"<h1>{title} {_badge(report.verdict)}</h1>",
+        "<ul>" + "".join(f"<li>{escape(line)}</li>" for line in format_facts(inspection)) + "</ul>",
+        *map(_artifact_section, report.artifacts),
     ]
+    if any(artifact.probes for artifact in report.artifacts):
+        parts.append(_chart_section(report))
+    found = [(f.op, name, str(count), f.expression) for name, f, count in group_findings(inspection.findings)]
     parts.append("<h2>Rewritten nodes</h2>" + _table(("operator", "node", "times", "expression"), found))
     if inspection.frozen:
-        rows = [(node.op, node.node, node.frozen, " or ".join(node.readings), "") for node in inspection.frozen]
-        parts.append("<h2>Frozen sizes</h2>" + _table(("operator", "node", "was", "is", ""), rows))
-    policy = "default-src 'none'; style-src 'unsafe-inline'"
-    return (
-        f'<!doctype html><html lang="en"><meta charset="utf-8"><meta http-equiv="Content-Security-Policy" content="{policy}">'
-        f'<meta name="viewport" content="width=device-width"><title>{title}</title><style>{_STYLE}</style>{"".join(parts)}</html>'
+        frozen = [(node.op, node.node, node.frozen, " or ".join(node.readings)) for node in inspection.frozen]
+        parts.append("<h2>Frozen sizes</h2>" + _table(("operator", "node", "was", "is"), frozen))
+    return "".join(parts) + "</html>"
+
+
+def _artifact_section(artifact: ArtifactCheck) -> str:
+    summary = "\n".join(format_artifact(artifact, table=False))
+    rows = [
+        (probe.status, " ".join(f"{k}={v}" for k, v in probe.sizes.items()), probe.label, probe.evidence, probe.message)
+        for probe in artifact.probes
+    ]
+    probes = _folded(f"All {len(rows)} probes", _table(("result", "sizes", "kind", "evidence", "message"), rows))
+    return f"<h2>{escape(_name(artifact))} {_badge(artifact.verdict)}</h2><pre>{escape(summary)}</pre>{probes}"
+
+
+def _chart_section(report: Report) -> str:
+    keys = [(_colour(index), "&#9679;", _name(artifact)) for index, artifact in enumerate(report.artifacts)]
+    legend = " &nbsp; ".join(
+        f'<span style="color:{colour}">{mark}</span> {escape(name)}'
+        for colour, mark, name in [*keys, (_FAILED, "&#10005;", "failed")]
     )
+    charts = [_chart(report, spec.name) for spec in report.inspection.outputs]
+    shown, rest = charts[:_OPEN_CHARTS], charts[_OPEN_CHARTS:]
+    more = _folded(f"{len(rest)} more outputs", "".join(rest)) if rest else ""
+    return f"<h2>Error against length</h2><p>{legend}</p>{''.join(shown)}{more}"
+
+
+def _folded(summary: str, content: str) -> str:
+    return f"<details><summary>{summary}</summary>{content}</details>"
 
 
 def _name(artifact: ArtifactCheck) -> str:
@@ -108,17 +114,14 @@ def _chart(report: Report, output: str) -> str:
 
     marks = [f'<text x="{(_WIDTH + _LEFT) / 2}" y="{_HEIGHT - 2}" text-anchor="middle">length</text>']
     for power in range(low, high + 1, math.ceil((high - low) / 6)):
-        marks.append(
-            f'<path d="M{_LEFT} {y(power)}H{_WIDTH}" stroke="#e3e3e3"/><text x="{_LEFT - 4}" y="{y(power) + 4}" text-anchor="end">1e{power}</text>'
-        )
+        marks.append(f'<path d="M{_LEFT} {y(power)}H{_WIDTH}" stroke="#e3e3e3"/>')
+        marks.append(f'<text x="{_LEFT - 4}" y="{y(power) + 4}" text-anchor="end">1e{power}</text>')
     for power in range(0, int(right) + 1, math.ceil(right / 8)):
         marks.append(f'<text x="{x(power)}" y="{_HEIGHT - _BOTTOM + 16}" text-anchor="middle">{2**power}</text>')
     for index, across, up, failed, probe in points:
         tip = f"<title>{escape(str(probe.sizes))}: {escape(probe.message or f'{10**up:.1e}')}</title>"
-        cross = f'<path d="M{x(across) - 4} {y(up) - 4}l8 8m0 -8l-8 8" stroke="#b42318" stroke-width="2">{tip}</path>'
-        marks.append(
-            cross
-            if failed
-            else f'<circle cx="{x(across)}" cy="{y(up)}" r="3" fill="{_colour(index)}" opacity=".75">{tip}</circle>'
-        )
-    return f'<figure><figcaption>{escape(output)}</figcaption><svg width="{_WIDTH}" height="{_HEIGHT}" viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img">{"".join(marks)}</svg></figure>'
+        cross = f'<path d="M{x(across) - 4} {y(up) - 4}l8 8m0 -8l-8 8" stroke="{_FAILED}" stroke-width="2">{tip}</path>'
+        dot = f'<circle cx="{x(across)}" cy="{y(up)}" r="3" fill="{_colour(index)}" opacity=".75">{tip}</circle>'
+        marks.append(cross if failed else dot)
+    frame = f'width="{_WIDTH}" height="{_HEIGHT}" viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img"'
+    return f"<figure><figcaption>{escape(output)}</figcaption><svg {frame}>{''.join(marks)}</svg></figure>"

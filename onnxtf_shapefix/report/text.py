@@ -65,9 +65,8 @@ def format_inspection(inspection: Inspection) -> str:
     if inspection.frozen:
         lines.append("\nFrozen sizes:")
     for node in inspection.frozen:
-        lines.append(
-            f"  {node.op} {node.node}: {node.frozen}{f' -> {node.readings[0]}' if len(node.readings) == 1 else ' is undecided'}"
-        )
+        outcome = f"-> {node.readings[0]}" if len(node.readings) == 1 else "is undecided"
+        lines.append(f"  {node.op} {node.node}: {node.frozen} {outcome}")
         for number, reading in enumerate(node.readings if len(node.readings) > 1 else (), 1):
             lines.append(f"      --reading {shlex.quote(f'{node.node}={number}')}    {reading}")
     return printable("\n".join(lines))
@@ -111,7 +110,8 @@ def format_artifact(artifact: ArtifactCheck, table: bool = True) -> list[str]:
     summary = f", {len(matched)} probes matched" if artifact.probes else ""
     if outputs:
         tightest = max(outputs, key=lambda output: output.passing_atol / (output.atol or 1))
-        summary += f", worst error {worst_error(matched):.1e} (rtol {tightest.rtol:g}, atol {tightest.atol:.1e}; atol {tightest.passing_atol:.1e} would pass)"
+        summary += f", worst error {worst_error(matched):.1e}"
+        summary += f" (rtol {tightest.rtol:g}, atol {tightest.atol:.1e}; atol {tightest.passing_atol:.1e} would pass)"
     lines = [f"{artifact.verdict.upper()} {artifact.path} ({artifact.format}){summary}"]
     lines += _probe_table(artifact) if artifact.probes and (table or artifact.verdict != "passed") else []
     notes = list(artifact.notes)
@@ -124,9 +124,8 @@ def format_artifact(artifact: ArtifactCheck, table: bool = True) -> list[str]:
             f"quality of {quality.output}: top-1 agreement {quality.top1_agreement:.1%}, KL {quality.kl_divergence:.2g}"
         )
     if generation := artifact.generation:
-        notes.append(
-            f"greedy decoding of {generation.steps} tokens: {generation.outcome}{f' ({generation.message})' * bool(generation.message)}"
-        )
+        detail = f" ({generation.message})" if generation.message else ""
+        notes.append(f"greedy decoding of {generation.steps} tokens: {generation.outcome}{detail}")
     lines += [f"    {note}" for note in [*notes, *filter(None, [artifact.reason])]]
     if fault := artifact.fault:
         lines += [

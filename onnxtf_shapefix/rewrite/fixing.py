@@ -26,7 +26,7 @@ def fix_model(model: Model, last_token: bool = False) -> list[Change]:
         changes += keep_last_token(analysis)
         analysis = analyse(model)
     changes += _simplify(analysis)
-    # A node that implied a constraint may be gone now. Settle on what the graph still shows, so that the result is final.
+    # A node that implied a constraint may be gone now. Settle on what the graph still shows, so the result is final.
     for _ in range(_SETTLING_ROUNDS):
         before = set(analysis.requirements)
         if not before or before == set((analysis := analyse(model)).requirements):

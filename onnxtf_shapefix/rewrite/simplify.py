@@ -50,7 +50,7 @@ def inline_decided_branches(analysis: Analysis) -> list[Change]:
 
 
 def fold_constants(analysis: Analysis) -> None:
-    model, replacements = analysis.model, {}
+    model, replacements = analysis.model, dict[str, gs.Constant]()
     for graph in all_graphs(model.graph):
         results = {tensor.name for tensor in graph.outputs}
         for node in graph.nodes:

@@ -160,10 +160,10 @@ class Analyser:
             info = replace(info, dtype=declared if dtype is None else dtype)
         if info.value is None and len(site.node.outputs) == 1:
             name = site.node.name
-            if name in self._folded or (values := generic.fold(site, info)) is not None:
-                return of_constant(
-                    self._folded[name] if name in self._folded else self._folded.setdefault(name, values)
-                )
+            if name not in self._folded and (values := generic.fold(site, info)) is not None:
+                self._folded[name] = values
+            if name in self._folded:
+                return of_constant(self._folded[name])
         return self._simplified(info, site.facts)
 
     @staticmethod

@@ -43,17 +43,21 @@ def loop(walk: Analyser, site: Site) -> Result:
     flag = Info(np.dtype(bool), ())
     results = walk.visit(body, [of_elements([counter], [], np.int64), flag, *carried], facts)
     _check_carried(walk, site, carried, results[1:])
-    starts = not site.has(1) or bool(np.all(site.info(1).constant))
-    goes_on = not site.has(1) or results[0] is flag or bool(np.all(results[0].constant))
+    starts = not site.has(1) or _is_true(site.info(1))
+    goes_on = not site.has(1) or results[0] is flag or _is_true(results[0])
     trips = site.facts.maximum(limit, 0) if limit is not None and starts and goes_on else site.unknown()
     finals = _carried(walk, site, range(2, len(site.inputs)))
     return [*finals, *(_stacked(site, info, 0, trips) for info in results[1 + len(carried) :])]
 
 
+def _is_true(info: Info) -> bool:
+    return info.constant is not None and bool(info.constant.all())
+
+
 def scan(walk: Analyser, site: Site) -> Result:
     body, scanned = site.attr("body"), site.attr("num_scan_inputs")
     states = len(site.inputs) - scanned
-    rows, lengths = [], []
+    rows, lengths = list[Info](), list[Dim]()
     for index, axis in enumerate(site.attr("scan_input_axes") or [0] * scanned, states):
         axis = positive_axis(axis, len(site.shape(index)))
         lengths.append(site.facts.unify(site.shape(index)[axis], lengths[0]) if lengths else site.shape(index)[axis])

@@ -82,6 +82,6 @@ def _parse(text: str, known: set[str]) -> Dim | None:
         raise KeyError
 
     try:
-        return value(ast.parse(text[:200], mode="eval").body)  # type: ignore[no-any-return]
+        return value(ast.parse(text[:200], mode="eval").body)
     except (SyntaxError, KeyError, ValueError, ZeroDivisionError):
         return None

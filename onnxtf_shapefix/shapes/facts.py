@@ -125,7 +125,7 @@ class Facts:
     def require_at_least(self, a: Dim, b: Dim = 0) -> None:
         excess = self.simplify(a - b)
         if self.at_least(excess):
-            return None
+            return
         if isinstance(excess, int):
             raise ContradictionError(f"{a} is less than {b}")
         for atom, coefficient in _linear_atoms(excess):
@@ -133,14 +133,16 @@ class Facts:
             if atom.kind == "min" and coefficient > 0:
                 for arg in atom.args:
                     self.require_at_least(rest + arg * coefficient)
-                return None
+                return
             if atom.kind == "min":
                 for kept, other in (atom.args, atom.args[::-1]):
                     if self.at_least(-1, rest + other * coefficient):
-                        return self.require_at_least(rest + kept * coefficient)
+                        self.require_at_least(rest + kept * coefficient)
+                        return
             if atom.kind == "div" and abs(coefficient) == 1 and isinstance(atom.args[1], int):
                 slack = 0 if coefficient > 0 else atom.args[1] - 1
-                return self.require_at_least(rest * atom.args[1] + atom.args[0] * coefficient + slack)
+                self.require_at_least(rest * atom.args[1] + atom.args[0] * coefficient + slack)
+                return
         scale = math.gcd(*(c for monomial, c in excess.terms.items() if monomial))
         self._record(Constraint(Expr({m: c // scale for m, c in excess.terms.items() if c // scale}), False, self.node))
 
@@ -175,14 +177,15 @@ class Facts:
 
     def _relate(self, a: Dim, b: Dim) -> None:
         if self.same(a, b) or self.at_least(1, a) or self.at_least(1, b):
-            return None
+            return
         for clipped, full in ((a, b), (b, a)):
             for atom, sign in _linear_atoms(clipped):
                 # table[:n] meets something n long. Past the table's end they differ, and neither is 1.
                 if atom.kind == "min" and sign == 1 and isinstance(atom.args[1], int):
                     rest = clipped - atom.expr
                     if rest + atom.args[0] == full and self.at_least(rest + atom.args[1], 2):
-                        return self.require_at_least(atom.args[1], atom.args[0])
+                        self.require_at_least(atom.args[1], atom.args[0])
+                        return
         if isinstance(excess := reduced(a, b, symbolic=False), Expr) and ex.is_known(excess):
             if (usual := Constraint(excess, True, self.node)) not in self.usual:
                 self.usual.append(usual)
@@ -191,12 +194,13 @@ class Facts:
         if isinstance(excess, int):
             if excess:
                 raise ContradictionError("two sizes that should be equal never are")
-            return None
+            return
         for atom, coefficient in _linear_atoms(excess):
             if atom.kind == "min":
                 for kept, other in (atom.args, atom.args[::-1]):
                     if excess + (kept - atom.expr) * coefficient == 0:
-                        return self.require_at_least(other, kept)
+                        self.require_at_least(other, kept)
+                        return
         self._record(Constraint(excess, True, self.node))
         if solution := solve(excess, self.order):
             self._solved[solution[0]] = solution[1]

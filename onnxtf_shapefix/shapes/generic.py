@@ -113,7 +113,7 @@ def fold(site: Site, result: Info) -> np.ndarray | None:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            [values] = ReferenceEvaluator(graph, opsets={"": site.opset}).run(None, feed)  # type: ignore[misc]
+            [values] = ReferenceEvaluator(graph, opsets={"": site.opset}).run(None, feed)
     except Exception:  # whatever the reference cannot do is left for run time
         return None
     return np.asarray(values, result.dtype) if np.shape(values) == result.shape else None

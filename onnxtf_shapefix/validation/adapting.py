@@ -99,8 +99,9 @@ class AdaptedRunner:
             sent[signature.inputs[name]] = np.asarray(values, self._carried(values.dtype), order="C")
         received, results = self.runner.run(sent), {}
         for name, theirs in signature.outputs.items():
-            if (values := received.get(theirs)) is None:
+            if theirs not in received:
                 continue
+            values = received[theirs]
             if name in signature.channels_last and values.ndim > 2:
                 values = np.moveaxis(values, -1, 1)
             if (

@@ -110,14 +110,15 @@ def _compare_floats(
             squared_error += float(np.square(difference[ordinary], dtype=np.float64).sum())
             squared_size += float(np.square(want[ordinary], dtype=np.float64).sum())
     if check.passing_atol > check.atol:
-        return f"off by {check.error:.3g} (atol {check.atol:.2g} with rtol {check.rtol:g}; atol {check.passing_atol:.2g} would pass)"
+        used = f"atol {check.atol:.2g} with rtol {check.rtol:g}"
+        return f"off by {check.error:.3g} ({used}; atol {check.passing_atol:.2g} would pass)"
     if rms_limit and squared_error > rms_limit**2 * squared_size:
         return f"off by {np.sqrt(squared_error / max(squared_size, 1e-300)):.1%} overall (the limit is {rms_limit:.1%})"
     return None
 
 
 def quality(name: str, pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> Quality | None:
-    """Top-1 agreement and mean KL divergence, reading the last axis as logits. At most 64 rows of each pair are used."""
+    """Top-1 agreement and mean KL divergence, reading the last axis as logits, on the last 64 rows of each pair."""
     agreed, divergences, worst = [], [], 0.0
     for actual, expected in pairs:
         if actual.shape != expected.shape or not expected.size or not expected.ndim:
@@ -133,4 +134,4 @@ def quality(name: str, pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> Qualit
 
 def _log_softmax(rows: np.ndarray) -> np.ndarray:
     shifted = rows - rows.max(1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(1, keepdims=True))  # type: ignore[no-any-return]
+    return shifted - np.log(np.exp(shifted).sum(1, keepdims=True))

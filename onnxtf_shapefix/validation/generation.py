@@ -29,7 +29,8 @@ class Decoder:
         self.logits, shape = outputs[0].name, analysis.info(outputs[0]).shape or ()
         tokens = [
             name for name, role in roles.items()
-            if role.kind == "ids" and len(shape) == 3 and role.limit == shape[2] and len(analysis.dims.shapes[name]) == 2
+            if role.kind == "ids" and len(shape) == 3 and role.limit == shape[2]
+            and len(analysis.dims.shapes[name]) == 2
         ]  # fmt: skip
         tokens.sort(key=lambda name: analysis.dims.shapes[name][1] != shape[1])
         if not tokens or not isinstance(analysis.dims.shapes[tokens[0]][1], ex.Expr):

@@ -64,10 +64,10 @@ def _causal_axes(scenario: Scenario, oracle: Oracle, total: ex.Dim) -> dict[str,
         before, after = (oracle.run(feed, oracle.source_for(first.sizes)) for feed in (first.feed, changed))
     except WorkerError:
         return {}
-    axes = {}
+    axes: dict[str, int] = {}
     for tensor in analysis.model.graph.outputs if touched else ():
-        shape = [ex.substitute(dim, planner.dependent) for dim in analysis.info(tensor).shape or ()]
-        for axis in (axis for axis, dim in enumerate(shape) if axis and dim in (total, fresh)):
+        dims = [ex.substitute(dim, planner.dependent) for dim in analysis.info(tensor).shape or ()]
+        for axis in (axis for axis, dim in enumerate(dims) if axis and dim in (total, fresh)):
             a, b = (np.moveaxis(outputs[tensor.name], axis, 0) for outputs in (before, after))
             if len(a) > 1 and _same(a[:-1], b[:-1]) and not _same(a[-1], b[-1]):
                 axes.setdefault(tensor.name, axis)

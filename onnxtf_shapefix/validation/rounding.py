@@ -36,7 +36,7 @@ def find_rounding(kind: str, path: Path) -> Rounding | None:
             with np.errstate(all="ignore"):
                 if fingerprint(encoded := encode(values, storage)) in stored:
                     return decode(encoded, values)
-        return values  # type: ignore[no-any-return]
+        return values
 
     return rounded if stored else None
 

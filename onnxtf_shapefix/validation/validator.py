@@ -132,8 +132,8 @@ class Validator:
         self.options.say(f"{check.format}: decoding {self.options.generate} tokens")
         try:
             check.generation = compare_generation(
-                self.decoder, lambda feed, sizes: oracle.run(feed, oracle.source_for(sizes)), lambda feed, _: runner.run(feed),
-                self.options.generate, tolerance,
+                self.decoder, lambda feed, sizes: oracle.run(feed, oracle.source_for(sizes)),
+                lambda feed, _: runner.run(feed), self.options.generate, tolerance,
             )  # fmt: skip
         finally:
             oracle.close()
@@ -190,8 +190,9 @@ class Validator:
         reference = conversion.fixed if self.subject.last_token else self.subject.model
         try:
             check.fault = locate(
-                conversion.fixed, reference, probes[0], tolerance_for(expectations, self.options), self._in_onnxruntime(worker),
-                conversion.converter(check.format), conversion.failed_folder / f"{check.format}_fault",
+                conversion.fixed, reference, probes[0], tolerance_for(expectations, self.options),
+                self._in_onnxruntime(worker), conversion.converter(check.format),
+                conversion.failed_folder / f"{check.format}_fault",
             )  # fmt: skip
         except (WorkerError, ShapefixError) as error:
             check.notes.append(f"could not compare node by node: {brief(error)}")

@@ -17,6 +17,6 @@ from . import (
 )
 
 __all__ = [
-    "attention", "control_flow", "detection", "elementwise", "indexing", "layout", "linear", "normalisation", "quantisation",
-    "recurrent", "reductions", "resize", "windows",
+    "attention", "control_flow", "detection", "elementwise", "indexing", "layout", "linear", "normalisation",
+    "quantisation", "recurrent", "reductions", "resize", "windows",
 ]  # fmt: skip

@@ -47,13 +47,14 @@ def iterate(
     shapes: list[Any],
     rows: list[tuple[Any, list[Size]]],
 ) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
-    """Run up to `count` steps. `shapes` is what is static about the state; `rows` gives each stack's dtype and row dims.
+    """Run up to `count` steps. `shapes` is what is static about the state; `rows` has each stack's dtype and row dims.
 
     Stacks grow as flat tensors, since LiteRT's tensor lists need static shapes.
     """
     row_shapes = [sizes.vector([*dims, 0]) for _, dims in rows]  # the 0 keeps a scalar row's shape from being empty
     stacks = [
-        tf.TensorArray(dtype, 0, dynamic_size=True, infer_shape=False, element_shape=[None]) if target.is_full_tensorflow else tf.zeros([1], dtype)
+        tf.TensorArray(dtype, 0, dynamic_size=True, infer_shape=False, element_shape=[None])
+        if target.is_full_tensorflow else tf.zeros([1], dtype)
         for dtype, _ in rows
     ]  # fmt: skip
     if target.is_full_tensorflow:
@@ -121,7 +122,8 @@ def loop(op: Op) -> Any:
 
     state, stacks = iterate(
         op.target, step, op.ints(0)[0] if op.has(0) else 2**30, op.input(1) if op.has(1) else True,
-        [op.input(index + 2) for index in range(carried)], _invariants(op, body.inputs[2:]), _rows(op, body.outputs[1 + carried :]),
+        [op.input(index + 2) for index in range(carried)], _invariants(op, body.inputs[2:]),
+        _rows(op, body.outputs[1 + carried :]),
     )  # fmt: skip
     return state + stacks
 

@@ -155,7 +155,7 @@ class Tracer(Analyser):
         self._lift(site, 1, Origin.BOUND)
 
     def _scatter(self, site: Site) -> None:
-        """`x[...] = y` is exported as a scatter on a grid of indices; an axis that the grid covers whole is that axis."""
+        """`x[...] = y` is exported as a scatter on a grid of indices, which may cover a whole axis and so carry it."""
         grid, value = site.shape(1)[:-1], self.equations.value
         if len(grid) == value(site.shape(1)[-1]):
             for covered, dim in zip(grid, site.shape(), strict=False):
@@ -172,10 +172,9 @@ class Tracer(Analyser):
             for bound, axis in zip(written, axes, strict=True):
                 size = equations.value(site.shape()[axis])
                 # A bound beyond the axis was not taken from it, and -1 is "the last" at any length.
-                stays = not isinstance(bound, int) or size is None or abs(bound) > min(size, ENDLESS - 1) or bound == -1
-                lifted.append(
-                    bound if stays else equations.literal(abs(bound), Origin.BOUND) * (1 if bound > 0 else -1)
-                )  # type: ignore[arg-type,operator]
+                if isinstance(bound, int) and size is not None and abs(bound) <= min(size, ENDLESS - 1) and bound != -1:
+                    bound = equations.literal(abs(bound), Origin.BOUND) * (1 if bound > 0 else -1)
+                lifted.append(bound)
             self.operands.append(Operand(site, index, written, lifted))
             site.inputs[index] = of_elements(lifted, [len(lifted)], np.int64)
         return None

@@ -81,7 +81,9 @@ def repair_frozen(
         _check_freed(analysis, repair)
         declare_outputs(analysis)
         for name, places in analysis.dims.places.items():  # axes that followed were traced too
-            repair.traced |= {name: size for tensor, axis in places if isinstance(size := declared[tensor][axis], int)}
+            for tensor, axis in places:
+                if isinstance(size := declared[tensor][axis], int):
+                    repair.traced[name] = size
     for name in readings.keys() - set(choices.asked):
         raise unknown_name("undecided node", name, choices.asked)
     return analysis, repair

@@ -44,14 +44,14 @@ def cast(site: Site) -> Result:
     if source.constant is not None and site.may_fold(source.shape, dtype):
         with np.errstate(all="ignore"):  # T5 casts log(0), in a branch of a Where that is not taken
             return of_constant(source.constant.astype(dtype))
-    if dtype.itemsize < 4 and dtype != bool or dtype.kind == "u":
+    if dtype.itemsize < 4 and dtype.kind != "b" or dtype.kind == "u":
         return Info(dtype, source.shape)
     elements = source.elements()
     if elements is None or source.value is None:
         return Info(dtype, source.shape, span=source.span if dtype.kind == "i" else None)
     if dtype.kind == "f":
         return of_elements(elements, source.value.shape, dtype, source.denominator)
-    if dtype == bool:
+    if dtype.kind == "b":
         return _known_only(site, [_differs(site, e, 0) for e in elements], source.value.shape, dtype)
     return _known_only(site, [_truncate(site, e, source.denominator) for e in elements], source.value.shape, dtype)
 
@@ -117,7 +117,7 @@ def _spread(info: Info, shape: Shape) -> list[Dim] | None:
 
 
 def _known_only(site: Site, results: list, shape: list[int] | tuple[int, ...], dtype: np.dtype | None) -> Info:
-    elements = [site.unknown(signed=dtype != bool) if result is None else result for result in results]
+    elements = [site.unknown(signed=dtype != np.bool_) if result is None else result for result in results]
     return of_elements(elements, shape, dtype)
 
 

@@ -61,7 +61,7 @@ class RemoteRunner:
     def run(self, feed: Tensors) -> Tensors:
         if not self.worker.is_running:
             self._load()
-        return self.worker.call("validation.runners:run", feed, timeout=self.timeout)  # type: ignore[no-any-return]
+        return self.worker.call("validation.runners:run", feed, timeout=self.timeout)
 
 
 # The worker's side: it holds one artifact at a time.
@@ -69,7 +69,7 @@ _loaded: list[Runner] = []
 
 
 def open_runner(kind: str, path: Path, **settings: Any) -> Runner:
-    return importlib.import_module(f"{__name__}.{kind}").Runner(path, **settings)  # type: ignore[no-any-return]
+    return importlib.import_module(f"{__name__}.{kind}").Runner(path, **settings)
 
 
 def load(kind: str, path: Path, settings: dict[str, Any]) -> Interface:
