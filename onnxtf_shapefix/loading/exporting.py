@@ -100,8 +100,8 @@ def _attribute(node: gs.Node, name: str, value: Any, opset: int) -> onnx.Attribu
         value = _inline(value)
     if isinstance(value, list) and not value:
         declared = None if node.domain else onnx.defs.get_schema(node.op, opset).attributes.get(name)
-        kind: Any = declared.type if declared else onnx.AttributeProto.INTS
-        return onnx.AttributeProto(name=name, type=int(kind))
+        kind: Any = int(getattr(declared, "type", onnx.AttributeProto.INTS))
+        return onnx.AttributeProto(name=name, type=kind)
     return onnx.helper.make_attribute(name, value)
 
 
