@@ -8,7 +8,6 @@ import numpy as np
 import onnx
 import pytest
 from ai_edge_litert.interpreter import Interpreter
-from onnxruntime.quantization import quantize_dynamic
 from support import GPT2, GPT2_CACHE, assert_same, command, normal, session, tokens, write
 
 from onnxtf_shapefix import BadInputError, convert
@@ -155,49 +154,12 @@ def test_inputs_can_keep_their_layout(image, flag):
     assert Pipeline(image, options).signature.channels_last == {"features"}
 
 
-def test_quantised_files_keep_their_dynamic_dims(tmp_path, image):
-    np.save(tmp_path / "samples.npy", np.random.default_rng(0).normal(5, 2, (30, 12, 12, 3)))
-    done = run(
-        "-i",
-        image,
-        "-o",
-        tmp_path,
-        "--to",
-        "tflite",
-        "-odrqt",
-        "-oiqt",
-        "-cind",
-        "image",
-        tmp_path / "samples.npy",
-        "[[[[5,5,5]]]]",
-        "2",
-    )
-    assert "--channels-last gives" in done.stdout and done.stdout.count("top-1 agreement") >= 3
-    for kind in ("dynamic_range_quant", "integer_quant", "full_integer_quant"):
-        assert input_shapes(tmp_path / f"model_{kind}.tflite") == {"image": [-1, 3, -1, -1]}
-
-
 def test_pseudo_operators(tmp_path):
     path = write(tmp_path, "g (float[n, 4] x) => (float[n, 4] y) { l = LeakyRelu(x) y = Erf(l) }")
     run("-i", path, "-o", tmp_path, "--to", "saved_model", "-rtpo", "Erf", "LeakyReLU")
     assert (
         b"LeakyRelu" not in (graph := (tmp_path / "saved_model.pb").read_bytes()).replace(b"/LeakyRelu", b"")
         and b"\x12\x03Erf" not in graph
-    )
-
-
-def test_a_dynamically_quantised_model_is_checked_piece_by_piece(tmp_path):
-    layers = " ".join(f"m{i} = MatMul(t{i}, w{i}) t{i + 1} = Tanh(m{i})" for i in range(6))
-    weights = {f"w{i}": normal(128 + i, 128)[:128] * np.float32(0.1) for i in range(6)}
-    quantize_dynamic(
-        write(tmp_path, f"g (float[n, seq, 128] t0) => (float[n, seq, 128] t6) {{ {layers} }}", **weights),
-        tmp_path / "model.onnx",
-    )
-    [check] = convert(tmp_path / "model.onnx", tmp_path / "out", to="saved_model").artifacts
-    assert "piece by piece" in check.notes[0] and check.quality.top1_agreement > 0.9
-    assert (
-        command("validate", "-i", tmp_path / "model.onnx", "-m", tmp_path / "out", "--min-agreement", "1").returncode
-        == 1
     )
 
 

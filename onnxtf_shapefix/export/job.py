@@ -32,7 +32,7 @@ class Artifact:
     format: str
     path: Path  # what a user loads
     files: tuple[Path, ...]  # the file that names the others comes last
-    quantised: bool = False  # its activations are rounded too
+    unquantised: Path | None = None  # for a file whose activations are rounded too: the same graph before that
 
 
 def write_all(job: Job, writers: list[str]) -> list[Artifact]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -40,7 +41,7 @@ def write_float32(job: Job) -> list[Artifact]:
 
 def write_dynamic_range(job: Job) -> list[Artifact]:
     traced = trace(job, "tflite", inline_weights=True)
-    return [_save(job, _quantised(traced), "dynamic_range_quant", quantised=True)]
+    return [_save(job, _quantised(traced), "dynamic_range_quant", _unquantised(job, traced))]
 
 
 def write_integer(job: Job) -> list[Artifact]:
@@ -51,15 +52,22 @@ def write_integer(job: Job) -> list[Artifact]:
 
     integer_io = {"inference_input_type": tf.int8, "inference_output_type": tf.int8}
     return [
-        _save(job, _quantised(traced, representative_dataset=samples, **settings), name, quantised=True)
+        _save(job, _quantised(traced, representative_dataset=samples, **settings), name, _unquantised(job, traced))
         for name, settings in (("integer_quant", {}), ("full_integer_quant", integer_io))
     ]
 
 
-def _save(job: Job, lite: LiteModel, kind: str, quantised: bool = False) -> Artifact:
+def _save(job: Job, lite: LiteModel, kind: str, unquantised: Path | None = None) -> Artifact:
     path = job.folder / f"{job.stem}_{kind}.tflite"
     lite.write(path)
-    return Artifact("tflite", path, (path,), quantised)
+    return Artifact("tflite", path, (path,), unquantised)
+
+
+def _unquantised(job: Job, traced: Trace) -> Path:
+    """For the validator only. The converter folds constants, so it alone knows the weights that it rounded."""
+    if not (path := job.folder / "unquantised").exists():
+        _convert(traced).write(path)
+    return path
 
 
 def _quantised(traced: Trace, **settings: Any) -> LiteModel:

@@ -89,7 +89,7 @@ def _probe_table(artifact: ArtifactCheck) -> list[str]:
     rows = [("sizes", "worst error", "atol", "result")]
     for probe in [*failed[:_ROWS], *(matched if len(matched) <= _ROWS else spread), *others[:4]]:
         worst = max(probe.outputs, key=lambda output: output.error, default=None)
-        numbers = (f"{worst.error:.1e}", f"{worst.atol:.1e}") if worst else ("", "")
+        numbers = (f"{worst.error:.1e}", f"{worst.atol:.1e}" * bool(worst.atol)) if worst else ("", "")
         result = {"raised": "raises, as it must", "refused": "the original refuses it"}.get(probe.status, probe.status)
         detail = [
             probe.label,

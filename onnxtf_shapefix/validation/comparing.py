@@ -76,7 +76,7 @@ def compare(
         actual, expected = actual[defined], expected[defined]
     if expected.dtype.kind != "f":
         wrong = int((actual != expected).sum())
-        if wrong > (tolerance.rms * expected.size if tolerance is COARSE and tolerance.rms else 0):
+        if wrong > (tolerance.rms * expected.size if tolerance.share == np.inf and tolerance.rms else 0):
             check.problem = f"{wrong} of {expected.size} values differ"
             check.error = check.passing_atol = (
                 float(np.abs(actual.astype(float) - expected).max()) if expected.dtype.kind in "iub" else 0.0
@@ -86,7 +86,7 @@ def compare(
     check.rtol = tolerance.rtol
     check.atol = tolerance.atol if tolerance.atol is not None else tolerance.share * magnitude if magnitude else 1e-6
     check.problem = _compare_floats(check, actual, expected, tolerance.rms)
-    check.atol = min(check.atol, 1e38)
+    check.atol = check.atol if np.isfinite(check.atol) else 0.0  # judged as a whole, not by element
     return check
 
 

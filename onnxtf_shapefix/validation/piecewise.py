@@ -42,14 +42,18 @@ def check_pieces(
     present = {tensor.name for node in fixed.graph.nodes for tensor in node.outputs}
     twin, given = _twin(exposing(fixed, [name for name in names if name in present], keep_outputs=True), names)
     run_oracle, run_twin = oracle(exposing(reference, names, keep_outputs=True)), converted(twin)
+    dynamic = (node for node in fixed.graph.nodes if node.op == "DynamicQuantizeLinear")
+    zero_points = {node.outputs[0].name: node.outputs[2].name for node in dynamic}
     for probe in probes:
         expected = run_oracle(probe.feed)
         actual = run_twin(probe.feed | {given[name]: expected[name].reshape(-1) for name in given})
         for name, values in actual.items():
             want = expected[name] if name in given or not probe.expected else probe.expected[name]
             if name in given and values.dtype.kind in "iu" and values.shape == want.shape:
-                steps = np.abs(values.astype(int) - want)
-                # A tie may round either way, and a zero point that does so moves every value by one.
+                # A tie may round either way. A zero point that does so is judged itself, not again in each value.
+                zero = zero_points.get(name)
+                shift = actual[zero].astype(int) - expected[zero] if zero in actual else 0
+                steps = np.abs(values.astype(int) - shift - want)
                 problem = f"quantised values differ by {steps.max()} steps" if steps.max(initial=0) > 1 else None
             else:
                 problem = compare(name, values, want, tolerance, undefined=probe.undefined.get(name)).problem

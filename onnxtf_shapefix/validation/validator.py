@@ -29,6 +29,7 @@ from .rounding import find_rounding
 from .runners import RemoteRunner, Tensors
 
 _PIECEWISE_PROBES = 3
+_PIECEWISE_NOTE = "its activations are quantised: checked roughly as a whole, and tightly piece by piece"
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,9 @@ class Validator:
         if oracle.rounding:
             expectations = self._expect(oracle)
             check.notes.append("compared with the original after rounding its weights the same way")
-        tolerance = COARSE if artifact.quantised else tolerance_for(expectations, options)
+        tolerance = tolerance_for(expectations, options)
+        if artifact.unquantised:  # the user's floor on the loss from quantising takes the place of ours
+            tolerance = COARSE if options.min_agreement is None else replace(COARSE, rms=math.inf)
         own_signature = conversion.signature if conversion and artifact.format != "onnx" else None
         if not (runner := open_artifact(check, worker, artifact, expectations, own_signature, options)):
             return check
@@ -109,9 +112,9 @@ class Validator:
             expectations,
             tolerance,
             options.say,
-            exact if oracle.rounding or artifact.quantised or pieces else None,
+            exact if oracle.rounding or artifact.unquantised or pieces else None,
         )
-        if coarse := check.verdict == "failed" and bool(pieces) and not artifact.quantised:
+        if coarse := check.verdict == "failed" and bool(pieces) and not artifact.unquantised:
             tolerance = COARSE
             judge(check, runner, expectations, tolerance, options.say, exact)
         if self.decoder and check.verdict == "passed":
@@ -119,11 +122,15 @@ class Validator:
         worker.stop()
         if coarse and check.verdict == "passed":
             self._check_pieces(check, pieces, conversion)
+        if artifact.unquantised and check.verdict == "passed":
+            self._check_quantised_file(check, artifact, own_signature)
+        elif artifact.unquantised and "overall" in check.reason:
+            check.reason += ". To accept that much loss from quantising, set a floor of your own with --min-agreement."
         floor = options.min_agreement
-        if check.verdict == "passed" and floor and check.quality and check.quality.top1_agreement < floor:
+        if check.verdict == "passed" and floor is not None and check.quality and check.quality.top1_agreement < floor:
             check.verdict = "failed"
             check.reason = f"its top-1 agreement is {check.quality.top1_agreement:.1%}, under --min-agreement {floor:g}"
-        elif conversion and not artifact.quantised and not coarse and (check.verdict == "failed" or options.every_node):
+        elif conversion and not (artifact.unquantised or coarse) and (check.verdict == "failed" or options.every_node):
             self._locate(check, expectations, conversion)
         return check
 
@@ -157,21 +164,50 @@ class Validator:
                 )
             return
         self.options.say(f"{check.format}: checking piece by piece")
-        probes = sorted((p for p in self.expectations.probes if p.expected and not p.partial), key=_volume)
-        chosen = [probes[len(probes) * step // (_PIECEWISE_PROBES + 1)] for step in range(_PIECEWISE_PROBES)]
         worker = Worker(self.scratch)
         try:
             problem = check_pieces(
-                conversion.fixed, self.subject.model, pieces, chosen, tolerance_for(self.expectations, self.options),
-                self._in_onnxruntime(worker), conversion.converter(check.format),
+                conversion.fixed, self.subject.model, pieces, self._small_probes(),
+                tolerance_for(self.expectations, self.options), self._in_onnxruntime(worker),
+                conversion.converter(check.format),
             )  # fmt: skip
         except (WorkerError, ShapefixError) as error:
             problem = brief(error)
         finally:
             worker.stop()
-        check.notes.append("its activations are quantised: checked roughly as a whole, and tightly piece by piece")
+        check.notes.append(_PIECEWISE_NOTE)
         if problem:
             check.verdict, check.reason = "failed", f"piece by piece, {problem}"
+
+    def _small_probes(self) -> list[Probe]:
+        """Every intermediate tensor of these is held at once."""
+        probes = sorted((p for p in self.expectations.probes if p.expected and not p.partial), key=_volume)
+        return [probes[len(probes) * step // (_PIECEWISE_PROBES + 1)] for step in range(_PIECEWISE_PROBES)]
+
+    def _check_quantised_file(self, check: ArtifactCheck, artifact: Artifact, signature: Signature | None) -> None:
+        """With its rounding undone it must match the original tightly, and each operator must only round."""
+        self.options.say(f"{check.format}: checking piece by piece")
+        expectations, options, worker = self.expectations, self.options, Worker(self.scratch)
+        twin, inner = self.scratch / "unrounded.tflite", ArtifactCheck(check.format, check.path, "failed")
+
+        def opened(kind: str, path: Path) -> AdaptedRunner:
+            remote = RemoteRunner(worker, kind, path.absolute(), options.timeout)
+            return AdaptedRunner(remote, expectations.inputs, expectations.outputs, signature, False)
+
+        try:
+            worker.call("validation.lite_twins:write_unrounded", artifact.path, artifact.unquantised, twin)
+            judge(inner, opened("tflite", twin), expectations, tolerance_for(expectations, options), options.say)
+            if inner.verdict != "passed":
+                check.verdict, check.reason = inner.verdict, f"with its rounding undone, {inner.reason}"
+                return
+            operators = opened("tflite_operators", artifact.path)
+            for probe in self._small_probes():
+                operators.run(probe.feed)
+            check.notes.append(_PIECEWISE_NOTE)
+        except WorkerError as error:
+            check.verdict, check.reason = "failed", f"piece by piece, {brief(error)}"
+        finally:
+            worker.stop()
 
     def _locate(self, check: ArtifactCheck, expectations: Expectations, conversion: Conversion) -> None:
         wanted = ("mismatch", "crash") if check.verdict == "failed" else ("match",)

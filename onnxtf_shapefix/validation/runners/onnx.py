@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import onnxruntime
 
+from ..saturation import with_exact_products
 from . import Interface, Port, Tensors
 
 _DTYPES = {"float": "float32", "double": "float64"}
@@ -22,8 +23,7 @@ class Runner:
         options.log_severity_level = 4
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         options.add_session_config_entry("session.disable_prepacking", "1")
-        # Without VNNI, its u8 x s8 kernel saturates unless asked not to.
-        options.add_session_config_entry("session.x64quantprecision", "1")
+        path = with_exact_products(path)
         self.session = onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
         self.interface = Interface(_ports(self.session.get_inputs()), _ports(self.session.get_outputs()))
 

@@ -1,0 +1,75 @@
+"""Quantised models and files: the verdict is on the conversion, and the loss of quality is reported apart."""
+
+import numpy as np
+import pytest
+from ai_edge_litert.interpreter import Interpreter
+from onnxruntime.quantization import quantize_dynamic
+from support import command, normal, write
+
+from onnxtf_shapefix import ValidationError, convert, pipeline
+from onnxtf_shapefix.validation import lite_twins
+from onnxtf_shapefix.validation.runners import open_runner
+
+NETWORK = """g (float[n, 3, h, w] image) => (float[n, 40] scores) {
+    a = Conv<pads=[1, 1, 1, 1]>(image, first) b = BatchNormalization(a, gain, bias, bias, gain) c = Relu(b)
+    d = Conv<pads=[1, 1, 1, 1]>(c, second) e = Add(c, d) g = GlobalMaxPool(e) f = Flatten(g)
+    scores = MatMul(f, head) }"""
+
+
+@pytest.fixture
+def network(tmp_path):
+    gain = np.linspace(1, 2, 32, dtype=np.float32)
+    return write(tmp_path, NETWORK, first=(32, 3, 3, 3), second=(32, 32, 3, 3), gain=gain, bias=(32,), head=(32, 40))
+
+
+def test_quantised_files_keep_their_dynamic_dims(tmp_path, network):
+    np.save(tmp_path / "samples.npy", np.random.default_rng(0).normal(5, 2, (30, 12, 12, 3)))
+    calibration = ["-cind", "image", tmp_path / "samples.npy", "[[[[5,5,5]]]]", "2"]
+    done = command("-i", network, "-o", tmp_path, "--to", "tflite", "-odrqt", "-oiqt", *calibration)
+    assert done.returncode == 0, done.stderr
+    assert "--channels-last gives" in done.stdout and done.stdout.count("tightly piece by piece") == 3
+    assert not (tmp_path / "unquantised").exists()
+    for kind in ("dynamic_range_quant", "integer_quant", "full_integer_quant"):
+        [details] = Interpreter(str(tmp_path / f"model_{kind}.tflite")).get_input_details()
+        assert details["shape_signature"].tolist() == [-1, 3, -1, -1]
+
+
+def test_poor_calibration_is_a_loss_of_quality_with_a_floor(tmp_path, network):
+    np.save(tmp_path / "samples.npy", normal(8, 12, 12, 3) / 20)
+    options = {"to": "onnx", "integer_quant": True, "calibration": [["image", tmp_path / "samples.npy"]]}
+    with pytest.raises(ValidationError, match="overall.*--min-agreement"):
+        convert(network, tmp_path / "out", **options)
+    assert convert(network, tmp_path / "out", min_agreement=0, **options).passed
+    with pytest.raises(ValidationError, match="top-1 agreement is .* under --min-agreement 1"):
+        convert(network, tmp_path / "out", min_agreement=1, **options)
+
+
+def test_a_small_fault_does_not_hide_in_the_rounding(tmp_path, network, monkeypatch):
+    check = pipeline.Pipeline._check
+
+    def with_a_wrong_scale(self, artifact, *rest):
+        if artifact.unquantised:
+            lite = lite_twins.read(artifact.path)
+            weights = next(filter(lite_twins.is_quantised, lite.model.subgraphs[0].tensors))
+            weights.quantization.scale = weights.quantization.scale * np.float32(1.02)
+            lite.write(artifact.path)
+        return check(self, artifact, *rest)
+
+    monkeypatch.setattr(pipeline.Pipeline, "_check", with_a_wrong_scale)
+    with pytest.raises(ValidationError, match="with its rounding undone"):
+        convert(network, tmp_path / "out", to="onnx", dynamic_range_quant=True)
+
+
+def test_a_dynamically_quantised_model_is_checked_piece_by_piece(tmp_path):
+    layers = " ".join(f"m{i} = MatMul(t{i}, w{i}) t{i + 1} = Tanh(m{i})" for i in range(6))
+    weights = {f"w{i}": normal(128 + i, 128)[:128] * np.float32(0.1) for i in range(6)}
+    path = write(tmp_path, f"g (float[n, seq, 128] t0) => (float[n, seq, 128] t6) {{ {layers} }}", **weights)
+    quantize_dynamic(path, path)
+    [check] = convert(path, tmp_path / "out", to="saved_model").artifacts
+    assert "piece by piece" in check.notes[0] and check.quality.top1_agreement > 0.9
+
+
+def test_the_oracles_integer_products_do_not_saturate(tmp_path):
+    graph = "g (uint8[n, 64] x) => (int32[n, 32] y) { y = MatMulInteger(x, w) }"
+    path = write(tmp_path, graph, w=np.full([64, 32], 127, np.int8))
+    assert (open_runner("onnx", path).run({"x": np.full([2, 64], 255, np.uint8)})["y"] == 64 * 255 * 127).all()
