@@ -95,6 +95,7 @@ _REFUSED = [
     ),
     (
         "-easm --enable_auto_split_model -asms --auto_split_max_size= -asmmb --auto_split_max_size_mb= "
+        "-asmsm --auto_split_max_size_mb= "
         "-esm --eval_split_models= -esfot --eval_split_fail_on_threshold -tsmb --tflite_split_max_bytes= "
         "-tstb --tflite_split_target_bytes=",
         "models past 2 GB are written whole; cut one with -inimc and -onimc",

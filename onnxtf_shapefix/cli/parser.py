@@ -101,6 +101,7 @@ def _add_validation(add: Any, command: str) -> None:
 
 def _add_onnx2tf_flags(parser: argparse.ArgumentParser, command: str) -> None:
     """Each is stored under its short form."""
+    seen: set[str] = set()
     for flag in FLAGS:
         taken = command == "convert" or flag.short in _SHARED or (flag.short in _CHECKING and command != "inspect")
         if flag.short in ("-i", "-o") or not taken:
@@ -111,4 +112,6 @@ def _add_onnx2tf_flags(parser: argparse.ArgumentParser, command: str) -> None:
         elif flag.values:
             settings = {"nargs": None if flag.values == 1 else flag.values, "choices": CHOICES.get(flag.short)}
             settings |= _PARSING.get(flag.short, {})
-        parser.add_argument(flag.short, flag.long, dest=flag.short, help=argparse.SUPPRESS, **settings)
+        spellings = [flag.short, *{flag.long} - seen]  # the two versions shorten one flag differently
+        seen.add(flag.long)
+        parser.add_argument(*spellings, dest=flag.short, help=argparse.SUPPRESS, **settings)

@@ -37,7 +37,7 @@ def with_exact_products(path: Path) -> Path:
         weights, zero = (np.zeros([], np.int8) if t is None else analysis.info(t).constant for t in tensors)
         if weights is None or zero is None or (analysis.info(node.inputs[0]).dtype, weights.dtype) != ("u1", "i1"):
             continue
-        node.inputs.extend(gs.Variable.empty() for _ in range(positions[1] + 1 - len(node.inputs)))
+        node.inputs.extend([gs.Variable.empty() for _ in range(positions[1] + 1 - len(node.inputs))])
         for position, values in zip(positions, (weights, zero), strict=True):
             node.inputs[position] = model.constant(values.view(np.uint8) ^ np.uint8(128))
     copy = Path(tempfile.mkdtemp()) / "model.onnx"

@@ -119,8 +119,12 @@ def conv_transpose(op: Op) -> Any:
 
 def _pool(op: Op, kind: str, x: tf.Tensor, windows: list[Window], same: bool = False) -> tf.Tensor:
     if all(w.dilation == 1 for w in windows) and (len(windows) == 2 or op.target.is_full_tensorflow):
-        attrs = {"kernel_shape": [w.kernel for w in windows], "strides": [w.stride for w in windows]}
-        return call_handler(op, kind, [x], attrs | {"auto_pad": "SAME_UPPER" if same else "VALID"})[0]
+        kernel, strides = [w.kernel for w in windows], [w.stride for w in windows]
+        if not x.shape[1:].is_fully_defined():  # the handlers of onnx2tf 1.29 crash on these
+            function = tf.nn.max_pool if kind == "MaxPool" else tf.nn.avg_pool
+            return function(x, kernel, strides, "SAME" if same else "VALID")
+        attrs = {"kernel_shape": kernel, "strides": strides, "auto_pad": "SAME_UPPER" if same else "VALID"}
+        return call_handler(op, kind, [x], attrs)[0]
     # No kernel dilates, and LiteRT has none for volumes: pool one axis at a time.
     for axis, w in enumerate(windows, 1):
         count = (dims_of(x)[axis] - w.reach) // w.stride + 1
