@@ -7,6 +7,7 @@ Needs torch and transformers, which the product does not: see scripts/export-req
     export_models.py decoder openai-community/gpt2 -o build/gpt2 [--cache] [--static 128]
     export_models.py encoder albert/albert-base-v2 -o build/albert [--static 128]
     export_models.py seq2seq google-t5/t5-small -o build/t5
+    export_models.py image microsoft/resnet-50 -o build/resnet
     export_models.py random --layers 120 --width 64 -o build/deep
 """
 
@@ -157,7 +158,7 @@ def export_tiny(folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("kind", choices=["tiny", "decoder", "encoder", "seq2seq", "random"])
+    parser.add_argument("kind", choices=["tiny", "decoder", "encoder", "seq2seq", "image", "random"])
     parser.add_argument("name", nargs="?", help="a Hugging Face model name")
     parser.add_argument("-o", "--output", type=Path, required=True)
     parser.add_argument("--opset", type=int, default=14)
@@ -175,6 +176,9 @@ def main() -> None:
         export_decoder(model, decoder_path, args.opset)
     elif args.kind == "seq2seq":
         export_seq2seq(args.name, args.output, args.opset)
+    elif args.kind == "image":
+        module = Traced(transformers.AutoModelForImageClassification.from_pretrained(args.name), lambda m, x: m(x)[0])
+        export(module, args.output / "model.onnx", {"image": torch.randn(1, 3, 224, 224)}, ["logits"], {}, args.opset)
     elif args.kind == "encoder":
         model = transformers.AutoModel.from_pretrained(args.name, attn_implementation="eager")
         export_plain(model, args.output / "model.onnx", "last_hidden_state", args.opset, args.static)

@@ -152,6 +152,14 @@ def test_litert_keeps_no_memory_plan_from_a_length_of_one(tmp_path):
         assert_same(run(feed := {"x": normal(batch, length, 8), "g": normal(batch, 1, 8)}), session(path)(feed))
 
 
+def test_litert_raises_where_a_quotient_needs_64_bits(tmp_path):
+    path = write(tmp_path, "g (int64[n] x) => (int64[n] y) { y = Div(x, three) }", three=np.array(3))
+    run = in_process(fixed(path), "tflite", tmp_path)
+    assert run({"x": np.array([-7, 2**31 - 1])})["y"].tolist() == [-2, 715827882]
+    with pytest.raises(RuntimeError):
+        run({"x": np.array([2**40])})
+
+
 def test_the_list_of_variants_is_the_table():
     assert set(VARIANTS) == VARIANT_OPS
 

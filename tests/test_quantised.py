@@ -6,7 +6,7 @@ from ai_edge_litert.interpreter import Interpreter
 from onnxruntime.quantization import quantize_dynamic
 from support import command, normal, write
 
-from onnxtf_shapefix import ValidationError, convert, pipeline
+from onnxtf_shapefix import ValidationError, convert, pipeline, validate
 from onnxtf_shapefix.validation import lite_twins
 from onnxtf_shapefix.validation.runners import open_runner
 
@@ -32,6 +32,8 @@ def test_quantised_files_keep_their_dynamic_dims(tmp_path, network):
     for kind in ("dynamic_range_quant", "integer_quant", "full_integer_quant"):
         [details] = Interpreter(str(tmp_path / f"model_{kind}.tflite")).get_input_details()
         assert details["shape_signature"].tolist() == [-1, 3, -1, -1]
+    assert validate(network, tmp_path / "model_integer_quant.tflite").verdict == "unverified"
+    assert validate(network, tmp_path / "model_integer_quant.tflite", min_agreement=0.5).passed
 
 
 def test_poor_calibration_is_a_loss_of_quality_with_a_floor(tmp_path, network):

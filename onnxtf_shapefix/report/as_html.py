@@ -67,7 +67,7 @@ def _chart_section(report: Report) -> str:
     )
     charts = [_chart(report, spec.name) for spec in report.inspection.outputs]
     shown, rest = charts[:_OPEN_CHARTS], charts[_OPEN_CHARTS:]
-    more = _folded(f"{len(rest)} more outputs", "".join(rest)) if rest else ""
+    more = _folded(f"More outputs ({len(rest)})", "".join(rest)) if rest else ""
     return f"<h2>Error against length</h2><p>{legend}</p>{''.join(shown)}{more}"
 
 

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx_graphsurgeon as gs
+from ai_edge_litert import schema_py_generated as schema
 
 from ..export.precision import Fingerprint, Storage, decode, encode, fingerprint
 from ..loading.model import is_float
@@ -41,19 +44,29 @@ def find_rounding(kind: str, path: Path) -> Rounding | None:
     return rounded if stored else None
 
 
-def _halved_in_tflite(path: Path) -> Iterator[np.ndarray]:
-    from ai_edge_litert import schema_py_generated as schema
+def is_quantised_file(kind: str, path: Path) -> bool:
+    """Whether it is a .tflite file with integer kernels, which round activations too."""
+    with contextlib.suppress(Exception):  # its runner reports a file that cannot be read
+        tensors = _lite_tensors(schema.Model.GetRootAs(map_file(path), 0)) if kind == "tflite" else ()
+        return any(tensor.Quantization() and tensor.Quantization().ScaleLength() for tensor in tensors)
+    return False
 
+
+def _lite_tensors(model: Any) -> Iterator[Any]:
+    for graph in map(model.Subgraphs, range(model.SubgraphsLength())):
+        yield from map(graph.Tensors, range(graph.TensorsLength()))
+
+
+def _halved_in_tflite(path: Path) -> Iterator[np.ndarray]:
     content = map_file(path)
     model = schema.Model.GetRootAs(content, 0)
-    for graph in map(model.Subgraphs, range(model.SubgraphsLength())):
-        for tensor in map(graph.Tensors, range(graph.TensorsLength())):
-            if tensor.Type() == schema.TensorType.FLOAT16:
-                buffer = model.Buffers(tensor.Buffer())
-                if buffer.Offset() > 1:
-                    yield np.frombuffer(content, np.float16, buffer.Size() // 2, buffer.Offset())
-                elif buffer.DataLength():
-                    yield buffer.DataAsNumpy().view(np.float16)
+    for tensor in _lite_tensors(model):
+        if tensor.Type() == schema.TensorType.FLOAT16:
+            buffer = model.Buffers(tensor.Buffer())
+            if buffer.Offset() > 1:
+                yield np.frombuffer(content, np.float16, buffer.Size() // 2, buffer.Offset())
+            elif buffer.DataLength():
+                yield buffer.DataAsNumpy().view(np.float16)
 
 
 def _reduced_in_tfjs(path: Path) -> Iterator[np.ndarray]:

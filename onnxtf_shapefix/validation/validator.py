@@ -25,11 +25,10 @@ from .locating import Opener, locate
 from .oracle import Oracle, Subject, start_session
 from .piecewise import check_pieces, quantised_activations
 from .probes import Probe, check_requests, plan_probes, scenarios
-from .rounding import find_rounding
+from .rounding import find_rounding, is_quantised_file
 from .runners import RemoteRunner, Tensors
 
 _PIECEWISE_PROBES = 3
-_PIECEWISE_NOTE = "its activations are quantised: checked roughly as a whole, and tightly piece by piece"
 
 
 @dataclass(frozen=True)
@@ -99,38 +98,30 @@ class Validator:
         if oracle.rounding:
             expectations = self._expect(oracle)
             check.notes.append("compared with the original after rounding its weights the same way")
-        tolerance = tolerance_for(expectations, options)
-        if artifact.unquantised:  # the user's floor on the loss from quantising takes the place of ours
-            tolerance = COARSE if options.min_agreement is None else replace(COARSE, rms=math.inf)
         own_signature = conversion.signature if conversion and artifact.format != "onnx" else None
         if not (runner := open_artifact(check, worker, artifact, expectations, own_signature, options)):
             return check
-        pieces = quantised_activations(self.analysis)
-        judge(
-            check,
-            runner,
-            expectations,
-            tolerance,
-            options.say,
-            exact if oracle.rounding or artifact.unquantised or pieces else None,
-        )
-        if coarse := check.verdict == "failed" and bool(pieces) and not artifact.unquantised:
-            tolerance = COARSE
-            judge(check, runner, expectations, tolerance, options.say, exact)
+        pieces, quantised = quantised_activations(self.analysis), is_quantised_file(artifact.format, artifact.path)
+        reference = exact if oracle.rounding or quantised or pieces else None
+        tolerance = COARSE if quantised else tolerance_for(expectations, options)
+        if artifact.unquantised and options.min_agreement is not None:  # the user's floor takes the place of ours
+            tolerance = replace(COARSE, rms=math.inf)
+        judge(check, runner, expectations, tolerance, options.say, reference)
+        if check.verdict == "failed" and pieces and not quantised:
+            quantised, tolerance = True, COARSE
+            judge(check, runner, expectations, tolerance, options.say, reference)
         if self.decoder and check.verdict == "passed":
             self._generate(check, runner, oracle, tolerance)
         worker.stop()
-        if coarse and check.verdict == "passed":
-            self._check_pieces(check, pieces, conversion)
-        if artifact.unquantised and check.verdict == "passed":
-            self._check_quantised_file(check, artifact, own_signature)
+        if quantised and check.verdict == "passed":
+            self._check_pieces(check, artifact, pieces, conversion)
         elif artifact.unquantised and "overall" in check.reason:
             check.reason += ". To accept that much loss from quantising, set a floor of your own with --min-agreement."
         floor = options.min_agreement
-        if check.verdict == "passed" and floor is not None and check.quality and check.quality.top1_agreement < floor:
+        if check.verdict == "passed" and floor and check.quality and check.quality.top1_agreement < floor:
             check.verdict = "failed"
             check.reason = f"its top-1 agreement is {check.quality.top1_agreement:.1%}, under --min-agreement {floor:g}"
-        elif conversion and not (artifact.unquantised or coarse) and (check.verdict == "failed" or options.every_node):
+        elif conversion and not quantised and (check.verdict == "failed" or options.every_node):
             self._locate(check, expectations, conversion)
         return check
 
@@ -154,28 +145,32 @@ class Validator:
 
         return open_model
 
-    def _check_pieces(self, check: ArtifactCheck, pieces: list[str], conversion: Conversion | None) -> None:
+    def _check_pieces(
+        self, check: ArtifactCheck, artifact: Artifact, pieces: list[str], conversion: Conversion | None
+    ) -> None:
         if conversion is None:
             if self.options.min_agreement is None:
                 check.verdict = "unverified"
                 check.reason = (
-                    "the model quantises its activations, so outputs agree only roughly. Convert it with this tool, "
+                    "its activations are quantised, so outputs agree only roughly. Convert it with this tool, "
                     "which checks it piece by piece, or accept it on its quality with --min-agreement."
                 )
             return
         self.options.say(f"{check.format}: checking piece by piece")
-        worker = Worker(self.scratch)
+        worker, tolerance = Worker(self.scratch), tolerance_for(self.expectations, self.options)
         try:
-            problem = check_pieces(
-                conversion.fixed, self.subject.model, pieces, self._small_probes(),
-                tolerance_for(self.expectations, self.options), self._in_onnxruntime(worker),
-                conversion.converter(check.format),
-            )  # fmt: skip
+            if artifact.unquantised:
+                problem = self._check_quantised_file(artifact, conversion.signature, worker)
+            else:
+                problem = check_pieces(
+                    conversion.fixed, self.subject.model, pieces, self._small_probes(), tolerance,
+                    self._in_onnxruntime(worker), conversion.converter(check.format),
+                )  # fmt: skip
         except (WorkerError, ShapefixError) as error:
             problem = brief(error)
         finally:
             worker.stop()
-        check.notes.append(_PIECEWISE_NOTE)
+        check.notes.append("its activations are quantised: checked roughly as a whole, and tightly piece by piece")
         if problem:
             check.verdict, check.reason = "failed", f"piece by piece, {problem}"
 
@@ -184,30 +179,23 @@ class Validator:
         probes = sorted((p for p in self.expectations.probes if p.expected and not p.partial), key=_volume)
         return [probes[len(probes) * step // (_PIECEWISE_PROBES + 1)] for step in range(_PIECEWISE_PROBES)]
 
-    def _check_quantised_file(self, check: ArtifactCheck, artifact: Artifact, signature: Signature | None) -> None:
+    def _check_quantised_file(self, artifact: Artifact, signature: Signature, worker: Worker) -> str | None:
         """With its rounding undone it must match the original tightly, and each operator must only round."""
-        self.options.say(f"{check.format}: checking piece by piece")
-        expectations, options, worker = self.expectations, self.options, Worker(self.scratch)
-        twin, inner = self.scratch / "unrounded.tflite", ArtifactCheck(check.format, check.path, "failed")
+        expectations, options = self.expectations, self.options
+        twin, check = self.scratch / "unrounded.tflite", ArtifactCheck(artifact.format, "", "failed")
 
         def opened(kind: str, path: Path) -> AdaptedRunner:
             remote = RemoteRunner(worker, kind, path.absolute(), options.timeout)
             return AdaptedRunner(remote, expectations.inputs, expectations.outputs, signature, False)
 
-        try:
-            worker.call("validation.lite_twins:write_unrounded", artifact.path, artifact.unquantised, twin)
-            judge(inner, opened("tflite", twin), expectations, tolerance_for(expectations, options), options.say)
-            if inner.verdict != "passed":
-                check.verdict, check.reason = inner.verdict, f"with its rounding undone, {inner.reason}"
-                return
-            operators = opened("tflite_operators", artifact.path)
-            for probe in self._small_probes():
-                operators.run(probe.feed)
-            check.notes.append(_PIECEWISE_NOTE)
-        except WorkerError as error:
-            check.verdict, check.reason = "failed", f"piece by piece, {brief(error)}"
-        finally:
-            worker.stop()
+        worker.call("validation.lite_twins:write_unrounded", artifact.path, artifact.unquantised, twin)
+        judge(check, opened("tflite", twin), expectations, tolerance_for(expectations, options), options.say)
+        if check.verdict != "passed":
+            return f"with its rounding undone, {check.reason}"
+        operators = opened("tflite_operators", artifact.path)
+        for probe in self._small_probes():
+            operators.run(probe.feed)
+        return None
 
     def _locate(self, check: ArtifactCheck, expectations: Expectations, conversion: Conversion) -> None:
         wanted = ("mismatch", "crash") if check.verdict == "failed" else ("match",)

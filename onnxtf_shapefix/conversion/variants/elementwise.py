@@ -39,9 +39,15 @@ def mean(op: Op) -> Any:
 
 
 def _integer(op: Op, function: Callable[[tf.Tensor, tf.Tensor], tf.Tensor]) -> tf.Tensor:
-    """LiteRT divides only 32-bit integers."""
-    narrow = op.target.runtime == "tflite"
-    return _fold(op, lambda a, b: portable.via(tf.int32, function, a, b) if narrow else function(a, b))
+    """LiteRT divides only 32-bit integers; a larger one raises an error there."""
+    if op.target.runtime != "tflite":
+        return _fold(op, function)
+    return _fold(op, lambda a, b: portable.cast(function(_narrowed(a), _narrowed(b)), a.dtype))
+
+
+def _narrowed(x: tf.Tensor) -> tf.Tensor:
+    narrow = portable.cast(x, tf.int32)
+    return x if narrow is x else narrow + portable.zero_unless_any(tf.not_equal(tf.cast(narrow, x.dtype), x))
 
 
 def sign(x: tf.Tensor) -> tf.Tensor:

@@ -55,4 +55,4 @@ def _quantised(value: np.ndarray, detail: dict[str, Any]) -> np.ndarray:
 
 def _real(value: np.ndarray, detail: dict[str, Any]) -> np.ndarray:
     scale, zero = detail["quantization"]
-    return np.asarray((value.astype(np.float32) - zero) * np.float32(scale)) if scale else value
+    return np.asarray((value.astype(np.float32) - zero) * scale, np.float32) if scale else value

@@ -43,7 +43,7 @@ class Runner:
                 else:
                     want, tolerance = expected[name], self._float_tolerance(operator, actual)
                 tolerance = COARSE if self.lite.kind(operator) in (Operator.IF, Operator.WHILE) else tolerance
-                if problem := compare(name, actual[name], np.asarray(want), tolerance).problem:
+                if problem := compare(name, actual[name], np.asarray(want, expected[name].dtype), tolerance).problem:
                     raise ValueError(f"operator {number} ({_NAMES[self.lite.kind(operator)]}): {problem}")
         return {}
 

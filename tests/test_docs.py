@@ -1,0 +1,56 @@
+"""The manual's `sh` and `python` blocks run as written, and its tables and links agree with the code."""
+
+import os
+import re
+import subprocess
+import sys
+from dataclasses import fields
+from pathlib import Path
+
+import flags_table
+import pytest
+from support import ROOT
+
+from onnxtf_shapefix.cli.parser import build_parser
+from onnxtf_shapefix.javascript import PACKAGES
+from onnxtf_shapefix.options import Options
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "sh") or blocks(p, "python")], ids=lambda p: p.stem)
+def test_the_examples_run(page, tmp_path):
+    (tmp_path / "models").symlink_to(ROOT / "models")
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    commands = [["bash", "-ec", block] for block in blocks(page, "sh")]
+    for number, block in enumerate(blocks(page, "python")):
+        (script := tmp_path / f"example_{number}.py").write_text(block)
+        commands.append([sys.executable, *["-m", "pytest"] * ("def test_" in block), script])
+    for command in commands:
+        done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+        assert done.returncode == 0, f"{command}\n{done.stdout}{done.stderr}"
+
+
+def test_ci_runs_the_readmes_set_up_commands():
+    for line in re.findall(r"^scripts/\S+(?: -i \S+)?", (ROOT / "README.md").read_text(), re.M):
+        assert line in (ROOT / ".ci/run").read_text()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
+        headings = re.findall(r"^#+ (.*)", (page.parent / path if path else page).read_text(), re.M)
+        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], (path, anchor)
+
+
+def test_every_option_is_documented():
+    assert flags_table.PAGE.read_text() == flags_table.page()
+    for flag in re.findall(r"^  (--[a-z-]+)", build_parser("convert").format_help(), re.M):
+        assert f"`{flag}" in (ROOT / "docs/command-line.md").read_text()
+    for option in fields(Options):
+        assert f"`{option.name}`" in (ROOT / "docs/python.md").read_text()
+    assert " ".join(map("@".join, PACKAGES.items())) in (ROOT / "docs/browser.md").read_text()
