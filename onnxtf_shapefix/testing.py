@@ -33,7 +33,9 @@ from .report.text import format_artifact, printable
 from .results import ArtifactCheck
 from .validation.golden import load_golden, save_golden
 from .validation.judging import judge, tolerance_for
+from .validation.oracle import Oracle
 from .validation.runners import detect_format
+from .validation.sensitivity import measure_sensitivity
 from .validation.validator import open_artifact
 from .worker import Worker
 
@@ -124,9 +126,10 @@ def write_golden(model: PathLike, golden: PathLike, **options: Any) -> None:
     prepared.repair.require_settled()
     prepared.require_other_file(Path(golden), "the golden file")
     with clear_errors(), tempfile.TemporaryDirectory() as scratch:
-        expectations = make_validator(prepared, settings, Path(scratch)).expectations
-        if expectations.problem:
+        validator = make_validator(prepared, settings, Path(scratch))
+        if (expectations := validator.expectations).problem:
             raise ValidationError(expectations.problem)
+        measure_sensitivity(expectations.probes, Oracle(validator.subject, Path(scratch), settings.timeout))
         write_file(Path(golden), lambda path: save_golden(expectations, path))
 
 

@@ -41,6 +41,7 @@ DATA = Path(onnx.__file__).parent / "backend/test/data/node"
 KNOWN = {*VARIANT_OPS, *RULES}
 # Exporters write these operands as constants, and ranks follow from them. operator: operand positions
 CONSTANT_OPERANDS = {"Squeeze": [1], "Unsqueeze": [1], "Slice": [3, 4], "CumSum": [1], "Pad": [3], "Dropout": [1, 2]}
+CONSTANT_OPERANDS |= {"DFT": [2]}
 CONSTANT_OPERANDS |= {op: [1] for op in KNOWN if op.startswith("Reduce")}
 # Their lengths are ranks, or TensorFlow's kernels need them static.
 STATIC_OPERANDS = {
@@ -48,8 +49,8 @@ STATIC_OPERANDS = {
     "Resize": [1, 2, 3], "ConstantOfShape": [0], "Conv": [1, 2], "ConvInteger": [1], "ConvTranspose": [1, 2],
     "OneHot": [1, 2], "NonMaxSuppression": [2, 3, 4], "LSTM": [1, 2, 3, 7], "GRU": [1, 2, 3], "RNN": [1, 2, 3],
 }  # fmt: skip
-# The length of an index is a rank too.
-INDEX_OPERANDS = {"GatherND": 1, "ScatterND": 1}
+# The last axis of these is a rank too, or tells real from complex.
+STATIC_LAST_AXES = {"GatherND": 1, "ScatterND": 1, "DFT": 0, "STFT": 0}
 
 
 def cases(patterns: list[str]) -> dict[str, str]:
@@ -83,7 +84,7 @@ def dynamic_model(name: str, scratch: Path) -> tuple[Model, dict[str, np.ndarray
         if position in CONSTANT_OPERANDS.get(node.op_type, ()):
             graph.initializer.append(onnx.numpy_helper.from_array(feed.pop(info.name), info.name))
         elif position not in STATIC_OPERANDS.get(node.op_type, ()):
-            for axis, dim in enumerate(dims[:-1] if INDEX_OPERANDS.get(node.op_type) == position else dims):
+            for axis, dim in enumerate(dims[:-1] if STATIC_LAST_AXES.get(node.op_type) == position else dims):
                 dim.dim_param = f"input{position}_axis{axis}"
     onnx.save(proto, scratch / "model.onnx")
     model = load(scratch / "model.onnx")

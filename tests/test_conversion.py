@@ -99,6 +99,10 @@ GRAPHS = {
     "an operator of onnx2tf's long tail": (
         "m = Slice(x, zero, one, one) s = Reshape(m, square) y = Det(s)", {"square": [0, 2, 2]},
     ),
+    "a spectrogram": (
+        "s = Reshape(x, signal) y = STFT(s, step, window)", {"signal": [0, -1, 1], "step": np.array(3), "window": (4,)},
+    ),
+    "a Fourier transform along the length": ("u = Unsqueeze(x, last) y = DFT<axis=1>(u)", {"last": [3]}),
     "an operator defined as a function": ("y = Mish(x)", {}),
 }  # fmt: skip
 

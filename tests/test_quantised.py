@@ -1,9 +1,11 @@
 """Quantised models and files: the verdict is on the conversion, and the loss of quality is reported apart."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from ai_edge_litert.interpreter import Interpreter
-from onnxruntime.quantization import quantize_dynamic
+from onnxruntime.quantization import QuantFormat, QuantType, quantize_dynamic, quantize_static
 from support import command, normal, write
 
 from onnxtf_shapefix import ValidationError, convert, pipeline, validate
@@ -69,6 +71,19 @@ def test_a_dynamically_quantised_model_is_checked_piece_by_piece(tmp_path):
     quantize_dynamic(path, path)
     [check] = convert(path, tmp_path / "out", to="saved_model").artifacts
     assert "piece by piece" in check.notes[0] and check.quality.top1_agreement > 0.9
+
+
+@pytest.mark.parametrize("form", [QuantFormat.QDQ, QuantFormat.QOperator], ids=str)
+def test_a_statically_quantised_model(tmp_path, form):
+    graph = """g (float[n, 3, h, w] image) => (float[n, 40] scores) {
+        a = Conv<pads=[1, 1, 1, 1]>(image, first, bias) b = Sigmoid(a) c = Mul(a, b) d = Concat<axis=1>(b, c)
+        e = Conv(d, second) f = Add(c, e) g = GlobalAveragePool(f) rows = Flatten(g)
+        top = Gemm<transB=1>(rows, square, bias) scores = MatMul(top, head) }"""
+    path = write(tmp_path, graph, first=(8, 3, 3, 3), second=(8, 16, 1, 1), bias=(8,), square=(8, 8), head=(8, 40))
+    samples = ({"image": normal(4, 3, size, size)} for size in range(1, 9))
+    reader = SimpleNamespace(get_next=lambda: next(samples, None))
+    quantize_static(path, path, reader, form, per_channel=True, activation_type=QuantType.QUInt8)
+    assert convert(path, tmp_path / "out").passed
 
 
 def test_the_oracles_integer_products_do_not_saturate(tmp_path):

@@ -169,6 +169,18 @@ def test_a_planted_fault_is_caught(decoder, tmp_path, name):
     assert verdict(decoder, plant(decoder, FAULTS[name], tmp_path)).verdict == "failed"
 
 
+@pytest.mark.parametrize(
+    ("offset", "gain", "expected"), [(20000.3, 1, "passed"), (20000.3, 1.01, "failed"), (2.3, 1.003, "failed")]
+)
+def test_the_originals_own_rounding_errors_are_allowed_for_and_no_more(tmp_path, offset, gain, expected):
+    graph = "g (float[n, seq, 8] x) => (float[n, seq, 8] y) {{ {} }}".format
+    artifact = write(tmp_path, graph("y = Mul(x, gain)"), gain=np.float32(gain)).rename(tmp_path / "artifact.onnx")
+    offsets = np.full(8, offset, np.float32)
+    report = validate(write(tmp_path, graph("h = Add(x, a) y = Add(h, b)"), a=offsets, b=-offsets), artifact)
+    assert report.verdict == expected
+    assert any("last bit" in note for note in report.artifacts[0].notes) == report.passed
+
+
 def test_no_fault_passes(decoder, tmp_path):
     check = verdict(decoder, plant(decoder, lambda run, f, d: run(f), tmp_path))
     assert check.verdict == "passed", check.reason

@@ -11,6 +11,7 @@ from ..errors import BadInputError, brief
 from .onnx2tf_flags import FLAGS, HARMLESS_VALUES
 
 _Value = TypeVar("_Value")
+_PARAMETER_TARGETS = ("inputs", "outputs", "attributes", "op")
 # argument: option, where the value passes unchanged
 _DIRECT = {
     **{name: name for name in "to dynamic channels_last tfjs_weights last_token_logits generate rtol atol".split()},
@@ -84,9 +85,10 @@ def _handler_options(given: Mapping[str, Any]) -> dict[str, Any]:
     if path := given.get("-prf"):
         try:
             entries = json.loads(Path(path).read_bytes())["operations"]
-            options["replacement_parameters"] = [
-                entry | {"op_name": entry["op_name"], "param_target": entry["param_target"]} for entry in entries
-            ]
+            for entry in entries:
+                if not isinstance(entry["op_name"], str) or entry["param_target"] not in _PARAMETER_TARGETS:
+                    raise ValueError(f"op_name must be text, and param_target one of {', '.join(_PARAMETER_TARGETS)}")
+            options["replacement_parameters"] = entries
         except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
             raise BadInputError(
                 f"-prf {path} cannot be read ({type(error).__name__}: {brief(error)}). "

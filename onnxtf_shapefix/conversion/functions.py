@@ -13,6 +13,7 @@ from ..loading.model import Builder, all_graphs, all_nodes, describe, detach, on
 from ..loading.weights import TensorReader
 from ..shapes.analysis import Analysis
 from ..shapes.generic import schema_of
+from .integer_operators import in_floats, is_integer_operator
 from .support import has_handler, is_function
 
 
@@ -22,7 +23,10 @@ def expand_functions(analysis: Analysis) -> bool:
     for graph in all_graphs(model.graph):
         nodes = []
         for node in graph.nodes:
-            if has_handler(node) or not is_function(node, model.opset):
+            if is_integer_operator(node):
+                nodes += in_floats(analysis, node)
+                expanded = True
+            elif has_handler(node) or not is_function(node, model.opset):
                 nodes.append(node)
             else:
                 nodes += _splice(analysis, node, _body(analysis, node))

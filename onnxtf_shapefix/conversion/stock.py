@@ -41,16 +41,7 @@ _DEFAULTS: dict[str, Any] = {
     "test_data_nhwc": None, "custom_input_op_name_np_data_path": None,
 }  # fmt: skip
 # These handlers expect their first operand, and give their first result, with the channels last.
-_CHANNELS_LAST = {
-    "GridSample",
-    "RoiAlign",
-    "QLinearConv",
-    "FusedConv",
-    "MaxRoiPool",
-    "DeformConv",
-    "QLinearGlobalAveragePool",
-    "QLinearAveragePool",
-}
+_CHANNELS_LAST = {"GridSample", "RoiAlign", "FusedConv", "MaxRoiPool", "DeformConv"}
 _PLAIN_MATH = {*UNARY, "Abs", "Ceil", "Floor", "Neg", "Not"}
 
 
@@ -72,8 +63,8 @@ def convert_with_stock(op: Op) -> list[Any]:
     if op.node.op in _PLAIN_MATH:
         return call_handler(op, op.node.op, operands, dict(op.node.attrs))
     results = _through_keras(op, operands)
-    if op.node.op in _CHANNELS_LAST:
-        return [Value(results[0], inverse(to_channels_last(op.rank()))), *results[1:]]
+    if op.node.op in (*_CHANNELS_LAST, "Col2Im"):
+        return [Value(results[0], inverse(to_channels_last(results[0].shape.rank))), *results[1:]]
     return results
 
 

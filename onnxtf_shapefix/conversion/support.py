@@ -16,19 +16,22 @@ from ..loading.model import Model, all_nodes
 from ..shapes.generic import schema_of
 from ..shapes.rules.elementwise import COMPARISONS
 from ..shapes.rules.reductions import REDUCTIONS
+from .integer_operators import is_integer_operator
 
 VARIANT_OPS = frozenset(
     [*COMPARISONS, *REDUCTIONS]
     + """Abs Acos Acosh Add And ArgMax ArgMin Asin Asinh Atan Atanh Attention AveragePool BatchNormalization Cast
-    CastLike Clip Compress Concat ConstantOfShape Conv ConvInteger ConvTranspose Cosh CumSum DepthToSpace
+    CastLike Clip Compress Concat ConstantOfShape Conv ConvInteger ConvTranspose Cosh CumSum DFT DepthToSpace
     DequantizeLinear Div Dropout DynamicQuantizeLinear Einsum Erf Expand EyeLike Flatten GRU Gather
     GatherElements GatherND Gelu Gemm GlobalAveragePool GlobalLpPool GlobalMaxPool GroupNormalization Hardmax
     Identity If InstanceNormalization IsInf IsNaN LRN LSTM LayerNormalization LogSoftmax Loop LpNormalization
     LpPool MatMul MatMulInteger Max MaxPool Mean MeanVarianceNormalization Min Mod Mul NonMaxSuppression
     NonZero OneHot Or PRelu Pad Pow QuantizeLinear RMSNormalization RNN Range Relu Reshape Resize
-    ReverseSequence RotaryEmbedding Scan ScatterElements ScatterND Shape Shrink Sign Sinh Size Slice Softmax
+    ReverseSequence RotaryEmbedding STFT Scan ScatterElements ScatterND Shape Shrink Sign Sinh Size Slice Softmax
     SpaceToDepth Split Squeeze Sub Sum Tan Tile TopK Transpose Trilu Unsqueeze Where Xor""".split()
 )
+# The first two call back into Python, which no saved file can. The others are wrong, and ONNX has them as functions.
+_UNUSABLE_HANDLERS = {"ImageDecoder", "TfIdfVectorizer", "HammingWindow", "NegativeLogLikelihoodLoss"}
 _PLAIN_TYPES = {
     "bool",
     "float16",
@@ -43,10 +46,12 @@ def stock_ops() -> frozenset[str]:
     spec = importlib.util.find_spec("onnx2tf")
     if spec is None or spec.origin is None:
         raise ConversionError("onnx2tf is not installed. Install this package again, with its dependencies.")
-    return frozenset(path.stem for path in Path(spec.origin).with_name("ops").glob("[A-Z]*.py"))
+    return frozenset(path.stem for path in Path(spec.origin).with_name("ops").glob("[A-Z]*.py")) - _UNUSABLE_HANDLERS
 
 
 def has_handler(node: gs.Node) -> bool:
+    if is_integer_operator(node):
+        return True
     if node.domain:  # onnx2tf has a few of onnxruntime's own operators
         return node.domain == "com.microsoft" and node.op in stock_ops() and not onnx.defs.has(node.op)
     return node.op in VARIANT_OPS or node.op in stock_ops()

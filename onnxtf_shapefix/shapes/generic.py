@@ -33,6 +33,10 @@ def schema_of(op: str, domain: str | None, opset: int) -> Any:
 
 
 def result_dtype(site: Site, index: int) -> np.dtype | None:
+    if site.node.domain == "com.microsoft" and site.node.op.startswith(("QLinear", "QGemm")):
+        # onnx has no schema for these. They give their first operand's type, or floats if they have no scale.
+        unscaled = site.node.op == "QGemm" and not site.has(7)
+        return np.dtype(np.float32) if unscaled else site.info(2 if site.node.op == "QLinearConcat" else 0).dtype
     source = _dtype_source(site.node.op, site.node.domain, site.opset, index)
     if isinstance(source, int):
         return site.info(source).dtype if site.has(source) else None

@@ -71,7 +71,7 @@ def expect(
 def _answered(probe: Probe, oracle: Oracle) -> Probe:
     if probe.skipped:
         return probe
-    probe = replace(probe, evidence=oracle.source_for(probe.sizes), undefined={})
+    probe = replace(probe, evidence=oracle.source_for(probe.sizes), undefined={}, sensitivity={})
     try:
         probe.expected = oracle.run(probe.feed, probe.evidence)
     except WorkerError as error:

@@ -20,7 +20,7 @@ from .runners import Port
 
 GOLDEN_VERSION = 1
 _ARRAYS = ("feed", "expected", "undefined")
-_PLAIN = ("sizes", "label", "past_bound", "skipped", "flags", "evidence", "refusal", "partial")
+_PLAIN = ("sizes", "label", "past_bound", "skipped", "flags", "evidence", "refusal", "partial", "sensitivity")
 
 
 def save_golden(expectations: Expectations, path: Path) -> None:
@@ -59,7 +59,7 @@ def load_golden(path: Path) -> Expectations:
                 tensors: dict[str, Any] = {
                     part: entry[part] and {k: archive[v] for k, v in entry[part].items()} for part in _ARRAYS
                 }
-                probes.append(Probe(**{name: entry[name] for name in _PLAIN}, **tensors))
+                probes.append(Probe(**{name: entry[name] for name in _PLAIN if name in entry}, **tensors))
         inputs, outputs = (
             {
                 name: Port(port["dtype"], None if port["shape"] is None else tuple(port["shape"]))

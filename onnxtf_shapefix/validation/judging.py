@@ -15,8 +15,10 @@ from ..results import ArtifactCheck, OutputCheck, ProbeCheck
 from ..worker import WorkerError
 from .comparing import FLOAT16, FLOAT32, Tolerance, compare, quality
 from .expectations import Expectations
+from .oracle import Oracle
 from .probes import Probe
 from .runners import Tensors
+from .sensitivity import allow_for_sensitivity, measure_sensitivity, near_misses
 
 _STATIC_EVIDENCE = 2
 _MOST_CRASHES = 2
@@ -43,8 +45,12 @@ def judge(
     tolerance: Tolerance,
     say: Callable[[str], None],
     exact: Expectations | None = None,
+    oracle: Oracle | None = None,
 ) -> None:
-    """Fills in `check`. `exact` has the full-precision answers, against which a loss of quality is measured."""
+    """Fills in `check`. `exact` has the full-precision answers, against which a loss of quality is measured.
+
+    `oracle` is the one that gave the expectations. It is asked whether rounding explains a near miss.
+    """
     logits = next((name for name, port in expectations.outputs.items() if port.dtype.startswith("float")), None)
     reference = {_key(probe): probe.expected for probe in (exact.probes if exact else ()) if probe.expected}
     pairs, deaths, check.probes = [], 0, []
@@ -60,6 +66,11 @@ def judge(
                 pairs.append((outputs[logits], reference[_key(probe)][logits]))
         release_pages()
     check.quality = quality(logits, pairs) if logits else None
+    if tolerance == FLOAT32 and (near := near_misses(check)):
+        if oracle:
+            say(f"{check.format}: measuring how the original amplifies rounding errors")
+            measure_sensitivity([expectations.probes[index] for index in near], oracle)
+        allow_for_sensitivity(check, expectations.probes)
     _conclude(check, expectations)
 
 

@@ -99,7 +99,12 @@ def padded_evidence(scenario: Scenario, probes: list[Probe], oracle: Oracle) -> 
         if expected and any(role.kind in ("ids", "reals") and probe.sizes != sizes for role in scenario.roles.values()):
             found.append(
                 replace(
-                    probe, evidence="original, padded", expected=expected, partial=True, undefined=dict(probe.undefined)
+                    probe,
+                    evidence="original, padded",
+                    expected=expected,
+                    partial=True,
+                    undefined=dict(probe.undefined),
+                    sensitivity={},
                 )
             )
     return found

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ..conversion.integer_operators import is_integer_operator
 from ..loading.exporting import clone
 from ..loading.model import Builder, Model
 from ..shapes.analysis import Analysis
@@ -23,7 +24,8 @@ def quantised_activations(analysis: Analysis) -> list[str]:
     return [
         tensor.name
         for node in analysis.model.graph.nodes
-        if node.op in ("DynamicQuantizeLinear", "QuantizeLinear") and analysis.info(node.inputs[0]).constant is None
+        if node.op in ("DynamicQuantizeLinear", "QuantizeLinear") or is_integer_operator(node)
+        if any(analysis.info(tensor).constant is None for tensor in node.inputs if tensor.name)
         for tensor in node.outputs
         if tensor.name
     ]

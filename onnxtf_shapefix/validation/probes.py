@@ -42,6 +42,7 @@ class Probe:
     refusal: str = ""
     undefined: Tensors = field(default_factory=dict)  # where an output has no defined value
     partial: bool = False  # only some outputs have an expected value
+    sensitivity: dict[str, float] = field(default_factory=dict)  # by output; measured only when it matters
 
 
 class Scenario:

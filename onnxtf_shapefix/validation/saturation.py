@@ -21,7 +21,13 @@ from ..loading.weights import map_file
 from ..shapes.analysis import analyse
 
 # operator: the positions of its weights and of their zero point
-_PRODUCTS = {"MatMulInteger": (1, 3), "ConvInteger": (1, 3), "QLinearMatMul": (3, 5), "QLinearConv": (3, 5)}
+_PRODUCTS = {
+    "MatMulInteger": (1, 3),
+    "ConvInteger": (1, 3),
+    "QLinearMatMul": (3, 5),
+    "QLinearConv": (3, 5),
+    "QGemm": (3, 5),
+}
 
 
 def with_exact_products(path: Path) -> Path:
@@ -31,7 +37,7 @@ def with_exact_products(path: Path) -> Path:
         return path
     model = load(path)
     analysis = analyse(model)
-    for node in [node for node in all_nodes(model.graph) if node.op in _PRODUCTS and not node.domain]:
+    for node in [node for node in all_nodes(model.graph) if node.op in _PRODUCTS]:
         positions = _PRODUCTS[node.op]
         tensors = [operand(node, position) for position in positions]
         weights, zero = (np.zeros([], np.int8) if t is None else analysis.info(t).constant for t in tensors)

@@ -106,7 +106,7 @@ class Validator:
         tolerance = COARSE if quantised else tolerance_for(expectations, options)
         if artifact.unquantised and options.min_agreement is not None:  # the user's floor takes the place of ours
             tolerance = replace(COARSE, rms=math.inf)
-        judge(check, runner, expectations, tolerance, options.say, reference)
+        judge(check, runner, expectations, tolerance, options.say, reference, None if pieces else oracle)
         if check.verdict == "failed" and pieces and not quantised:
             quantised, tolerance = True, COARSE
             judge(check, runner, expectations, tolerance, options.say, reference)
@@ -189,7 +189,8 @@ class Validator:
             return AdaptedRunner(remote, expectations.inputs, expectations.outputs, signature, False)
 
         worker.call("validation.lite_twins:write_unrounded", artifact.path, artifact.unquantised, twin)
-        judge(check, opened("tflite", twin), expectations, tolerance_for(expectations, options), options.say)
+        tolerance, oracle = tolerance_for(expectations, options), Oracle(self.subject, self.scratch, options.timeout)
+        judge(check, opened("tflite", twin), expectations, tolerance, options.say, oracle=oracle)
         if check.verdict != "passed":
             return f"with its rounding undone, {check.reason}"
         operators = opened("tflite_operators", artifact.path)

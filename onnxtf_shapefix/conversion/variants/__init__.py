@@ -5,6 +5,7 @@ from . import (
     control_flow,
     detection,
     elementwise,
+    fourier,
     indexing,
     layout,
     linear,
@@ -17,6 +18,6 @@ from . import (
 )
 
 __all__ = [
-    "attention", "control_flow", "detection", "elementwise", "indexing", "layout", "linear", "normalisation",
-    "quantisation", "recurrent", "reductions", "resize", "windows",
+    "attention", "control_flow", "detection", "elementwise", "fourier", "indexing", "layout", "linear",
+    "normalisation", "quantisation", "recurrent", "reductions", "resize", "windows",
 ]  # fmt: skip
