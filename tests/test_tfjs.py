@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 from greedy import greedy, open_onnx
-from support import GPT2_CACHE, ROOT, command
+from support import GPT2_CACHE, ROOT, command, write
 
 from onnxtf_shapefix import convert, validate
 from onnxtf_shapefix.javascript import PACKAGES, find_chromium
@@ -90,3 +90,10 @@ def test_missing_packages_are_named_before_any_work(tmp_path):
 
 def test_the_pinned_versions_agree():
     assert PACKAGES.items() <= json.loads((ROOT / "package.json").read_text())["devDependencies"].items()
+
+
+@pytest.mark.browser
+def test_more_shards_than_the_browser_has_connections(tmp_path):
+    path = write(tmp_path, "g (int64[n] ids) => (float[n, 64] y) { y = Gather(table, ids) }", table=(200_000, 64))
+    assert convert(path, tmp_path, to="tfjs", browser="wasm").passed
+    assert len(list(tmp_path.glob("tfjs/*.bin"))) == 13

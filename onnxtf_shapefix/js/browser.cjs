@@ -29,7 +29,8 @@ async function serve(folders) {
       return request.pipe(fs.createWriteStream(file)).on("close", () => response.end());
     }
     if (!fs.statSync(file, { throwIfNoEntry: false })?.isFile()) return response.writeHead(404).end();
-    response.writeHead(200, { ...headers, "Cache-Control": "no-store", "Content-Type": TYPES[path.extname(file)] ?? "application/octet-stream" });
+    // With no-store Chromium leaves unread bodies on its six connections, and TF.js reads none until all shards answer.
+    response.writeHead(200, { ...headers, "Cache-Control": "no-cache", "Content-Type": TYPES[path.extname(file)] ?? "application/octet-stream" });
     fs.createReadStream(file).pipe(response);
   });
   await new Promise((resolve) => server.listen(0, "127.0.0.1", resolve));
