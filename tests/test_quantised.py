@@ -14,7 +14,8 @@ from onnxtf_shapefix.validation.runners import open_runner
 
 NETWORK = """g (float[n, 3, h, w] image) => (float[n, 40] scores) {
     a = Conv<pads=[1, 1, 1, 1]>(image, first) b = BatchNormalization(a, gain, bias, bias, gain) c = Relu(b)
-    d = Conv<pads=[1, 1, 1, 1]>(c, second) e = Add(c, d) g = GlobalMaxPool(e) f = Flatten(g)
+    d = Conv<pads=[1, 1, 1, 1]>(c, second) e = Add(c, d)
+    p = MaxPool<kernel_shape=[3, 3], strides=[2, 2], pads=[1, 1, 1, 1]>(e) g = GlobalMaxPool(p) f = Flatten(g)
     scores = MatMul(f, head) }"""
 
 

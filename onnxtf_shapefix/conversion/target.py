@@ -26,6 +26,11 @@ class Target:
         return self.runtime == "saved_model"
 
     @property
+    def is_quantised(self) -> bool:
+        """Only LiteRT's quantiser is given the weights themselves."""
+        return self.runtime == "tflite" and self.bind_weight is None
+
+    @property
     def is_tfjs(self) -> bool:
         return self.runtime == "tfjs"
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from ...loading.model import producer
 from ...shapes import expr as ex
 from ...shapes.rules.windows import Window, sliding_windows, transposed_windows
 from ...shapes.site import UnknownError
@@ -135,6 +136,13 @@ def _pool(op: Op, kind: str, x: tf.Tensor, windows: list[Window], same: bool = F
     return x
 
 
+def _never_the_maximum(op: Op, x: tf.Tensor) -> Any:
+    """Zeros are the fastest padding, and the lowest float would ruin the range that a quantiser measures."""
+    if producer(op.node.inputs[0], "Relu", "Sigmoid", "HardSigmoid", "Abs"):
+        return 0
+    return tf.reduce_min(x) if op.target.is_quantised else x.dtype.min
+
+
 @variant("MaxPool", "AveragePool", "LpPool")
 def pool(op: Op) -> Any:
     if op.wants(1) and op.node.outputs[1].outputs + [
@@ -149,7 +157,7 @@ def pool(op: Op) -> Any:
         needed = [(_size(op, w.outputs) - 1) * w.stride + w.reach for w in windows]
         extra = [(0, sizes.maximum(n - s - a - b, 0)) for n, s, (a, b) in zip(needed, spatial, pads, strict=True)]
 
-    def surrounded(x: tf.Tensor, value: float) -> tf.Tensor:
+    def surrounded(x: tf.Tensor, value: Any) -> tf.Tensor:
         return _padded(op, x, [(a, b + more) for (a, b), (_, more) in zip(pads, extra, strict=True)], value)
 
     if op.node.op == "MaxPool":
@@ -159,7 +167,7 @@ def pool(op: Op) -> Any:
             and _is_same_padding(op, windows)
             and not op.attr("ceil_mode")
         )
-        x = _pool(op, "MaxPool", x if same else surrounded(x, x.dtype.min), windows, same)
+        x = _pool(op, "MaxPool", x if same else surrounded(x, _never_the_maximum(op, x)), windows, same)
     elif op.node.op == "LpPool":
         power, area = op.attr("p", 2), sizes.product([w.kernel for w in windows])
         x = (_pool(op, "AveragePool", surrounded(tf.abs(x) ** power, 0), windows) * area) ** (1 / power)
