@@ -172,14 +172,16 @@ def table(results: dict[tuple[str, str], tuple[str, str]], operators: dict[str, 
         lines.append(f"| {op} | {rule} | {route} | {' | '.join(scores)} |")
     lines += [
         "\n## Through onnx2tf's handlers\n",
-        "These convert too, and validation decides:\n",
+        "These are handed to onnx2tf, or expanded. Some of its handlers fail on dynamic dims; validation decides.\n",
         ", ".join(sorted(stock_ops() - KNOWN - {"Input", "Constant"})) + ".",
     ]
     reasons: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for (name, runtime), (outcome, reason) in results.items():
         if outcome != "passed":
             reasons[
-                re.sub(r"'[^']*'|float\d\w+|u?int[24]\b", "…", reason) if outcome != "wrong" else f"WRONG: {reason}"
+                re.sub(r"(?<!\w)'[^']*'|float\d\w+|u?int[24]\b", "…", reason)
+                if outcome != "wrong"
+                else f"WRONG: {reason}"
             ][name.removeprefix("test_")].append(runtime)
     lines += [
         "\n## Exclusions\n",

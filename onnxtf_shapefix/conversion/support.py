@@ -25,9 +25,9 @@ VARIANT_OPS = frozenset(
     DequantizeLinear Div Dropout DynamicQuantizeLinear Einsum Erf Expand EyeLike Flatten GRU Gather
     GatherElements GatherND Gelu Gemm GlobalAveragePool GlobalLpPool GlobalMaxPool GroupNormalization Hardmax
     Identity If InstanceNormalization IsInf IsNaN LRN LSTM LayerNormalization LogSoftmax Loop LpNormalization
-    LpPool MatMul MatMulInteger Max MaxPool Mean MeanVarianceNormalization Min Mod Mul NonMaxSuppression
-    NonZero OneHot Or PRelu Pad Pow QuantizeLinear RMSNormalization RNN Range Relu Reshape Resize
-    ReverseSequence RotaryEmbedding STFT Scan ScatterElements ScatterND Shape Shrink Sign Sinh Size Slice Softmax
+    LpPool MatMul MatMulInteger Max MaxPool Mean MeanVarianceNormalization Min Mod Mul NonMaxSuppression NonZero
+    OneHot Or PRelu Pad Pow QuantizeLinear RMSNormalization RNN Range Relu Reshape Resize ReverseSequence
+    RotaryEmbedding STFT Scan ScatterElements ScatterND Shape Shrink Sign Sinh Size Slice Softmax Softsign
     SpaceToDepth Split Squeeze Sub Sum Tan Tile TopK Transpose Trilu Unsqueeze Where Xor""".split()
 )
 # The first two call back into Python, which no saved file can. The others are wrong, and ONNX has them as functions.

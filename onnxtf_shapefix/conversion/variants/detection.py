@@ -17,7 +17,8 @@ from .control_flow import iterate
 def non_max_suppression(op: Op) -> Any:
     if "switch_nms_version" in op.target.handler_options:
         return convert_with_stock(op)
-    (images, classes, count), boxes = op.dims(1), op.input()
+    images, classes, count = op.dims(1)
+    boxes = portable.reshape(op.input(), [images, count, 4])  # LiteRT's converter must see the 4
     if op.attr("center_point_box"):
         centres, extents = (portable.cut(op.target, boxes, 2, start, 2) for start in (0, 2))
         boxes = tf.concat([centres - extents / 2, centres + extents / 2], 2)

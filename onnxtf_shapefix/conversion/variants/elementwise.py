@@ -122,6 +122,12 @@ def prelu(op: Op) -> Any:
     return _fold(op, lambda x, slope: tf.maximum(x, 0) + tf.minimum(x, 0) * slope)
 
 
+@variant("Softsign")
+def softsign(op: Op) -> Any:
+    """TF.js lacks the kernel that onnx2tf's handler calls."""
+    return op.input() / (1 + tf.abs(op.input()))
+
+
 @variant("Shrink")
 def shrink(op: Op) -> Any:
     x, limit = op.input() if op.input().dtype.is_floating else tf.cast(op.input(), tf.float32), op.attr("lambd", 0.5)
