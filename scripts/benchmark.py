@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import multiprocessing
 import os
 import shutil
 import sys
@@ -18,6 +17,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ import numpy as np
 from measuring import OURS, Measurement, measure
 
 LENGTHS = (1, 16, 128)
+ROUNDS = 30
 
 
 def open_model(path: Path) -> Callable[[dict[str, np.ndarray]], Any]:
@@ -48,25 +49,27 @@ def open_model(path: Path) -> Callable[[dict[str, np.ndarray]], Any]:
     )
 
 
-def latencies(path: Path) -> dict[int, float | None]:
-    """Median milliseconds at each length, None where it fails; under 0, the seconds to load and answer once."""
-    if path.is_dir():
-        import tensorflow  # noqa: F401  (importing it is not loading the model)
-    feeds = {n: {"input_ids": np.arange(n)[None], "attention_mask": np.ones((1, n), np.int64)} for n in LENGTHS}
-    start, results = time.perf_counter(), dict[int, float | None]()
-    run = open_model(path)
-    for length, feed in feeds.items():
-        times = []
-        try:
-            for _ in range(23):
-                before = time.perf_counter()
-                run(feed)
-                times.append(time.perf_counter() - before)
-                results.setdefault(0, time.perf_counter() - start)
-        except (RuntimeError, ValueError):
-            times = []
-        results[length] = 1000 * float(np.median(times[3:])) if times else None
-    return results
+def feed_of(length: int) -> dict[str, np.ndarray]:
+    return {"input_ids": np.arange(length)[None], "attention_mask": np.ones((1, length), np.int64)}
+
+
+def seconds_to_load(folder: Path) -> float:
+    import tensorflow  # noqa: F401  (importing it is not loading the model)
+
+    start = time.perf_counter()
+    open_model(folder)(feed_of(1))
+    return time.perf_counter() - start
+
+
+def latencies(runs: list[Callable[[], Any]]) -> list[float]:
+    """Median milliseconds of each. They run by turns, so that all meet the same noise."""
+    times = np.zeros([ROUNDS, len(runs)])
+    for turn, side in np.ndindex(times.shape):
+        runs[side]()  # untimed: it warms the caches, while the other's threads stop spinning
+        start = time.perf_counter()
+        runs[side]()
+        times[turn, side] = time.perf_counter() - start
+    return list(1000 * np.median(times, 0))
 
 
 def stock_run(model: Path, folder: Path) -> Measurement:
@@ -122,14 +125,15 @@ def main() -> None:
                 model.stat().st_size / 1e6,
                 "MB",
             )
-        with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:  # a fresh process for each
-            paths = [out, model, out / lite, work / "onnx2tf/saved_model" / lite]
-            saved, original, our_lite, their_lite = pool.map(latencies, paths, 1)
-        row("SavedModel load and first call", saved[0], 0, "s")
-        for length in LENGTHS:
-            row(f"SavedModel at length {length}, against onnxruntime", saved[length], original[length], "ms")
-        for length in LENGTHS:
-            row(f"TFLite at length {length}, against onnx2tf's", our_lite[length], their_lite[length], "ms")
+        row("SavedModel load and first call", seconds_to_load(out), 0, "s")
+        pairs = {
+            "SavedModel at length {}, against onnxruntime": [out, model],
+            "TFLite at length {}, against onnx2tf's": [out / lite, work / "onnx2tf/saved_model" / lite],
+        }
+        for name, paths in pairs.items():
+            runs = list(map(open_model, paths))
+            for length in LENGTHS:
+                row(name.format(length), *latencies([partial(run, feed_of(length)) for run in runs]), "ms")
 
 
 if __name__ == "__main__":

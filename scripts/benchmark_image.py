@@ -9,16 +9,13 @@ from __future__ import annotations
 import argparse
 import os
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter
-from benchmark import row, stock_run
+from benchmark import latencies, row, stock_run
 
 from onnxtf_shapefix import convert
-
-ROUNDS = 100
 
 
 def main() -> None:
@@ -30,17 +27,13 @@ def main() -> None:
         convert(model, Path(scratch, "ours"), to="tflite", channels_last=True)
         paths = [Path(scratch, folder, f"{model.stem}_float32.tflite") for folder in ("ours", "saved_model")]
         interpreters = [Interpreter(str(path), num_threads=os.cpu_count()) for path in paths]
-        times = np.zeros([ROUNDS, 2])
         for interpreter in interpreters:
             interpreter.allocate_tensors()
             [image] = interpreter.get_input_details()
             interpreter.set_tensor(image["index"], np.random.default_rng(0).random(image["shape"], np.float32))
-        for turn, side in np.ndindex(times.shape):  # by turns, so that both meet the same noise
-            start = time.perf_counter()
-            interpreters[side].invoke()
-            times[turn, side] = time.perf_counter() - start
-        row("latency", *(1000 * np.median(times, 0)), "ms")
-        row("transposes", *(sum(op["op_name"] == "TRANSPOSE" for op in i._get_ops_details()) for i in interpreters), "")
+        row("latency", *latencies([interpreter.invoke for interpreter in interpreters]), "ms")
+        counts = [sum(op["op_name"] == "TRANSPOSE" for op in i._get_ops_details()) for i in interpreters]
+        print(f"| transposes | {counts[0]} | {counts[1]} | |")
 
 
 if __name__ == "__main__":

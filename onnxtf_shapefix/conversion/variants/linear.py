@@ -18,10 +18,10 @@ _SWAP = (1, 0)
 def project(scope: Scope, rows: tf.Tensor, weights: Value) -> tf.Tensor:
     """A matrix times a matrix, with a constant one stored the way that the runtime multiplies fastest."""
     embedding = weights.array is not None and any(node.op == "Gather" for node in weights.source.outputs)
-    if weights.array is None or (embedding and scope.target.is_full_tensorflow):
-        flip = weights.order == _SWAP  # as it is, so that a tied weight is stored once
-    else:
-        flip = scope.target.runtime == "tflite"
+    if embedding and scope.target.is_full_tensorflow and weights.order == _SWAP:
+        # A tied weight is stored once. Without oneDNN, transposing it as the right operand takes three times as long.
+        return tf.transpose(tf.matmul(scope.tensor(Value(weights.source)), rows, transpose_b=True))
+    flip = weights.order == _SWAP if weights.array is None else scope.target.runtime == "tflite"
     return portable.matmul(scope.target, rows, scope.tensor(weights.transposed(_SWAP) if flip else weights), flip)
 
 
