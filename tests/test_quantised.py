@@ -1,5 +1,6 @@
 """Quantised models and files: the verdict is on the conversion, and the loss of quality is reported apart."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,6 +11,7 @@ from support import command, normal, write
 
 from onnxtf_shapefix import ValidationError, convert, pipeline, validate
 from onnxtf_shapefix.validation import lite_twins
+from onnxtf_shapefix.validation.comparing import COARSE, compare
 from onnxtf_shapefix.validation.runners import open_runner
 
 NETWORK = """g (float[n, 3, h, w] image) => (float[n, 40] scores) {
@@ -47,6 +49,16 @@ def test_poor_calibration_is_a_loss_of_quality_with_a_floor(tmp_path, network):
     assert convert(network, tmp_path / "out", min_agreement=0, **options).passed
     with pytest.raises(ValidationError, match="top-1 agreement is .* under --min-agreement 1"):
         convert(network, tmp_path / "out", min_agreement=1, **options)
+
+
+def test_a_floor_does_not_excuse_a_file_in_which_nothing_was_quantised(tmp_path):
+    path = write(tmp_path, "g (float[n, 4] x) => (float[n, 4] y) { y = Tanh(x) }")
+    check = convert(path, tmp_path / "out", to="onnx", dynamic_range_quant=True, min_agreement=0).artifacts[0]
+    assert {output.rtol for probe in check.probes for output in probe.outputs} == {1e-3}
+
+
+def test_a_floor_does_not_excuse_integer_outputs():
+    assert compare("y", np.arange(8), np.arange(8) + 1, replace(COARSE, rms=np.inf)).problem == "8 of 8 values differ"
 
 
 def test_a_small_fault_does_not_hide_in_the_rounding(tmp_path, network, monkeypatch):

@@ -12,6 +12,7 @@ from ..results import OutputCheck, Quality
 _CHUNK = 1 << 20
 _SAMPLE = 1 << 14
 _MASK_LIKE = 1e8
+_COARSE_LIMIT = 0.25
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ FLOAT32 = Tolerance()
 # onnxruntime rounds some intermediate results of a float16 model, and our artifacts none.
 FLOAT16 = Tolerance(rtol=1e-2, share=2e-2, rms=5e-3)
 # With quantised activations, one flipped rounding moves all that follows; only gross errors show end to end.
-COARSE = Tolerance(rtol=0, share=np.inf, rms=0.25)
+COARSE = Tolerance(rtol=0, share=np.inf, rms=_COARSE_LIMIT)
 
 
 def typical_magnitude(values: np.ndarray) -> float | None:
@@ -76,7 +77,7 @@ def compare(
         actual, expected = actual[defined], expected[defined]
     if expected.dtype.kind != "f":
         wrong = int((actual != expected).sum())
-        if wrong > (tolerance.rms * expected.size if tolerance.share == np.inf and tolerance.rms else 0):
+        if wrong > (_COARSE_LIMIT * expected.size if tolerance.share == np.inf else 0):
             check.problem = f"{wrong} of {expected.size} values differ"
             check.error = check.passing_atol = (
                 float(np.abs(actual.astype(float) - expected).max()) if expected.dtype.kind in "iub" else 0.0

@@ -104,8 +104,8 @@ class Validator:
         pieces, quantised = quantised_activations(self.analysis), is_quantised_file(artifact.format, artifact.path)
         reference = exact if oracle.rounding or quantised or pieces else None
         tolerance = COARSE if quantised else tolerance_for(expectations, options)
-        if artifact.unquantised and options.min_agreement is not None:  # the user's floor takes the place of ours
-            tolerance = replace(COARSE, rms=math.inf)
+        if own_floor := bool(quantised and artifact.unquantised and options.min_agreement is not None):
+            tolerance = replace(COARSE, rms=math.inf)  # the user's floor takes the place of ours
         judge(check, runner, expectations, tolerance, options.say, reference, None if pieces else oracle)
         if check.verdict == "failed" and pieces and not quantised:
             quantised, tolerance = True, COARSE
@@ -117,6 +117,8 @@ class Validator:
             self._check_pieces(check, artifact, pieces, conversion)
         elif artifact.unquantised and "overall" in check.reason:
             check.reason += ". To accept that much loss from quantising, set a floor of your own with --min-agreement."
+        if own_floor and check.verdict == "passed" and check.quality is None:
+            check.verdict, check.reason = "unverified", "no output has a top-1 to measure. Leave --min-agreement out."
         floor = options.min_agreement
         if check.verdict == "passed" and floor and check.quality and check.quality.top1_agreement < floor:
             check.verdict = "failed"
