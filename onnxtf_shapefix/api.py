@@ -38,11 +38,11 @@ def fix(model: PathLike, output: PathLike, **options: Any) -> FixResult:
 
 def validate(model: PathLike, artifact: PathLike, **options: Any) -> Report:
     """Check a SavedModel, a .tflite file or a TF.js folder, whoever made it. The verdict is in the report."""
-    from .export.job import Artifact
-    from .javascript import require_javascript
+    from .formats.job import Artifact
+    from .formats.running import detect_format
     from .pipeline import clear_errors, make_validator, write_html
-    from .validation.runners import detect_format
-    from .worker import Worker
+    from .system.javascript import require_javascript
+    from .system.worker import Worker
 
     settings = make_options(options)
     if not settings.validate:
@@ -56,7 +56,7 @@ def validate(model: PathLike, artifact: PathLike, **options: Any) -> Report:
     with clear_errors(), tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
         validator, worker = make_validator(prepared, settings, Path(scratch)), Worker(Path(scratch), settings.verbose)
         stack.callback(worker.stop)
-        worker.start(f"validation.runners.{kind}")
+        worker.start(f"formats.{kind}.runner")
         check = validator.check(Artifact(kind, path, ()), worker)
         report = Report(prepared.inspection, [check], seed=settings.seed)
         write_html(report, settings)

@@ -10,30 +10,30 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from .conversion.support import require_support
 from .errors import BadInputError, ConversionError, ValidationError, brief
-from .export.calibration import for_artifact, read_samples
-from .export.job import WRITERS, Artifact, Job
-from .export.precision import reducible_weights
-from .javascript import require_javascript
-from .landing import Staging, staging_in, write_file
-from .layouts import channels_last_names, convolved_inputs
-from .loading.editing import find_input, unknown_name
-from .loading.exporting import pack, save, weight_bytes
-from .loading.model import Model, all_nodes
+from .formats.calibration import for_artifact, read_samples
+from .formats.job import WRITERS, Artifact, Job
+from .formats.precision import reducible_weights
+from .formats.running import Port, RemoteRunner, Tensors
+from .ir.editing import find_input, unknown_name
+from .ir.model import Model, all_nodes
+from .ir.signature import Signature, signature_of
+from .lowering.support import require_support
+from .onnx_io.exporting import pack, save, weight_bytes
 from .options import Options
+from .passes.channels_last import channels_last_names, convolved_inputs
 from .preparing import Prepared, prepare
 from .report.as_html import to_html
 from .report.as_json import to_json
 from .report.text import format_failure
 from .results import ArtifactCheck, Report
-from .signature import Signature, signature_of
+from .system.atomic_output import Staging, staging_in, write_file
+from .system.javascript import require_javascript
+from .system.worker import Worker, WorkerError
 from .validation.adapting import AdaptedRunner
-from .validation.locating import Opener
-from .validation.oracle import Subject
-from .validation.runners import Port, RemoteRunner, Tensors
+from .validation.locate import Opener
+from .validation.reference.oracle import Subject
 from .validation.validator import Conversion, Validator
-from .worker import Worker, WorkerError
 
 REPORT_NAME = "shapefix_report.json"
 FAILED_FOLDER = "shapefix_failed"
@@ -107,7 +107,7 @@ class Pipeline:
             self.worker = Worker(staging.scratch, self.options.verbose)
             stack.callback(self.worker.stop)
             if self.writers != ["onnx"]:
-                self.worker.start("export.saved_model")  # TensorFlow loads while the rewrite runs
+                self.worker.start("formats.saved_model.writer")  # TensorFlow loads while the rewrite runs
             validator = (
                 make_validator(self.prepared, self.options, staging.scratch, self.samples)
                 if self.options.validate
@@ -157,7 +157,7 @@ class Pipeline:
         artifacts = []
         with self._stage("conversion", f"Writing {', '.join(self.writers)}"):
             if writers := [WRITERS[name] for name in self.writers if name != "onnx"]:
-                self.worker.submit("export.job:write_all", job, writers)
+                self.worker.submit("formats.job:write_all", job, writers)
                 if validator and weight_bytes(fixed) < _OVERLAP_BYTES:
                     validator.consult_oracle()
                 artifacts += self.worker.result()

@@ -8,16 +8,16 @@ from pathlib import Path
 import onnx_graphsurgeon as gs
 
 from .errors import BadInputError, ConversionError
-from .loading import editing
-from .loading.exporting import clone
-from .loading.model import Model
-from .loading.opsets import upgrade
-from .loading.reading import load
+from .ir import editing
+from .ir.model import Model
+from .onnx_io.exporting import clone
+from .onnx_io.reading import load
 from .options import Options
+from .passes.fixing import fix_model
+from .passes.frozen.repair import Repair, repair_frozen
+from .passes.opsets import upgrade
 from .report.inspection import describe_model
 from .results import Change, Inspection
-from .rewrite.fixing import fix_model
-from .rewrite.frozen.repair import Repair, repair_frozen
 from .shapes import expr as ex
 from .shapes.analysis import Analysis, analyse
 

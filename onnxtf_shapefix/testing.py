@@ -22,22 +22,22 @@ from typing import Any
 from . import __version__
 from .api import convert, validate
 from .errors import ValidationError
-from .export.job import Artifact
-from .landing import write_file
-from .loading.reading import load
+from .formats.job import Artifact
+from .formats.running import detect_format
+from .onnx_io.reading import load
 from .options import PathLike, make_options
 from .pipeline import REPORT_NAME, clear_errors, make_validator
 from .preparing import prepare
 from .pytest_plugin import CACHE_VARIABLE
 from .report.text import format_artifact, printable
 from .results import ArtifactCheck
-from .validation.golden import load_golden, save_golden
+from .system.atomic_output import write_file
+from .system.worker import Worker
 from .validation.judging import judge, tolerance_for
-from .validation.oracle import Oracle
-from .validation.runners import detect_format
-from .validation.sensitivity import measure_sensitivity
+from .validation.reference.golden import load_golden, save_golden
+from .validation.reference.oracle import Oracle
+from .validation.reference.sensitivity import measure_sensitivity
 from .validation.validator import open_artifact
-from .worker import Worker
 
 __all__ = ["assert_matches", "assert_matches_golden", "converted", "each_length", "write_golden"]
 

@@ -22,20 +22,20 @@ import numpy as np
 import onnx
 
 from onnxtf_shapefix import ShapefixError
-from onnxtf_shapefix.conversion.support import VARIANT_OPS, require_support, stock_ops
-from onnxtf_shapefix.export.job import WRITERS, Job, write_all
-from onnxtf_shapefix.loading.exporting import pack, save
-from onnxtf_shapefix.loading.model import Model
-from onnxtf_shapefix.loading.opsets import upgrade
-from onnxtf_shapefix.loading.reading import load
-from onnxtf_shapefix.rewrite.fixing import fix_model
+from onnxtf_shapefix.formats.job import WRITERS, Job, write_all
+from onnxtf_shapefix.formats.running import Port, open_runner
+from onnxtf_shapefix.ir.model import Model
+from onnxtf_shapefix.ir.signature import signature_of
+from onnxtf_shapefix.lowering.support import VARIANT_OPS, require_support, stock_ops
+from onnxtf_shapefix.onnx_io.exporting import pack, save
+from onnxtf_shapefix.onnx_io.reading import load
+from onnxtf_shapefix.passes.fixing import fix_model
+from onnxtf_shapefix.passes.opsets import upgrade
 from onnxtf_shapefix.shapes import expr
 from onnxtf_shapefix.shapes.analysis import analyse
-from onnxtf_shapefix.shapes.site import RULES
-from onnxtf_shapefix.signature import signature_of
+from onnxtf_shapefix.shapes.context import RULES
 from onnxtf_shapefix.validation.adapting import AdaptedRunner
-from onnxtf_shapefix.validation.feeds import sizes_of
-from onnxtf_shapefix.validation.runners import Port, open_runner
+from onnxtf_shapefix.validation.probes.feeds import sizes_of
 
 DATA = Path(onnx.__file__).parent / "backend/test/data/node"
 KNOWN = {*VARIANT_OPS, *RULES}

@@ -22,7 +22,7 @@ import numpy as np
 from greedy import greedy, open_onnx
 from measuring import OURS, measure
 
-from onnxtf_shapefix.javascript import find_chromium
+from onnxtf_shapefix.system.javascript import find_chromium
 
 HERE = Path(__file__).parent
 PROMPT, PROMPT_IDS = "The best way to learn a language is", [464, 1266, 835, 284, 2193, 257, 3303, 318]
@@ -31,7 +31,7 @@ huggingface_hub.snapshot_download(sys.argv[1], local_dir=sys.argv[2], allow_patt
 
 
 def saved_model(folder: Path) -> Callable[[dict[str, np.ndarray]], dict[str, np.ndarray]]:
-    from onnxtf_shapefix.validation.runners import open_runner
+    from onnxtf_shapefix.formats.running import open_runner
 
     return open_runner("saved_model", folder).run
 

@@ -24,9 +24,9 @@ from pathlib import Path
 import numpy as np
 
 from onnxtf_shapefix import fix
+from onnxtf_shapefix.formats.running import Port, RemoteRunner
+from onnxtf_shapefix.system.worker import Worker, WorkerError
 from onnxtf_shapefix.validation.adapting import AdaptedRunner, InterfaceError
-from onnxtf_shapefix.validation.runners import Port, RemoteRunner
-from onnxtf_shapefix.worker import Worker, WorkerError
 
 ROUTES = {"tflite": ["-n"], "saved_model": ["-n", "-tb", "tf_converter", "-osd"]}
 

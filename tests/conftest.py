@@ -3,7 +3,7 @@ import os
 import pytest
 
 from onnxtf_shapefix import BadInputError
-from onnxtf_shapefix.javascript import require_javascript
+from onnxtf_shapefix.system.javascript import require_javascript
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 pytest_plugins = ["pytester"]

@@ -61,11 +61,11 @@ def command(*arguments, **settings):
 
 def in_process(model, runtime, folder):
     """Convert as the worker does, but here, which saves loading TensorFlow again. Gives a function of a feed."""
-    from onnxtf_shapefix.export.job import WRITERS, Job, write_all
-    from onnxtf_shapefix.loading.exporting import pack
-    from onnxtf_shapefix.signature import signature_of
+    from onnxtf_shapefix.formats.job import WRITERS, Job, write_all
+    from onnxtf_shapefix.formats.running import Port, open_runner
+    from onnxtf_shapefix.ir.signature import signature_of
+    from onnxtf_shapefix.onnx_io.exporting import pack
     from onnxtf_shapefix.validation.adapting import AdaptedRunner
-    from onnxtf_shapefix.validation.runners import Port, open_runner
 
     folder.mkdir(parents=True, exist_ok=True)
     job = Job(pack(model), signature_of(model), folder, "model")

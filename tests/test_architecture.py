@@ -6,12 +6,12 @@ import pytest
 from support import ROOT
 
 PACKAGE = ROOT / "onnxtf_shapefix"
-ORDER = """errors results options javascript landing loading worker signature shapes rewrite layouts conversion export
+ORDER = """errors results options ir system onnx_io shapes passes lowering formats
 validation report preparing pipeline api pytest_plugin testing cli __main__""".split()
 MAY_IMPORT = {
-    "onnx2tf": {"conversion/stock.py"},
-    "tensorflow": {"conversion", "export", "validation/runners"},
-    "onnxruntime": {"validation/runners"},
+    "onnx2tf": {"lowering/handlers.py"},
+    "tensorflow": {"lowering", "formats"},
+    "onnxruntime": {"formats/onnx"},
 }
 
 

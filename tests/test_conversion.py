@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from support import assert_same, fixed, in_process, normal, session, write
 
-from onnxtf_shapefix.conversion import variants  # noqa: F401
-from onnxtf_shapefix.conversion.op import VARIANTS
-from onnxtf_shapefix.conversion.support import VARIANT_OPS
+from onnxtf_shapefix.lowering import ops  # noqa: F401
+from onnxtf_shapefix.lowering.op import VARIANTS
+from onnxtf_shapefix.lowering.support import VARIANT_OPS
 
 NUMBERS = {"zero": [0], "one": [1], "two": [2], "end": [2**63 - 1], "yes": np.array(True)}
 SIZES = [(2, 5), (1, 1), (3, 4), (1, 9)]

@@ -12,8 +12,8 @@ import pytest
 from support import ROOT
 
 from onnxtf_shapefix.cli.parser import build_parser
-from onnxtf_shapefix.javascript import PACKAGES
 from onnxtf_shapefix.options import Options
+from onnxtf_shapefix.system.javascript import PACKAGES
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

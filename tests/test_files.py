@@ -13,8 +13,8 @@ from support import ALBERT, GPT2, command, write
 
 from onnxtf_shapefix import BadInputError, ShapefixError, convert, fix, inspect
 from onnxtf_shapefix.cli.main import main
-from onnxtf_shapefix.loading import reading
-from onnxtf_shapefix.signature import artifact_names
+from onnxtf_shapefix.ir.signature import artifact_names
+from onnxtf_shapefix.onnx_io import reading
 
 
 def external(folder, one_file=True):

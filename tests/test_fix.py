@@ -4,7 +4,7 @@ import pytest
 from support import GPT2, GPT2_CACHE, assert_same, command, fixed, normal, session, tokens, write
 
 from onnxtf_shapefix import ConversionError, fix
-from onnxtf_shapefix.loading.exporting import to_proto
+from onnxtf_shapefix.onnx_io.exporting import to_proto
 
 B, S = "batch_size", "sequence_length"
 

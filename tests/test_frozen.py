@@ -4,7 +4,7 @@ import pytest
 from support import GPT2, GPT2_STATIC, assert_same, command, fixed, normal, session, tokens, write
 
 from onnxtf_shapefix import BadInputError, ConversionError, convert, fix, inspect, validate
-from onnxtf_shapefix.loading.exporting import to_proto
+from onnxtf_shapefix.onnx_io.exporting import to_proto
 
 FREE = ["x:1=seq"]
 

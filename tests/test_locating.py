@@ -7,13 +7,13 @@ import pytest
 import tensorflow as tf
 from support import GPT2, assert_same, command, fixed, in_process, session, tokens, write
 
-from onnxtf_shapefix.conversion import variants  # noqa: F401
-from onnxtf_shapefix.conversion.op import VARIANTS
-from onnxtf_shapefix.loading.exporting import to_proto
-from onnxtf_shapefix.validation.comparing import FLOAT32
-from onnxtf_shapefix.validation.locating import locate
-from onnxtf_shapefix.validation.probes import Probe
-from onnxtf_shapefix.worker import WorkerError
+from onnxtf_shapefix.lowering import ops  # noqa: F401
+from onnxtf_shapefix.lowering.op import VARIANTS
+from onnxtf_shapefix.onnx_io.exporting import to_proto
+from onnxtf_shapefix.system.worker import WorkerError
+from onnxtf_shapefix.validation.compare import FLOAT32
+from onnxtf_shapefix.validation.locate import locate
+from onnxtf_shapefix.validation.probes.planning import Probe
 
 FAULTS = {
     "/model/transformer/h.0/attn/Softmax": lambda x: tf.reverse(x, [3]),

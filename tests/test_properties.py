@@ -10,11 +10,11 @@ from random_graphs import Chain
 from support import assert_same, fixed, in_process, normal, session
 
 from onnxtf_shapefix import ConversionError
-from onnxtf_shapefix.loading.exporting import clone, pack, to_proto
-from onnxtf_shapefix.loading.importing import import_model
-from onnxtf_shapefix.loading.reading import load
-from onnxtf_shapefix.loading.weights import TensorReader
-from onnxtf_shapefix.rewrite.fixing import fix_model
+from onnxtf_shapefix.onnx_io.exporting import clone, pack, to_proto
+from onnxtf_shapefix.onnx_io.importing import import_model
+from onnxtf_shapefix.onnx_io.reading import load
+from onnxtf_shapefix.onnx_io.tensors import TensorReader
+from onnxtf_shapefix.passes.fixing import fix_model
 from onnxtf_shapefix.shapes import expr as ex
 from onnxtf_shapefix.shapes.analysis import analyse
 from onnxtf_shapefix.shapes.facts import Constraint, Facts

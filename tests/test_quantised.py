@@ -10,9 +10,9 @@ from onnxruntime.quantization import QuantFormat, QuantType, quantize_dynamic, q
 from support import command, normal, write
 
 from onnxtf_shapefix import ValidationError, convert, pipeline, validate
-from onnxtf_shapefix.validation import lite_twins
-from onnxtf_shapefix.validation.comparing import COARSE, compare
-from onnxtf_shapefix.validation.runners import open_runner
+from onnxtf_shapefix.formats.running import open_runner
+from onnxtf_shapefix.validation.compare import COARSE, compare
+from onnxtf_shapefix.validation.quantised import float_forms as lite_twins
 
 NETWORK = """g (float[n, 3, h, w] image) => (float[n, 40] scores) {
     a = Conv<pads=[1, 1, 1, 1]>(image, first) b = BatchNormalization(a, gain, bias, bias, gain) c = Relu(b)

@@ -57,7 +57,9 @@ def test_a_signal(earlier, number):
 
 def test_a_crashed_worker(earlier):
     before, process = contents(earlier), start(earlier)
-    next(child for child in process.children() if "export.saved_model" in child.cmdline()).send_signal(signal.SIGSEGV)
+    next(child for child in process.children() if "formats.saved_model.writer" in child.cmdline()).send_signal(
+        signal.SIGSEGV
+    )
     assert "SIGSEGV" in process.communicate()[1] and process.returncode == 3
     assert contents(earlier) == before
 
@@ -80,7 +82,7 @@ def test_a_full_disk(earlier):
 def test_a_kill_while_landing_is_undone_by_the_next_run(earlier):
     before = contents(earlier)
     code = """import os, pathlib, sys
-from onnxtf_shapefix.landing import staging_in
+from onnxtf_shapefix.system.atomic_output import staging_in
 folder, rename, calls = pathlib.Path(sys.argv[1]), os.rename, []
 os.rename = lambda *paths: os._exit(9) if len(calls) == 3 else (calls.append(1), rename(*paths))
 with staging_in(folder) as staging:

@@ -9,7 +9,7 @@ from greedy import greedy, open_onnx
 from support import GPT2_CACHE, ROOT, command, write
 
 from onnxtf_shapefix import convert, validate
-from onnxtf_shapefix.javascript import PACKAGES, find_chromium
+from onnxtf_shapefix.system.javascript import PACKAGES, find_chromium
 
 pytestmark = pytest.mark.node
 

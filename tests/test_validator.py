@@ -9,17 +9,17 @@ import tensorflow as tf
 from support import GPT2_CACHE, command, fixed, in_process, write
 
 from onnxtf_shapefix import validate
+from onnxtf_shapefix.formats.running import open_runner
 from onnxtf_shapefix.options import Options
 from onnxtf_shapefix.pipeline import make_validator
 from onnxtf_shapefix.preparing import prepare
 from onnxtf_shapefix.results import ArtifactCheck
+from onnxtf_shapefix.system.worker import WorkerError
 from onnxtf_shapefix.validation.adapting import AdaptedRunner, InterfaceError
-from onnxtf_shapefix.validation.comparing import FLOAT32
+from onnxtf_shapefix.validation.compare import FLOAT32
 from onnxtf_shapefix.validation.generation import compare_generation
 from onnxtf_shapefix.validation.judging import judge
-from onnxtf_shapefix.validation.oracle import Oracle
-from onnxtf_shapefix.validation.runners import open_runner
-from onnxtf_shapefix.worker import WorkerError
+from onnxtf_shapefix.validation.reference.oracle import Oracle
 
 # A decoder with every feature that a fault can hide behind: width 24, 3 heads of 8, 300 positions, a window of 40.
 DECODER = """g (int64[batch, seq] ids, int64[batch, total] mask, int64[batch, seq] places,

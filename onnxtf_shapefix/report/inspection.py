@@ -7,16 +7,16 @@ from pathlib import Path
 
 import onnx_graphsurgeon as gs
 
-from ..loading.model import all_nodes
+from ..ir.model import all_nodes
+from ..passes.frozen.repair import Repair
+from ..passes.shape_operands import SHAPE_OPS
 from ..results import Finding, Inspection, TensorSpec
-from ..rewrite.frozen.repair import Repair
-from ..rewrite.shape_operands import SHAPE_OPS
 from ..shapes import expr as ex
 from ..shapes.analysis import Analysis, requirements_of
+from ..shapes.context import UnknownError
 from ..shapes.expr import Dim
 from ..shapes.facts import Constraint
 from ..shapes.rules.indexing import slice_cuts
-from ..shapes.site import UnknownError
 
 
 def describe_model(path: Path, nodes: int, analysis: Analysis, repair: Repair) -> Inspection:

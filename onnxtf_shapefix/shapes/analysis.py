@@ -8,15 +8,15 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from ..loading.model import Model, describe
+from ..ir.model import Model, describe
 from . import expr as ex
 from . import generic, rules  # noqa: F401  (importing the rules registers them)
+from .context import RULES, Result, Site, UnknownError
 from .control_flow import CONTROL_FLOW
 from .dims import InputDims, input_dims
 from .expr import Dim
 from .facts import Constraint, ContradictionError, Facts, reduced, solve
 from .info import Info, of_constant, of_elements
-from .site import RULES, Result, Site, UnknownError
 
 # Later passes only make expressions plainer, so stopping early is safe.
 _REFINING_PASSES = 4

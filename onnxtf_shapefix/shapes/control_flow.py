@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from . import expr as ex
+from .context import Result, Site, positive_axis, with_dim
 from .expr import Dim
 from .info import Info, of_elements
-from .site import Result, Site, positive_axis, with_dim
 
 if TYPE_CHECKING:
     from .analysis import Analyser

@@ -12,7 +12,7 @@ from typing import Any
 import onnx_graphsurgeon as gs
 
 from ..errors import ConversionError
-from ..loading.model import Names
+from ..ir.model import Names
 from . import expr as ex
 from .expr import Dim
 from .info import Shape

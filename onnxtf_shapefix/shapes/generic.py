@@ -10,13 +10,13 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
-from ..loading.exporting import node_to_proto
-from ..loading.model import numpy_type, onnx_type
+from ..ir.model import numpy_type, onnx_type
+from ..onnx_io.exporting import node_to_proto
+from .context import Site
 from .expr import Dim
 from .info import MAX_SYMBOLIC_ELEMENTS, Info
 from .rules.elementwise import BROADCASTING, UNARY
 from .rules.reductions import REDUCTIONS
-from .site import Site
 
 # onnx's reference Div and Mod round integers differently from the runtimes.
 _FLOAT_ONLY = {"Div", "Mod"}

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ..signature import Signature, artifact_names, to_channels_last
-from .runners import Port, Runner, Tensors
+from ..formats.running import Port, Runner, Tensors
+from ..ir.signature import Signature, artifact_names, to_channels_last
 
 
 class InterfaceError(Exception):

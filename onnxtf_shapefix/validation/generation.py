@@ -7,13 +7,13 @@ from collections.abc import Callable
 import numpy as np
 
 from ..errors import BadInputError, brief
+from ..formats.running import Tensors
 from ..results import Generation
 from ..shapes import expr as ex
-from ..worker import WorkerError
-from .comparing import Tolerance, typical_magnitude
-from .probes import Scenario
-from .runners import Tensors
-from .sizing import Choice
+from ..system.worker import WorkerError
+from .compare import Tolerance, typical_magnitude
+from .probes.planning import Scenario
+from .probes.sizing import Choice
 
 Run = Callable[[Tensors, dict[str, int]], Tensors]
 

@@ -9,16 +9,16 @@ from typing import Protocol
 import numpy as np
 
 from ..errors import brief
-from ..loading.weights import release_pages
+from ..formats.running import Tensors
+from ..ir.weights import release_pages
 from ..options import Options
 from ..results import ArtifactCheck, OutputCheck, ProbeCheck
-from ..worker import WorkerError
-from .comparing import FLOAT16, FLOAT32, Tolerance, compare, quality
-from .expectations import Expectations
-from .oracle import Oracle
-from .probes import Probe
-from .runners import Tensors
-from .sensitivity import allow_for_sensitivity, measure_sensitivity, near_misses
+from ..system.worker import WorkerError
+from .compare import FLOAT16, FLOAT32, Tolerance, compare, quality
+from .probes.planning import Probe
+from .reference.expectations import Expectations
+from .reference.oracle import Oracle
+from .reference.sensitivity import allow_for_sensitivity, measure_sensitivity, near_misses
 
 _STATIC_EVIDENCE = 2
 _MOST_CRASHES = 2

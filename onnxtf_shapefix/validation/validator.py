@@ -9,24 +9,24 @@ from functools import cached_property
 from pathlib import Path
 
 from ..errors import ShapefixError, brief
-from ..export.job import Artifact
-from ..loading.model import Model
+from ..formats.job import Artifact
+from ..formats.running import RemoteRunner, Tensors
+from ..ir.model import Model
+from ..ir.signature import Signature
 from ..options import Options
 from ..results import ArtifactCheck
 from ..shapes.analysis import Analysis
-from ..signature import Signature
-from ..worker import Worker, WorkerError
+from ..system.worker import Worker, WorkerError
 from .adapting import AdaptedRunner, InterfaceError
-from .comparing import COARSE, Tolerance
-from .expectations import Expectations, expect
+from .compare import COARSE, Tolerance
 from .generation import Decoder, compare_generation
 from .judging import judge, tolerance_for
-from .locating import Opener, locate
-from .oracle import Oracle, Subject, start_session
-from .piecewise import check_pieces, quantised_activations
-from .probes import Probe, check_requests, plan_probes, scenarios
-from .rounding import find_rounding, is_quantised_file
-from .runners import RemoteRunner, Tensors
+from .locate import Opener, locate
+from .probes.planning import Probe, check_requests, plan_probes, scenarios
+from .quantised.piecewise import check_pieces, quantised_activations
+from .quantised.rounding import find_rounding, is_quantised_file
+from .reference.expectations import Expectations, expect
+from .reference.oracle import Oracle, Subject, start_session
 
 _PIECEWISE_PROBES = 3
 
@@ -190,7 +190,7 @@ class Validator:
             remote = RemoteRunner(worker, kind, path.absolute(), options.timeout)
             return AdaptedRunner(remote, expectations.inputs, expectations.outputs, signature, False)
 
-        worker.call("validation.lite_twins:write_unrounded", artifact.path, artifact.unquantised, twin)
+        worker.call("validation.quantised.float_forms:write_unrounded", artifact.path, artifact.unquantised, twin)
         tolerance, oracle = tolerance_for(expectations, options), Oracle(self.subject, self.scratch, options.timeout)
         judge(check, opened("tflite", twin), expectations, tolerance, options.say, oracle=oracle)
         if check.verdict != "passed":

@@ -8,11 +8,11 @@ from functools import reduce
 
 import numpy as np
 
-from ...loading.model import is_float, numpy_type, producer
+from ...ir.model import is_float, numpy_type, producer
 from .. import expr as ex
+from ..context import Result, Site, rule
 from ..expr import Dim
 from ..info import MAX_SYMBOLIC_ELEMENTS, Info, Shape, of_constant, of_elements
-from ..site import Result, Site, rule
 
 UNARY = """Acos Acosh Asin Asinh Atan Atanh BitwiseNot Celu Cos Cosh Elu Erf Exp Gelu HardSigmoid HardSwish IsInf IsNaN
 LeakyRelu Log Mish Reciprocal Relu Round Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Swish Tan Tanh

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from .. import expr as ex
+from ..context import Result, Site, UnknownError, rule, static, with_dim
 from ..expr import Dim
 from ..facts import ContradictionError
 from ..info import Info, of_elements
-from ..site import Result, Site, UnknownError, rule, static, with_dim
 
 # Exporters write "to the end" as the largest int32 or int64.
 ENDLESS = 2**31 - 1

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from ...loading.model import numpy_type
+from ...ir.model import numpy_type
+from ..context import Result, Site, UnknownError, rule
 from ..expr import Dim
 from ..facts import ContradictionError
 from ..info import Info, Shape
-from ..site import Result, Site, UnknownError, rule
 
 
 @rule("MatMul", "MatMulInteger")

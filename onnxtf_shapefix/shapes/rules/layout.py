@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from ...loading.model import numpy_type
+from ...ir.model import numpy_type
 from .. import expr as ex
+from ..context import Result, Site, UnknownError, positive_axis, rule, static, with_dim
 from ..expr import Dim
 from ..facts import ContradictionError
 from ..info import MAX_SYMBOLIC_ELEMENTS, Info, Shape, of_constant, of_elements
-from ..site import Result, Site, UnknownError, positive_axis, rule, static, with_dim
 
 _WEIGHT_ELEMENTS = 1 << 12
 

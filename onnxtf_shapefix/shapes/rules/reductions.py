@@ -5,8 +5,8 @@ from __future__ import annotations
 from functools import reduce
 
 from .. import expr as ex
+from ..context import Result, Site, UnknownError, rule, with_dim
 from ..info import of_elements
-from ..site import Result, Site, UnknownError, rule, with_dim
 
 REDUCTIONS = [f"Reduce{kind}" for kind in "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare".split()]
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from .. import expr as ex
+from ..context import Result, Site, rule, static
 from ..expr import Dim
-from ..site import Result, Site, rule, static
 
 _EXACT_DENOMINATOR = 1 << 10
 

@@ -1,0 +1,1 @@
+"""The frozen_graph format."""

@@ -1,0 +1,39 @@
+"""onnxruntime, for the original model and for the fixed one."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+
+from ..running import Interface, Port, Tensors
+from .exact_products import with_exact_products
+
+_DTYPES = {"float": "float32", "double": "float64"}
+
+
+class Runner:
+    def __init__(self, path: Path) -> None:
+        options = onnxruntime.SessionOptions()
+        # Its fusions change results, most of all in quantised models.
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.enable_mem_pattern = False
+        options.log_severity_level = 4
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        options.add_session_config_entry("session.disable_prepacking", "1")
+        path = with_exact_products(path)
+        self.session = onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+        self.interface = Interface(_ports(self.session.get_inputs()), _ports(self.session.get_outputs()))
+
+    def run(self, feed: Tensors) -> Tensors:
+        names = list(self.interface.outputs)
+        return dict(zip(names, map(np.asarray, self.session.run(names, feed)), strict=True))
+
+
+def _ports(arguments: list[Any]) -> dict[str, Port]:
+    return {
+        a.name: Port(_DTYPES.get(a.type[7:-1], a.type[7:-1]), tuple(d if isinstance(d, int) else None for d in a.shape))
+        for a in arguments
+    }

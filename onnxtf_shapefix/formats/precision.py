@@ -1,0 +1,69 @@
+"""Weights in fewer bits, and a way to recognise a weight whatever its name and axis order."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+import numpy as np
+
+from ..ir.model import Model, all_constants, is_float
+from ..ir.weights import release_pages
+
+Storage = Literal["float32", "float16", "uint8"]
+Fingerprint = tuple[int, int, int]
+_FEWEST_ELEMENTS = 128
+_FLOAT16_MAX = 65504.0
+
+
+def fingerprint(values: np.ndarray) -> Fingerprint:
+    """Depends on the elements' bits but not on their order."""
+    bits = values.ravel("K").view(f"u{values.itemsize}")
+    return bits.size, int(np.add.reduce(bits, dtype=np.uint64)), int(np.bitwise_xor.reduce(bits))
+
+
+def is_reducible(values: np.ndarray) -> bool:
+    """Matrices and kernels only: biases are small, and masks hold values that would overflow."""
+    if not is_float(values.dtype) or sum(dim > 1 for dim in values.shape) < 2 or values.size < _FEWEST_ELEMENTS:
+        return False
+    return bool(-_FLOAT16_MAX <= values.min() and values.max() <= _FLOAT16_MAX)
+
+
+def reducible_weights(model: Model) -> frozenset[Fingerprint]:
+    """Writers round only these, so that the validator can round the original in exactly the same way."""
+    found = set()
+    for constant in all_constants(model.graph):
+        if is_reducible(constant.values):
+            found.add(fingerprint(constant.values.astype(np.float32, copy=False)))
+            release_pages()
+    return frozenset(found)
+
+
+def affine_range(values: np.ndarray) -> tuple[float, float]:
+    """The minimum and the step of TF.js's uint8 storage."""
+    low, high = float(values.min()), float(values.max())
+    return low, (high - low) / 255 or 1.0
+
+
+def encode(values: np.ndarray, storage: Storage) -> np.ndarray:
+    if storage != "uint8":
+        return values.astype(storage, copy=False)
+    low, step = affine_range(values)
+    return np.rint((values.astype(np.float32, copy=False) - np.float32(low)) / np.float32(step)).astype(np.uint8)
+
+
+def decode(stored: np.ndarray, original: np.ndarray) -> np.ndarray:
+    if stored.dtype != np.uint8:
+        return stored.astype(original.dtype)
+    low, step = affine_range(original)
+    return (np.arange(256) * step + low).astype(original.dtype)[stored]
+
+
+def contiguous(values: np.ndarray) -> np.ndarray:
+    """In row order. A transposed matrix is copied in tiles, several times faster than numpy's strided copy."""
+    if values.ndim != 2 or values.flags.c_contiguous:
+        return np.asarray(values, order="C")
+    result, tile = np.empty(values.shape, values.dtype), 256
+    for row in range(0, values.shape[0], tile):
+        for column in range(0, values.shape[1], tile):
+            result[row : row + tile, column : column + tile] = values[row : row + tile, column : column + tile]
+    return result

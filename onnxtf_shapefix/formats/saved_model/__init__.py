@@ -1,0 +1,1 @@
+"""The saved_model format."""

@@ -1,0 +1,106 @@
+"""A TF.js graph model: model.json, and the weights in 4 MB shards."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from google.protobuf.json_format import MessageToDict
+
+from ...errors import ConversionError
+from ...ir.weights import release_pages
+from ..job import Artifact, Job
+from ..precision import affine_range, contiguous, encode, fingerprint
+from ..tracing import trace
+from .graph import legalise
+
+_SHARD_BYTES = 4 << 20
+_DTYPES = {"float32": "DT_FLOAT", "int32": "DT_INT32", "bool": "DT_BOOL"}
+
+
+def write(job: Job) -> list[Artifact]:
+    traced = trace(job, "tfjs")
+    ends = [*traced.inputs.values(), *traced.outputs.values()]
+    graph = ends[-1].graph.as_graph_def()
+    weights = legalise(graph, traced.model, [tensor.op.name for tensor in ends])
+    for node in graph.node:
+        if node.name in traced.weights:
+            node.op, weights[node.name] = "Const", traced.weights[node.name]
+            del node.attr["shape"]
+    folder = job.folder / "tfjs"
+    folder.mkdir()
+    entries: list[dict[str, Any]] = []
+    shards = _write_shards(folder, (_stored(job, name, values, entries) for name, values in weights.items()))
+    topology = MessageToDict(graph)
+    for function in topology.get("library", {}).get("function", ()):
+        function["signature"].setdefault("inputArg", [])  # JSON leaves an empty list out, and TF.js expects it
+    document = {
+        "format": "graph-model",
+        "generatedBy": tf.__version__,
+        "convertedBy": f"onnxtf-shapefix, onnx2tf {version('onnx2tf')}",
+        "signature": {"inputs": _described(traced.inputs), "outputs": _described(traced.outputs)},
+        "userDefinedMetadata": {"structuredOutputKeys": list(traced.outputs)},
+        "modelTopology": topology,
+        "weightsManifest": [{"paths": [shard.name for shard in shards], "weights": entries}],
+    }
+    (folder / "model.json").write_text(json.dumps(document, separators=(",", ":")), encoding="utf-8")
+    return [Artifact("tfjs", folder, (*shards, folder / "model.json"))]
+
+
+def _described(tensors: dict[str, tf.Tensor]) -> dict[str, Any]:
+    described = {}
+    for name, tensor in tensors.items():
+        if tensor.dtype.name not in _DTYPES:
+            raise ConversionError(f"{name!r} has type {tensor.dtype.name}, which TF.js lacks. Use another format.")
+        shape = MessageToDict(tensor.shape.as_proto())
+        described[name] = {"name": tensor.name, "dtype": _DTYPES[tensor.dtype.name], "tensorShape": shape}
+    return described
+
+
+def _stored(job: Job, name: str, values: np.ndarray, entries: list[dict[str, Any]]) -> np.ndarray:
+    """The bytes to store for a weight; its manifest entry is appended."""
+    entry: dict[str, Any] = {"name": name, "shape": list(values.shape), "dtype": values.dtype.name}
+    if values.dtype in (np.int8, np.uint8):
+        low = int(np.iinfo(values.dtype).min)
+        entry |= {"dtype": "int32", "quantization": {"dtype": "uint8", "min": low, "scale": 1}}
+        values = values.view(np.uint8) + np.uint8(-low)
+    elif (
+        job.tfjs_storage != "float32"
+        and values.dtype == np.float32
+        and values.size
+        and fingerprint(values) in job.reducible
+    ):
+        entry["quantization"] = {"dtype": job.tfjs_storage, "original_dtype": "float32"}
+        if job.tfjs_storage == "uint8":
+            entry["quantization"] |= dict(zip(("min", "scale"), affine_range(values), strict=True))
+        values = encode(values, job.tfjs_storage)
+    entries.append(entry)
+    return contiguous(values)
+
+
+def _write_shards(folder: Path, arrays: Iterable[np.ndarray]) -> list[Path]:
+    shards: list[Path] = []
+    pending = bytearray()
+
+    def flush() -> None:
+        shards.append(folder / f"shard{len(shards)}")
+        shards[-1].write_bytes(pending)
+        pending.clear()
+
+    for values in arrays:
+        data = values.reshape(-1).view(np.uint8).data
+        while len(data):
+            room = _SHARD_BYTES - len(pending)
+            pending += data[:room]
+            data = data[room:]
+            if len(pending) == _SHARD_BYTES:
+                flush()
+        release_pages()
+    if pending or not shards:
+        flush()
+    return [shard.rename(folder / f"group1-shard{n}of{len(shards)}.bin") for n, shard in enumerate(shards, 1)]

@@ -1,0 +1,128 @@
+"""Edit a .tflite model, and write it with its weights streamed in after the graph."""
+
+from __future__ import annotations
+
+import copy
+import struct
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import flatbuffers
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+
+from ...ir.weights import release_pages
+from ..precision import contiguous
+
+Operator = schema.BuiltinOperator
+_ALIGNMENT = 64
+_FLATBUFFER_LIMIT = 2**31 - 2**20
+_DATA_FIELD, _OFFSET_FIELD = 4, 6  # vtable slots of Buffer
+
+
+class LiteModel:
+    def __init__(self, content: bytes) -> None:
+        self.model = schema.ModelT.InitFromPackedBuf(content, 0)
+        self.model.metadata = [entry for entry in self.model.metadata or [] if entry.name == b"min_runtime_version"]
+        for graph in self.model.subgraphs:
+            graph.inputs, graph.outputs, graph.operators = (
+                _ints(graph.inputs),
+                _ints(graph.outputs),
+                graph.operators or [],
+            )
+            for operator in graph.operators:
+                operator.inputs = _ints(operator.inputs)
+        # buffer index: its size, and a function that gives its contents
+        self.streamed: dict[int, tuple[int, Callable[[], np.ndarray]]] = {}
+
+    def add_buffer(self, size: int, contents: Callable[[], np.ndarray]) -> int:
+        self.model.buffers.append(schema.BufferT())
+        self.streamed[len(self.model.buffers) - 1] = size, contents
+        return len(self.model.buffers) - 1
+
+    def kind(self, operator: Any) -> int:
+        code = self.model.operatorCodes[operator.opcodeIndex]
+        return int(max(code.builtinCode, code.deprecatedBuiltinCode))
+
+    def opcode(self, kind: int, version: int) -> int:
+        for index, code in enumerate(self.model.operatorCodes):
+            if (code.builtinCode, code.version) == (kind, version):
+                return index
+        code = schema.OperatorCodeT()
+        code.builtinCode, code.deprecatedBuiltinCode, code.version = kind, min(kind, 127), version
+        self.model.operatorCodes.append(code)
+        return len(self.model.operatorCodes) - 1
+
+    def append_operator(self, graph: Any, kind: int, version: int, source: int, result: int) -> None:
+        operator = schema.OperatorT()
+        operator.opcodeIndex, operator.inputs, operator.outputs = self.opcode(kind, version), [source], [result]
+        graph.operators.append(operator)
+
+    def copy_tensor(self, graph: Any, index: int, kind: int) -> int:
+        """Append a Cast or a Tile that changes nothing, and return its result."""
+        graph.tensors.append(copy.copy(graph.tensors[index]))
+        result, graph.tensors[-1].buffer = len(graph.tensors) - 1, 0
+        self.append_operator(graph, kind, 1, index, result)
+        if kind == Operator.TILE:
+            ones = np.ones(len(_ints(graph.tensors[index].shape)), np.int32)
+            repeats = schema.TensorT()
+            repeats.type, repeats.shape, repeats.name = schema.TensorType.INT32, [ones.size], f"once_{result}"
+            repeats.buffer = self.add_buffer(ones.nbytes, lambda: ones) if ones.size else 0
+            graph.tensors.append(repeats)
+            graph.operators[-1].inputs.append(result + 1)
+        return result
+
+    def make_constant(self, graph_index: int, position: int, buffer: int) -> None:
+        """Turn a subgraph's input into a constant, and likewise in the branches that it is passed to."""
+        graph = self.model.subgraphs[graph_index]
+        index = graph.inputs.pop(position)
+        graph.tensors[index].buffer, graph.tensors[index].shapeSignature = buffer, None
+        for operator in graph.operators:
+            while self.kind(operator) == Operator.IF and index in operator.inputs[1:]:
+                operand = operator.inputs.index(index, 1)
+                del operator.inputs[operand]
+                for branch in {operator.builtinOptions.thenSubgraphIndex, operator.builtinOptions.elseSubgraphIndex}:
+                    self.make_constant(branch, operand - 1, buffer)
+
+    def set_signature(self, inputs: list[str], outputs: list[str]) -> None:
+        main, signature = self.model.subgraphs[0], schema.SignatureDefT()
+        signature.signatureKey, signature.subgraphIndex = "serving_default", 0
+
+        def entries(names: list[str], indices: list[int]) -> list[Any]:
+            made = []
+            for name, index in zip(names, indices, strict=True):
+                made.append(schema.TensorMapT())
+                made[-1].name, made[-1].tensorIndex, main.tensors[index].name = name, index, name
+            return made
+
+        signature.outputs, signature.inputs = entries(outputs, main.outputs), entries(inputs, main.inputs)
+        self.model.signatureDefs = [signature]
+
+    def write(self, path: Path) -> None:
+        """Past 2 GB a buffer is an offset into the file; below, an ordinary vector, which old runtimes read too."""
+        by_offset = sum(size + _ALIGNMENT for size, _ in self.streamed.values()) > _FLATBUFFER_LIMIT
+        for index, (size, _) in self.streamed.items():
+            buffer = self.model.buffers[index]
+            buffer.data, buffer.offset, buffer.size = (None, 1, size) if by_offset else (np.zeros(1, np.uint8), 0, 0)
+        builder = flatbuffers.Builder(1 << 20)
+        builder.Finish(self.model.Pack(builder), file_identifier=b"TFL3")
+        head = bytearray(builder.Output())
+        packed = schema.Model.GetRootAs(head, 0)
+        with path.open("wb") as file:
+            file.write(head)
+            for index, (size, contents) in self.streamed.items():
+                file.write(bytes(-(file.tell() + 4) % _ALIGNMENT) + struct.pack("<I", size & 0xFFFFFFFF))
+                table = packed.Buffers(index)._tab
+                field = table.Pos + table.Offset(_OFFSET_FIELD if by_offset else _DATA_FIELD)
+                struct.pack_into(
+                    *(("<Q", head, field, file.tell()) if by_offset else ("<I", head, field, file.tell() - 4 - field))
+                )
+                file.write(contiguous(contents()).data)
+                release_pages()
+            file.seek(0)
+            file.write(head)
+
+
+def _ints(values: Any) -> list[int]:
+    return [] if values is None else [int(value) for value in values]

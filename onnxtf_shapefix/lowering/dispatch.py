@@ -1,0 +1,100 @@
+"""Walk an ONNX graph, and hand each node to its variant or to onnx2tf's handler."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import onnx_graphsurgeon as gs
+import tensorflow as tf
+
+from ..errors import ConversionError, brief
+from ..ir.model import describe
+from ..shapes import expr as ex
+from ..shapes.context import UnknownError
+from ..shapes.info import Info
+from ..shapes.rules.elementwise import BROADCASTING, UNARY
+from . import portable
+from .guards import guard
+from .handlers import convert_with_stock, replacements_for
+from .op import VARIANTS, Op, UnsupportedError
+from .scope import Order, Scope, Value
+
+# These work as well on transposed operands, so a transpose that is owed passes through them.
+_LAYOUT_FREE = {*UNARY, *BROADCASTING, *"Abs BatchNormalization Cast Ceil Clip Concat Floor Neg Not Split".split()}
+_SCOPE_NAME = re.compile(r"onnx_node_(\d+)")
+
+
+def lower_graph(scope: Scope, graph: gs.Graph, inputs: Sequence[Value] = ()) -> list[Value]:
+    analysis = scope.analysis
+    scope.values.update(zip((tensor.name for tensor in graph.inputs), inputs, strict=True))
+    guard(scope, graph, analysis.facts if graph is analysis.model.graph else analysis.graph_facts.get(id(graph)))
+    for node in graph.nodes:
+        infos = [analysis.info(tensor) for tensor in node.outputs]
+        # Shape arithmetic and constants are made on demand, from the analysis.
+        if node.op != "Identity" and all(info.is_computable or info.constant is not None for info in infos):
+            continue
+        try:
+            with tf.name_scope(f"onnx_node_{scope.number(node)}"):
+                _lower_node(scope, node, infos)
+        except ConversionError:
+            raise
+        except UnknownError:
+            raise _refusal(node, "it needs a rank, axes or steps that are known only at run time") from None
+        except UnsupportedError as error:
+            raise _refusal(node, str(error)) from None
+        except Exception as error:
+            raise _refusal(node, f"{type(error).__name__}: {brief(error)}") from error
+    return [scope.value(tensor) for tensor in graph.outputs]
+
+
+def node_number(tensorflow_name: str) -> int | None:
+    """Which ONNX node, in the order of `all_nodes`, a TensorFlow operation was made for."""
+    numbers = _SCOPE_NAME.findall(tensorflow_name)
+    return int(numbers[-1]) if numbers else None
+
+
+def _refusal(node: gs.Node, reason: str) -> ConversionError:
+    return ConversionError(f"{describe(node)} cannot be converted: {reason}. Export the model without that form of it.")
+
+
+def _lower_node(scope: Scope, node: gs.Node, infos: list[Info]) -> None:
+    op = Op(node, scope)
+    convert = convert_with_stock if replacements_for(op) or node.domain else VARIANTS.get(node.op, convert_with_stock)
+    op.layout = None if replacements_for(op) else _owed_layout(op)
+    results = convert(op)
+    for tensor, info, result in zip(
+        node.outputs, infos, results if isinstance(results, list) else [results], strict=False
+    ):
+        if tensor.name and result is not None:
+            scope.values[tensor.name] = _conform(
+                scope, result if isinstance(result, Value) else Value(result, op.layout), info
+            )
+
+
+def _owed_layout(op: Op) -> Order | None:
+    if op.node.op not in _LAYOUT_FREE or op.result.shape is None:
+        return None
+    layouts = set()
+    for index in filter(op.has, range(len(op.node.inputs))):
+        info = op.site.info(index)
+        if op.node.op in ("BatchNormalization", "Split") and index:
+            continue
+        if info.shape is None:
+            return None
+        if op.value(index).array is None and (ex.product(info.shape) != 1 or op.value(index).order):
+            layouts.add(op.value(index).order if len(info.shape) == len(op.result.shape) else None)
+    return layouts.pop() if len(layouts) == 1 else None
+
+
+def _conform(scope: Scope, value: Value, info: Info) -> Value:
+    """Give a result the type and the static dims that the analysis found."""
+    tensor: Any = value.source
+    if value.array is not None:
+        return value
+    if info.dtype is not None:
+        tensor = portable.cast(tensor, scope.target.working_dtype(info.dtype))
+    if (shape := info.static_shape) is not None:
+        tensor.set_shape([shape[value.order.index(axis)] for axis in range(len(shape))] if value.order else shape)
+    return value if tensor is value.source else Value(tensor, value.order)

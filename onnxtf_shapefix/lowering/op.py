@@ -1,0 +1,99 @@
+"""One node as a variant sees it, and the table of variants."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+import onnx_graphsurgeon as gs
+import tensorflow as tf
+
+from ..shapes import expr as ex
+from ..shapes.context import UnknownError, register
+from ..shapes.info import Info
+from . import portable, sizes
+from .scope import Order, Scope, Value, inverse
+from .sizes import Size
+
+# A variant gives a tensor or a Value for each output.
+VARIANTS: dict[str, Callable[[Op], Any]] = {}
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+class UnsupportedError(Exception):
+    """This form of the operator cannot be converted; the message says which form."""
+
+
+def variant(*ops: str) -> Callable[[_Function], _Function]:
+    return register(VARIANTS, ops)
+
+
+class Op:
+    """With a `layout`, operands are handed over before that transpose, and the result still owes it."""
+
+    def __init__(self, node: gs.Node, scope: Scope, layout: Order | None = None) -> None:
+        self.node, self.scope, self.layout, self.target = node, scope, layout, scope.target
+        self.site = scope.analysis.site(node)
+        self.attr, self.has = self.site.attr, self.site.has
+
+    @property
+    def result(self) -> Info:
+        return self.scope.analysis.info(self.node.outputs[0])
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The type in which the first output is computed."""
+        return self.target.working_dtype(self.result.dtype)
+
+    def value(self, index: int = 0) -> Value:
+        return self.scope.value(self.node.inputs[index])
+
+    def input(self, index: int = 0) -> tf.Tensor:
+        value = self.value(index)
+        if self.layout is None or ex.product(self.site.shape(index)) == 1 and not value.order:
+            return self.scope.tensor(value)
+        if (array := value.array) is not None:
+            value = Value(
+                gs.Constant(value.source.name, np.expand_dims(array, tuple(range(len(self.layout) - array.ndim))))
+            )
+        return self.scope.tensor(value.transposed(inverse(self.layout)), inline=array is not None)
+
+    def inputs(self) -> list[tf.Tensor]:
+        return [self.input(index) for index in range(len(self.node.inputs)) if self.has(index)]
+
+    def axis(self, default: int = 0) -> int:
+        axis = self.attr("axis", default) % self.rank()
+        return int(self.layout[axis] if self.layout else axis)
+
+    def rank(self, index: int = 0) -> int:
+        shape = self.site.info(index).shape
+        if (rank := self.input(index).shape.rank if shape is None else len(shape)) is None:
+            raise UnknownError
+        return int(rank)
+
+    def dims(self, index: int = 0) -> list[Size]:
+        """An operand's dims: from the analysis where it knows them, else read at run time."""
+        shape = self.site.info(index).shape
+        if shape is not None and all(map(ex.is_known, shape)):
+            return [self.scope.dim(dim) for dim in shape]
+        self.rank(index)
+        return sizes.dims_of(self.scope.tensor(self.value(index)))
+
+    def result_dims(self) -> list[Size] | None:
+        shape = self.result.shape
+        return [self.scope.dim(dim) for dim in shape] if shape is not None and all(map(ex.is_known, shape)) else None
+
+    def ints(self, index: int) -> list[Size]:
+        """The elements of a short integer operand, clamped to where webgl's floats still behave."""
+        limit, elements = 2**30, self.site.info(index).elements()
+        if elements is not None and all(map(ex.is_known, elements)):
+            return [max(-limit, min(e, limit)) if isinstance(e, int) else self.scope.dim(e) for e in elements]
+        count = self.input(index).shape.num_elements()
+        if count is None:
+            raise UnknownError
+        flat = portable.cast(tf.maximum(tf.minimum(tf.reshape(self.input(index), [-1]), limit), -limit), tf.int32)
+        return [flat[position] for position in range(count)]
+
+    def wants(self, index: int) -> bool:
+        return index < len(self.node.outputs) and bool(self.node.outputs[index].name)

@@ -1,0 +1,158 @@
+"""If, Loop and Scan. Only the branch that is taken runs, and a loop's state may change shape."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import onnx_graphsurgeon as gs
+import tensorflow as tf
+
+from ...shapes import expr as ex
+from ...shapes.context import UnknownError
+from ...shapes.info import Info
+from .. import portable, sizes
+from ..dispatch import lower_graph
+from ..op import Op, variant
+from ..scope import Scope, Value
+from ..sizes import Size, dims_of
+from ..target import Target
+
+# (counter, state) -> (whether to go on, new state, one row for each stack)
+Step = Callable[[tf.Tensor, list[tf.Tensor]], tuple[Any, list[tf.Tensor], list[tf.Tensor]]]
+
+
+def _run(op: Op, graph: gs.Graph, inputs: Sequence[tf.Tensor] = ()) -> list[tf.Tensor]:
+    scope = Scope(op.scope.analysis, op.target, op.scope)
+    return [scope.tensor(value) for value in lower_graph(scope, graph, [Value(x) for x in inputs])]
+
+
+@variant("If")
+def branch(op: Op) -> Any:
+    def side(name: str) -> Callable[[], list[tf.Tensor]]:
+        return lambda: _run(op, op.attr(name))
+
+    if (constant := op.site.info().constant) is not None:
+        return side("then_branch" if constant.item() else "else_branch")()
+    results = tf.cond(tf.reshape(op.input(), []), side("then_branch"), side("else_branch"))
+    return results if isinstance(results, list) else [results]
+
+
+def iterate(
+    target: Target,
+    step: Step,
+    count: Size,
+    going: Any,
+    state: list[tf.Tensor],
+    shapes: list[Any],
+    rows: list[tuple[Any, list[Size]]],
+) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
+    """Run up to `count` steps. `shapes` is what is static about the state; `rows` has each stack's dtype and row dims.
+
+    Stacks grow as flat tensors, since LiteRT's tensor lists need static shapes.
+    """
+    row_shapes = [sizes.vector([*dims, 0]) for _, dims in rows]  # the 0 keeps a scalar row's shape from being empty
+    stacks = [
+        tf.TensorArray(dtype, 0, dynamic_size=True, infer_shape=False, element_shape=[None])
+        if target.is_full_tensorflow else tf.zeros([1], dtype)
+        for dtype, _ in rows
+    ]  # fmt: skip
+    if target.is_full_tensorflow:
+        stacks = [stack.write(0, tf.zeros([1], stack.dtype)) for stack in stacks]
+
+    def body(
+        counter: tf.Tensor, _: Any, state: list[tf.Tensor], stacks: list[Any], row_shapes: list[tf.Tensor]
+    ) -> tuple:
+        going, state, made = step(counter, list(state))
+        flat = [tf.reshape(row, [-1]) for row in made]
+        grown = [
+            s.write(counter + 1, r) if target.is_full_tensorflow else tf.concat([s, r], 0)
+            for s, r in zip(stacks, flat, strict=True)
+        ]
+        return counter + 1, tf.reshape(going, []), state, grown, [sizes.vector([*dims_of(row), 0]) for row in made]
+
+    scalar, growing = tf.TensorShape([]), tf.TensorShape(None if target.is_full_tensorflow else [None])
+    steps, _, state, stacks, row_shapes = tf.while_loop(
+        lambda counter, going, *_: going & (counter < count),
+        body,
+        (tf.constant(0), tf.reshape(going, []), state, stacks, row_shapes),
+        (
+            scalar,
+            scalar,
+            [tf.TensorShape(shape) for shape in shapes],
+            [growing] * len(rows),
+            [s.shape for s in row_shapes],
+        ),
+    )
+    results = []
+    for stack, shape, (_, dims) in zip(stacks, row_shapes, rows, strict=True):
+        flat = stack.concat() if target.is_full_tensorflow else stack
+        results.append(
+            portable.reshape(tf.slice(flat, [1], [-1]), [steps, *(shape[axis] for axis in range(len(dims)))])
+        )
+    return list(state), results
+
+
+def _rows(op: Op, outputs: Sequence[gs.Tensor]) -> list[tuple[Any, list[Size]]]:
+    infos: list[Info] = [op.scope.analysis.info(tensor) for tensor in outputs]
+    if any(info.shape is None or info.dtype is None for info in infos):
+        raise UnknownError
+    return [
+        (
+            op.target.working_dtype(info.dtype),
+            [op.scope.dim(dim) if ex.is_known(dim) else 0 for dim in info.shape or ()],
+        )
+        for info in infos
+    ]
+
+
+def _invariants(op: Op, inputs: Sequence[gs.Tensor]) -> list[Any]:
+    return [op.scope.analysis.info(tensor).static_shape for tensor in inputs]
+
+
+@variant("Loop")
+def loop(op: Op) -> Any:
+    body, carried = op.attr("body"), len(op.node.inputs) - 2
+
+    def step(counter: tf.Tensor, state: list[tf.Tensor]) -> tuple[Any, list[tf.Tensor], list[tf.Tensor]]:
+        going, *results = _run(
+            op, body, [portable.cast(counter, op.target.working_dtype("int64")), tf.constant(True), *state]
+        )
+        return going if op.has(1) else True, results[:carried], results[carried:]
+
+    state, stacks = iterate(
+        op.target, step, op.ints(0)[0] if op.has(0) else 2**30, op.input(1) if op.has(1) else True,
+        [op.input(index + 2) for index in range(carried)], _invariants(op, body.inputs[2:]),
+        _rows(op, body.outputs[1 + carried :]),
+    )  # fmt: skip
+    return state + stacks
+
+
+@variant("Scan")
+def scan(op: Op) -> Any:
+    body, scanned = op.attr("body"), op.attr("num_scan_inputs")
+    carried = len(op.node.inputs) - scanned
+    axes = [axis % op.rank(carried + i) for i, axis in enumerate(op.attr("scan_input_axes") or [0] * scanned)]
+    count, sources = op.dims(carried)[axes[0]], [op.input(carried + index) for index in range(scanned)]
+    backwards = op.attr("scan_input_directions") or [0] * scanned
+
+    def step(counter: tf.Tensor, state: list[tf.Tensor]) -> tuple[Any, list[tf.Tensor], list[tf.Tensor]]:
+        rows = [
+            portable.gather(op.target, x, count - 1 - counter if back else counter, axis)
+            for x, axis, back in zip(sources, axes, backwards, strict=True)
+        ]
+        results = _run(op, body, [*state, *rows])
+        return True, results[:carried], results[carried:]
+
+    initial = [op.input(index) for index in range(carried)]
+    state, stacks = iterate(
+        op.target, step, count, True, initial, _invariants(op, body.inputs[:carried]), _rows(op, body.outputs[carried:])
+    )
+    results: list[Any] = list(state)
+    for index, stack in enumerate(stacks):
+        if (op.attr("scan_output_directions") or [0] * len(stacks))[index]:
+            stack = portable.cut(op.target, stack, 0, count - 1, count, -1)
+        order = list(range(1, stack.shape.rank))
+        order.insert((op.attr("scan_output_axes") or [0] * len(stacks))[index] % stack.shape.rank, 0)
+        results.append(Value(stack).transposed(order))
+    return results

@@ -1,0 +1,213 @@
+"""Slices, gathers and scatters."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tensorflow as tf
+
+from ...ir.limits import WEIGHT_BYTES
+from ...shapes import expr as ex
+from ...shapes.context import UnknownError
+from ...shapes.rules.indexing import slice_cuts
+from .. import portable, sizes
+from ..op import Op, UnsupportedError, variant
+from ..scope import Value
+from ..sizes import Size, dims_of
+
+
+@variant("Slice")
+def slice_(op: Op) -> Any:
+    x = op.input()
+    try:
+        cuts = slice_cuts(op.site)
+    except UnknownError:
+        cuts = None
+    if cuts is not None and all(ex.is_known(cut.start) and ex.is_known(cut.length) for cut in cuts):
+        for cut in cuts:
+            if (cut.start, cut.length, cut.step) != (0, op.site.shape()[cut.axis], 1):
+                step = max(-(2**30), min(cut.step, 2**30))
+                x = portable.cut(op.target, x, cut.axis, op.scope.dim(cut.start), op.scope.dim(cut.length), step)
+        return x
+    starts, ends, dims = op.ints(1), op.ints(2), op.dims()
+    steps = op.site.static_ints(4) if op.has(4) else [1] * len(starts)
+    for axis, start, end, step in zip(
+        op.site.axes(3, len(dims)) or range(len(starts)), starts, ends, steps, strict=True
+    ):
+        low, high = (0, dims[axis]) if step > 0 else (-1, dims[axis] - 1)
+        start, end = _clamp(start, dims[axis], 0, high), _clamp(end, dims[axis], low, high)
+        distance = sizes.maximum(end - start if step > 0 else start - end, 0)
+        x = portable.cut(
+            op.target, x, axis, start, distance if abs(step) == 1 else (distance + abs(step) - 1) // abs(step), step
+        )
+    return x
+
+
+def _clamp(bound: Size, dim: Size, low: Size, high: Size) -> Size:
+    wrapped = (bound + dim if bound < 0 else bound) if isinstance(bound, int) else _from_start(bound, dim)
+    return sizes.minimum(sizes.maximum(wrapped, low), high)
+
+
+def _from_start(indices: tf.Tensor, dim: Size) -> tf.Tensor:
+    return indices + tf.minimum(tf.maximum(-indices, 0), 1) * dim
+
+
+def _indices(op: Op, dim: Size) -> tf.Tensor:
+    """The second operand as int32 positions from the start. Out of range, it makes the run fail."""
+    indices, extremes = op.input(1), op.site.info(1).extremes()
+    if indices.dtype != tf.int32 and not extremes:  # a huge index must not wrap round into range
+        indices = tf.maximum(tf.minimum(indices, 2**30), -(2**30))
+    indices = portable.cast(indices, tf.int32)
+    if not extremes or not op.site.facts.at_least(extremes[0]):
+        indices = portable.elementwise(op.target, _from_start, indices, tf.convert_to_tensor(dim))
+    if (extremes and all(map(ex.is_known, extremes))) or (not op.target.is_tfjs and op.node.op == "Gather"):
+        return indices  # the guard or the kernel checks them
+    outside = portable.elementwise(op.target, lambda i, n: (i < 0) | (i >= n), indices, tf.convert_to_tensor(dim))
+    return indices + portable.zero_unless_any(outside)
+
+
+@variant("Gather")
+def gather(op: Op) -> Any:
+    axis, table = op.axis(), op.value()
+    indices = _indices(op, op.dims()[axis])
+    tied = any(node.op == "Transpose" for node in op.node.inputs[0].outputs)
+    if op.target.is_tfjs and tied and table.array is not None and table.array.ndim == 2 and axis == 0:
+        if table.array.nbytes >= WEIGHT_BYTES:
+            # TF.js multiplies fast only by [width, vocabulary], so that is the one copy stored.
+            columns = portable.gather(op.target, op.scope.tensor(table.transposed((1, 0))), indices, 1)
+            return Value(columns).transposed([*range(1, op.rank(1) + 1), 0])
+    return portable.gather(op.target, op.input(), indices, axis)
+
+
+def _flat_positions(op: Op) -> tf.Tensor:
+    """Where each index of a GatherElements or ScatterElements points in the flattened data."""
+    dims, axis, index_dims = op.dims(), op.axis(), op.dims(1)
+    flat = _indices(op, dims[axis]) * sizes.product(dims[axis + 1 :])
+    for other, length in enumerate(index_dims):
+        if other != axis:
+            offsets = portable.positions(length, other, len(dims)) * sizes.product(dims[other + 1 :])
+            flat = portable.elementwise(op.target, tf.add, flat, offsets)
+    return tf.reshape(flat, [-1])
+
+
+@variant("GatherElements")
+def gather_elements(op: Op) -> Any:
+    return portable.reshape(tf.gather(tf.reshape(op.input(), [-1]), _flat_positions(op)), op.dims(1))
+
+
+def _rows(op: Op, batch: int) -> tuple[tf.Tensor, tf.Tensor, list[Size]]:
+    """For GatherND and ScatterND: the data as a matrix, the row that each index picks, and a row's dims."""
+    dims, index_dims = op.dims(), op.dims(1)
+    if not isinstance(depth := index_dims[-1], int):
+        raise UnknownError
+    indexed, inner = dims[batch : batch + depth], dims[batch + depth :]
+    count = sizes.product(index_dims[:-1])
+    indices = portable.reshape(_indices_nd(op, indexed), [count, depth])
+    rows = tf.reduce_sum(indices * sizes.vector([sizes.product(indexed[i + 1 :]) for i in range(depth)]), axis=1)
+    if batch:
+        rows += tf.range(count) // sizes.maximum(sizes.product(index_dims[batch:-1]), 1) * sizes.product(indexed)
+    return portable.reshape(op.input(), [sizes.product(dims[: batch + depth]), sizes.product(inner)]), rows, inner
+
+
+def _indices_nd(op: Op, dims: list[Size]) -> tf.Tensor:
+    limits = sizes.vector(dims)
+    indices = _from_start(portable.reshape(portable.cast(op.input(1), tf.int32), [-1, len(dims)]), limits)
+    return indices + portable.zero_unless_any((indices < 0) | (indices >= limits))
+
+
+@variant("GatherND")
+def gather_nd(op: Op) -> Any:
+    matrix, rows, inner = _rows(op, op.attr("batch_dims", 0))
+    return portable.reshape(tf.gather(matrix, rows), [*op.dims(1)[:-1], *inner])
+
+
+def _scatter(op: Op, matrix: tf.Tensor, rows: tf.Tensor, updates: tf.Tensor) -> tf.Tensor:
+    reduction, indices = op.attr("reduction", "none"), tf.reshape(rows, [-1, 1])
+    if op.target.is_full_tensorflow and reduction in ("none", "min", "max"):
+        scatter = {
+            "none": tf.tensor_scatter_nd_update,
+            "min": tf.tensor_scatter_nd_min,
+            "max": tf.tensor_scatter_nd_max,
+        }
+        return scatter[reduction](matrix, indices, updates)
+    if reduction not in ("none", "add"):
+        raise UnsupportedError(f"this runtime has no scatter with the reduction {reduction!r}")
+    count, height = dims_of(rows)[0], dims_of(matrix)[0]
+
+    def summed(values: tf.Tensor) -> tf.Tensor:
+        """A spare row takes one more update, as TF.js cannot scatter none."""
+        padded = portable.pad(op.target, values, [(0, 1), *[(0, 0)] * (values.shape.rank - 1)], may_be_empty=True)
+        places = tf.reshape(tf.concat([rows, sizes.vector([height])], 0), [-1, 1])
+        result = tf.scatter_nd(places, padded, sizes.vector([height + 1, *dims_of(values)[1:]]))
+        return portable.cut(op.target, result, 0, 0, height)
+
+    if reduction == "add":
+        return matrix + summed(updates)
+    # The other runtimes only add when they scatter. So scatter each update's number, then gather by it.
+    hits = summed(tf.fill([count], 1))
+    unique = portable.zero_unless_any(hits > 1)  # ONNX forbids repeated indices here
+    sources = tf.where(hits > unique, summed(tf.range(count)), tf.range(height) + count)
+    return tf.gather(portable.concat(op.target, [updates, matrix], 0), sources)
+
+
+@variant("ScatterND")
+def scatter_nd(op: Op) -> Any:
+    matrix, rows, inner = _rows(op, 0)
+    updates = portable.reshape(op.input(2), [dims_of(rows)[0], sizes.product(inner)])
+    return portable.reshape(_scatter(op, matrix, rows, updates), op.dims())
+
+
+@variant("ScatterElements")
+def scatter_elements(op: Op) -> Any:
+    flat = _scatter(op, tf.reshape(op.input(), [-1, 1]), _flat_positions(op), tf.reshape(op.input(2), [-1, 1]))
+    return portable.reshape(flat, op.dims())
+
+
+@variant("TopK")
+def top_k(op: Op) -> Any:
+    axis, rank, largest = op.axis(-1), op.rank(), op.attr("largest", 1)
+    order = [*range(axis), rank - 1, *range(axis + 1, rank - 1), axis] if axis != rank - 1 else range(rank)
+    x = op.scope.tensor(op.value().transposed(order))
+    values, indices = tf.math.top_k(x if largest else -x, op.ints(1)[0])
+    return [Value(values if largest else -values).transposed(order), Value(indices).transposed(order)]
+
+
+@variant("OneHot")
+def one_hot(op: Op) -> Any:
+    rank = op.rank() + 1
+    axis, depth = op.attr("axis", -1) % rank, portable.cast(tf.reshape(op.input(1), []), tf.int32)
+    indices = tf.expand_dims(_from_start(portable.cast(op.input(), tf.int32), depth), axis)
+    hot = portable.elementwise(op.target, tf.equal, indices, portable.positions(depth, axis, rank))
+    return portable.select(op.target, hot, tf.gather(op.input(2), 1), tf.gather(op.input(2), 0))
+
+
+def _true_positions(x: tf.Tensor) -> tf.Tensor:
+    return portable.cast(tf.where(portable.cast(x, tf.bool)), tf.int32)
+
+
+@variant("NonZero")
+def non_zero(op: Op) -> Any:
+    return Value(_true_positions(op.input() if op.rank() else tf.reshape(op.input(), [1])), (1, 0))
+
+
+@variant("Compress")
+def compress(op: Op) -> Any:
+    x, axis = (tf.reshape(op.input(), [-1]), 0) if op.attr("axis") is None else (op.input(), op.axis())
+    return portable.gather(op.target, x, tf.reshape(_true_positions(op.input(1)), [-1]), axis)
+
+
+@variant("ReverseSequence")
+def reverse_sequence(op: Op) -> Any:
+    order = [1, 0, *range(2, op.rank())] if op.attr("time_axis", 0) else range(op.rank())
+    x = op.scope.tensor(op.value().transposed(order))
+    return Value(reverse_in_time(x, portable.cast(op.input(1), tf.int32))).transposed(order)
+
+
+def reverse_in_time(x: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
+    """Reverse the first `lengths[b]` steps of each column of a [time, batch, ...] tensor."""
+    steps, batch, *inner = dims_of(x)
+    time = portable.positions(steps, 0, 2)
+    sources = tf.where(time < lengths, lengths - 1 - time, time) * batch + tf.range(batch)
+    return portable.reshape(
+        tf.gather(portable.reshape(x, [steps * batch, sizes.product(inner)]), sources), [steps, batch, *inner]
+    )

@@ -1,0 +1,128 @@
+"""The TensorFlow values of one ONNX graph, made when first asked for."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import onnx_graphsurgeon as gs
+import tensorflow as tf
+
+from ..errors import ConversionError
+from ..ir.limits import WEIGHT_BYTES
+from ..ir.model import all_nodes
+from ..shapes import expr as ex
+from ..shapes.analysis import Analysis
+from ..shapes.expr import Atom, Dim
+from . import portable, sizes
+from .sizes import Size
+from .target import Target
+
+Order = tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """A tensor or a constant, with a transpose that is owed on it. Owed transposes compose, and so cancel."""
+
+    source: Any  # tf.Tensor or gs.Constant
+    order: Order | None = None
+
+    def transposed(self, order: Sequence[int]) -> Value:
+        combined = tuple(self.order[axis] for axis in order) if self.order else tuple(order)
+        return Value(self.source, None if list(combined) == sorted(combined) else combined)
+
+    @property
+    def array(self) -> np.ndarray | None:
+        if not isinstance(self.source, gs.Constant):
+            return None
+        return self.source.values.transpose(self.order) if self.order else self.source.values
+
+
+def inverse(order: Sequence[int]) -> Order:
+    return tuple(int(axis) for axis in np.argsort(order))
+
+
+class Scope:
+    def __init__(self, analysis: Analysis, target: Target, outer: Scope | None = None) -> None:
+        self.analysis, self.target = analysis, target
+        self.values: ChainMap[str, Value] = outer.values.new_child() if outer else ChainMap()
+        self.dims: ChainMap[Dim, Size] = outer.dims.new_child() if outer else ChainMap()
+        self.guarded: set[str] = set(outer.guarded) if outer else set()
+        self._made: ChainMap[Hashable, tuple[Any, Any]] = outer._made.new_child() if outer else ChainMap()
+        self._numbers: dict[str, int] = (
+            outer._numbers if outer else {node.name: i for i, node in enumerate(all_nodes(analysis.model.graph))}
+        )
+
+    def number(self, node: gs.Node) -> int:
+        return self._numbers[node.name]
+
+    def value(self, tensor: gs.Tensor) -> Value:
+        if tensor.name not in self.values:
+            info = self.analysis.info(tensor)
+            if info.is_computable and info.value is not None:
+                flat = self.vector(info.elements() or [])
+                result = portable.cast(portable.reshape(flat, info.value.shape), self.target.working_dtype(info.dtype))
+                self.values[tensor.name] = Value(result)
+            else:
+                constant = tensor if isinstance(tensor, gs.Constant) else gs.Constant(tensor.name, info.constant)
+                self.values[tensor.name] = Value(constant)
+        return self.values[tensor.name]
+
+    def tensor(self, value: Value, inline: bool = False) -> tf.Tensor:
+        """`inline` keeps even a large constant in the graph, where LiteRT's converter must see it."""
+        key = (id(value.source), value.order, inline)
+        if key not in self._made:
+            self._made[key] = value.source, self._make(value, inline)
+        return self._made[key][1]
+
+    def _make(self, value: Value, inline: bool) -> tf.Tensor:
+        array = value.array
+        if array is None:
+            return portable.transpose(self.target, value.source, value.order) if value.order else value.source
+        dtype = self.target.working_dtype(array.dtype)
+        if array.dtype.kind in "iu" and array.size and array.dtype.itemsize > dtype.itemsize:
+            limits = np.iinfo(dtype)
+            if array.min() < limits.min or array.max() > limits.max:
+                raise ConversionError(f"the constant {value.source.name!r} does not fit TF.js's 32-bit integers")
+        if self.target.bind_weight is None or inline or array.nbytes < WEIGHT_BYTES or array.dtype.kind in "OUS":
+            return tf.constant(array.astype(dtype))
+        if array.dtype == np.uint8 or array.dtype == np.int8:  # quantised weights stay small on disk
+            return portable.cast(self.target.bind_weight(f"{value.source.name}{value.order or ''}", array), dtype)
+        return self.target.bind_weight(f"{value.source.name}{value.order or ''}", array.astype(dtype, copy=False))
+
+    def dim(self, dim: Dim) -> Size:
+        if isinstance(dim, int):
+            return dim
+        if dim not in self.dims:
+            terms = [
+                sizes.product([*map(self._atom, monomial), coefficient])
+                for monomial, coefficient in ex.ordered_terms(dim)
+            ]
+            self.dims[dim] = portable.total(terms)
+        return self.dims[dim]
+
+    def vector(self, dims: Sequence[Dim]) -> tf.Tensor:
+        key = tuple(dims)
+        if key not in self._made:
+            self._made[key] = None, sizes.vector([self.dim(dim) for dim in dims])
+        return self._made[key][1]
+
+    def forget_dims(self, symbols: dict[Dim, Size]) -> None:
+        """Start again from new values for the input dims."""
+        self.dims = ChainMap(symbols)
+        self._made = ChainMap({key: made for key, made in self._made.items() if made[0] is not None})
+
+    def _atom(self, atom: Atom) -> Size:
+        if atom.expr not in self.dims:
+            args = [self.dim(arg) for arg in atom.args]
+            if atom.kind == "div":
+                safe = sizes.maximum(args[1], 1) if self.analysis.facts.at_least(atom.args[1]) else args[1]
+                self.dims[atom.expr] = args[0] // safe
+            else:
+                self.dims[atom.expr] = reduce(sizes.minimum if atom.kind == "min" else sizes.broadcast, args)
+        return self.dims[atom.expr]

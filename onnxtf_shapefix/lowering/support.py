@@ -1,0 +1,83 @@
+"""Which operators can be converted. Answered without importing TensorFlow, so a refusal comes at once."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections import Counter
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_graphsurgeon as gs
+
+from ..errors import ConversionError
+from ..ir.model import Model, all_nodes
+from ..passes.integer_operators import is_integer_operator
+from ..shapes.generic import schema_of
+from ..shapes.rules.elementwise import COMPARISONS
+from ..shapes.rules.reductions import REDUCTIONS
+
+VARIANT_OPS = frozenset(
+    [*COMPARISONS, *REDUCTIONS]
+    + """Abs Acos Acosh Add And ArgMax ArgMin Asin Asinh Atan Atanh Attention AveragePool BatchNormalization Cast
+    CastLike Clip Compress Concat ConstantOfShape Conv ConvInteger ConvTranspose Cosh CumSum DFT DepthToSpace
+    DequantizeLinear Div Dropout DynamicQuantizeLinear Einsum Erf Expand EyeLike Flatten GRU Gather
+    GatherElements GatherND Gelu Gemm GlobalAveragePool GlobalLpPool GlobalMaxPool GroupNormalization Hardmax
+    Identity If InstanceNormalization IsInf IsNaN LRN LSTM LayerNormalization LogSoftmax Loop LpNormalization
+    LpPool MatMul MatMulInteger Max MaxPool Mean MeanVarianceNormalization Min Mod Mul NonMaxSuppression NonZero
+    OneHot Or PRelu Pad Pow QuantizeLinear RMSNormalization RNN Range Relu Reshape Resize ReverseSequence
+    RotaryEmbedding STFT Scan ScatterElements ScatterND Shape Shrink Sign Sinh Size Slice Softmax Softsign
+    SpaceToDepth Split Squeeze Sub Sum Tan Tile TopK Transpose Trilu Unsqueeze Where Xor""".split()
+)
+# The first two call back into Python, which no saved file can. The others are wrong, and ONNX has them as functions.
+_UNUSABLE_HANDLERS = {"ImageDecoder", "TfIdfVectorizer", "HammingWindow", "NegativeLogLikelihoodLoss"}
+_PLAIN_TYPES = {
+    "bool",
+    "float16",
+    "float32",
+    "float64",
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+}
+
+
+@cache
+def stock_ops() -> frozenset[str]:
+    spec = importlib.util.find_spec("onnx2tf")
+    if spec is None or spec.origin is None:
+        raise ConversionError("onnx2tf is not installed. Install this package again, with its dependencies.")
+    return frozenset(path.stem for path in Path(spec.origin).with_name("ops").glob("[A-Z]*.py")) - _UNUSABLE_HANDLERS
+
+
+def has_handler(node: gs.Node) -> bool:
+    if is_integer_operator(node):
+        return True
+    if node.domain:  # onnx2tf has a few of onnxruntime's own operators
+        return node.domain == "com.microsoft" and node.op in stock_ops() and not onnx.defs.has(node.op)
+    return node.op in VARIANT_OPS or node.op in stock_ops()
+
+
+def is_function(node: gs.Node, opset: int) -> bool:
+    schema = schema_of(node.op, node.domain, opset)
+    return schema is not None and bool(schema.has_function or schema.has_context_dependent_function)
+
+
+def is_plain_type(dtype: np.dtype | None) -> bool:
+    return dtype is not None and dtype.name in _PLAIN_TYPES
+
+
+def require_support(model: Model) -> None:
+    for tensor in (*model.graph.inputs, *model.graph.outputs):
+        if tensor.dtype is not None and not is_plain_type(tensor.dtype):
+            raise ConversionError(
+                "only boolean, 8- to 64-bit integer and 16- to 64-bit IEEE float inputs and outputs can be checked: "
+                f"{tensor.name!r} is not one. Cast it inside the model."
+            )
+    missing = [node for node in all_nodes(model.graph) if not has_handler(node) and not is_function(node, model.opset)]
+    if missing:
+        counts = Counter(f"{node.domain}.{node.op}" if node.domain else node.op for node in missing)
+        listing = ", ".join(f"{op} ({count} node{'s' * (count > 1)})" for op, count in sorted(counts.items()))
+        raise ConversionError(
+            f"these operators cannot be converted: {listing}. The first is node {missing[0].name!r}. "
+            "Export the model with standard ONNX operators, before any runtime-specific optimisation."
+        )

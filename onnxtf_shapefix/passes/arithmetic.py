@@ -1,0 +1,125 @@
+"""Build the ONNX nodes that compute expressions of the input dims, each expression once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from ..ir.model import Model, all_nodes, onnx_type
+from ..shapes import expr as ex
+from ..shapes.dims import InputDims
+from ..shapes.expr import Atom, Dim
+from ..shapes.facts import Facts
+
+PREFIX = "shapefix/"
+
+
+class DimArithmetic:
+    """Tensors are named after their expressions, so the fixed graph reads well and is reproducible."""
+
+    def __init__(self, model: Model, dims: InputDims, facts: Facts) -> None:
+        self.model, self.dims, self.facts = model, dims, facts
+        self._nodes: list[gs.Node] = []
+        self._made: dict[str, gs.Tensor] = {}
+        self._inputs = {tensor.name: tensor for tensor in model.graph.inputs}
+        _release_names(model)
+
+    def insert(self) -> None:
+        """The nodes read only the model's inputs, so they go first and serve subgraphs too."""
+        self.model.graph.nodes = self._nodes + list(self.model.graph.nodes)
+
+    def tensor(self, elements: Sequence[Dim], shape: Sequence[int], dtype: Any = np.int64) -> gs.Tensor:
+        result = self.vector(elements)
+        text = result.name.removeprefix(PREFIX)
+        if len(shape) != 1:
+            text = f"{text} as {list(shape)}"
+            result = (
+                self._op(text, "Reshape", result, self.vector(shape)) if shape else self._op(text, "Squeeze", result)
+            )
+        if dtype != np.int64:
+            result = self._op(f"{text} as {np.dtype(dtype)}", "Cast", result, to=onnx_type(dtype))
+        return result
+
+    def vector(self, elements: Sequence[Dim]) -> gs.Tensor:
+        elements = [self._safe(element) for element in elements]
+        text = str(elements)
+        if all(isinstance(element, int) for element in elements):
+            return self._once(text, lambda: self.model.constant(elements, np.int64, PREFIX + text))
+        if len(elements) == 1:
+            return self._sum(elements[0])
+        return self._op(text, "Concat", *(self.vector([element]) for element in elements), axis=0)
+
+    def _safe(self, dim: Dim) -> Dim:
+        """Dividing by an empty dim would kill the process; the tensor is empty then, whatever the quotient."""
+
+        def guard(atom: Atom) -> Dim:
+            if atom.kind == "div" and self.facts.at_least(atom.args[1]):
+                return ex.floor_div(self._safe(atom.args[0]), self.facts.maximum(self._safe(atom.args[1]), 1))
+            return atom.expr
+
+        return ex.rebuild(dim, guard)
+
+    def _sum(self, dim: Dim) -> gs.Tensor:
+        if isinstance(dim, int):
+            return self.vector([dim])
+        if atom := ex.as_atom(dim):
+            return self._atom(atom)
+        *earlier, (monomial, coefficient) = ex.ordered_terms(dim)
+        if earlier:
+            op, last = "Add" if coefficient > 0 else "Sub", ex.from_terms({monomial: abs(coefficient)})
+            return self._op(f"[{dim}]", op, self._sum(ex.from_terms(dict(earlier))), self._sum(last))
+        factor = coefficient if coefficient != 1 else monomial[-1].expr
+        return self._op(f"[{dim}]", "Mul", self._sum(dim // factor), self._sum(factor))
+
+    def _atom(self, atom: Atom) -> gs.Tensor:
+        text = f"[{atom.text}]"
+        if atom.kind == "symbol":
+            name, axis = self.dims.places[atom.text][0]
+            shape = self._op(f"shape({name})", "Shape", self._inputs[name])
+            return self._op(text, "Gather", shape, self.vector([axis]), axis=0)
+        first, last = self._sum(reduce(ex.broadcast, atom.args[:-1])), self._sum(atom.args[-1])
+        if atom.kind == "min":
+            return self._op(text, "Min", first, last)
+        if atom.kind == "broadcast":
+            return self._op(text, "Where", self._op(f"{text} 1", "Equal", first, self.vector([1])), last, first)
+        if not all(map(self.facts.at_least, atom.args)):  # Div rounds towards zero, not down
+            first = self._op(f"{text} whole", "Sub", first, self._op(f"{text} rest", "Mod", first, last))
+        return self._op(text, "Div", first, last)
+
+    def _op(self, text: str, op: str, *operands: gs.Tensor, **attrs: Any) -> gs.Tensor:
+        def make() -> gs.Tensor:
+            result = self.model.variable(PREFIX + text)
+            name = self.model.node_names.claim(PREFIX + text)
+            self._nodes.append(gs.Node(op, name, attrs, list(operands), [result]))
+            return result
+
+        return self._once(text, make)
+
+    def _once(self, text: str, make: Callable[[], gs.Tensor]) -> gs.Tensor:
+        if text not in self._made:
+            self._made[text] = make()
+        return self._made[text]
+
+
+def _release_names(model: Model) -> None:
+    """An earlier run's arithmetic is about to be rebuilt; the new nodes take over its names."""
+    for names in (model.tensor_names, model.node_names):
+        names.taken -= {name for name in names.taken if name.startswith(PREFIX)}
+
+
+def settle_names(model: Model) -> None:
+    """Should any of the earlier arithmetic have survived, keep its names apart from the new."""
+    nodes = list(all_nodes(model.graph))
+    tensors = {id(t): t for node in nodes for t in (*node.inputs, *node.outputs)}.values()
+    for items, names in ((nodes, model.node_names), (tensors, model.tensor_names)):
+        seen: set[str] = set()
+        ours = [item for item in items if item.name.startswith(PREFIX)]
+        names.taken |= {item.name for item in ours}
+        for item in ours:
+            if item.name in seen:
+                item.name = names.claim(item.name)
+            seen.add(item.name)

@@ -1,0 +1,58 @@
+"""Which inputs and outputs --channels-last turns round."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import onnx_graphsurgeon as gs
+
+from ..ir.editing import find_input
+from ..ir.model import is_float
+from ..shapes.analysis import Analysis
+from ..shapes.rules.elementwise import BROADCASTING, UNARY
+
+_CONVOLUTIONS = {"Conv", "ConvTranspose", "ConvInteger", "QLinearConv"}
+_KEEPS_AXES = {
+    *UNARY, *BROADCASTING, *_CONVOLUTIONS,
+    *"""Abs AveragePool BatchNormalization Cast Clip Concat DepthToSpace DequantizeLinear Dropout GlobalAveragePool
+    GlobalMaxPool GridSample GroupNormalization Identity InstanceNormalization LRN LogSoftmax MaxPool Neg Pad
+    QuantizeLinear ReduceMean Resize Slice Softmax SpaceToDepth Split""".split(),
+}  # fmt: skip
+
+
+def _downstream(analysis: Analysis, starts: Sequence[gs.Tensor]) -> dict[str, gs.Tensor]:
+    """These tensors, and those made from them with every axis still in its place."""
+    found = {tensor.name: tensor for tensor in starts}
+    for node in analysis.model.graph.nodes:
+        ranks = {len(analysis.info(tensor).shape or ()) for tensor in node.inputs if tensor.name in found}
+        if node.op in _KEEPS_AXES:
+            found |= {tensor.name: tensor for tensor in node.outputs if len(analysis.info(tensor).shape or ()) in ranks}
+    return found
+
+
+def convolved_inputs(analysis: Analysis) -> list[str]:
+    convolved = {node.inputs[0].name for node in analysis.model.graph.nodes if node.op in _CONVOLUTIONS}
+    inputs = analysis.model.graph.inputs if convolved else []
+    return [t.name for t in inputs if 3 <= len(t.shape) <= 5 and not convolved.isdisjoint(_downstream(analysis, [t]))]
+
+
+def channels_last_names(analysis: Analysis, keep: Sequence[str]) -> frozenset[str]:
+    """Images and what is convolved; never a KV cache or a sequence of embeddings, as onnx2tf would."""
+    graph = analysis.model.graph
+    for name in keep:
+        find_input(analysis.model, name)
+    convolved = convolved_inputs(analysis)
+    images = [
+        t
+        for t in graph.inputs
+        if t.name in convolved
+        or (
+            not convolved
+            and len(t.shape) in (4, 5)
+            and is_float(t.dtype)
+            and not any(n.op == "Concat" for n in t.outputs)
+        )
+    ]
+    made = [node.outputs[0] for node in graph.nodes if node.op in _CONVOLUTIONS]
+    feature_maps = _downstream(analysis, [*images, *made])
+    return frozenset(t.name for t in (*images, *graph.outputs) if t.name in feature_maps and t.name not in keep)

@@ -1,0 +1,261 @@
+"""Follow the axes through the graph, with an unknown in place of every literal size."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from ...ir.model import Model
+from ...shapes import expr as ex
+from ...shapes.analysis import Analyser
+from ...shapes.context import RULES, Result, Site
+from ...shapes.dims import InputDims
+from ...shapes.expr import Dim
+from ...shapes.facts import Facts
+from ...shapes.info import Info, of_elements
+from ...shapes.rules.elementwise import BROADCASTING
+from ...shapes.rules.indexing import ENDLESS
+from .equations import Equations, Origin
+from .forms import is_generated
+
+# operator: the operand that holds sizes
+_SIZE_OPERANDS = {"Expand": 1, "Tile": 1, "Pad": 1, "ConstantOfShape": 0, "Resize": 3, "Range": 1}
+# operator: how many of its operands, from the first, are data
+_DATA_OPERANDS = dict.fromkeys(
+    [*BROADCASTING, "Concat", "Einsum", "Attention", "RotaryEmbedding", "ScatterND", "ScatterElements"], 1 << 20
+)
+_DATA_OPERANDS |= dict.fromkeys(["MatMul", "Gather", "GatherElements", "GatherND"], 2) | {"Gemm": 3}
+_DATA_OPERANDS |= dict.fromkeys(["ConstantOfShape", "Range", "Shape", "Size", "If", "Loop"], 0)
+_STATE_OPERANDS = {"LSTM": (4, 5, 6), "GRU": (4, 5), "RNN": (4, 5), "Loop": range(2, 64)}
+
+
+@dataclass
+class Operand:
+    """An operand whose elements are sizes or bounds."""
+
+    site: Site
+    index: int
+    written: list[Dim]
+    lifted: list[Dim]
+    # For a Reshape: each factor that it cuts, as its pieces (with their places in the target) and the whole.
+    cuts: list[tuple[list[tuple[int, Dim]], Dim]] = field(default_factory=list)
+
+
+@dataclass
+class Carrier:
+    """A constant, some of whose axes may turn out to follow a dim."""
+
+    site: Site
+    index: int
+    values: np.ndarray
+    dims: tuple[Dim, ...]
+
+
+class Tracer(Analyser):
+    def __init__(self, model: Model, dims: InputDims, equations: Equations) -> None:
+        super().__init__(model, dims, {})
+        self.equations = self.analysis.facts = equations
+        self.operands: list[Operand] = []
+        self.carriers: list[Carrier] = []
+        self.sites: list[Site] = []
+        self._axes: set[Dim] = set()
+
+    def trace(self) -> None:
+        graph, lift = self.model.graph, self.equations.literal
+        shapes = [
+            [lift(d, Origin.INPUT) if isinstance(d, int) else d for d in self.dims.shapes[t.name]] for t in graph.inputs
+        ]
+        self.visit(
+            graph, [Info(t.dtype, tuple(shape)) for t, shape in zip(graph.inputs, shapes, strict=True)], self.equations
+        )
+        self.equations.propagate()
+        self._axes = {dim for info in self.analysis.infos.values() for dim in info.shape or ()}
+
+    @cached_property
+    def generated(self) -> list[tuple[gs.Node, Dim]]:
+        """The sizes that some node makes a tensor at, as opposed to those of weights and bounds."""
+        found = [(operand.site.node, dim) for operand in self.operands for dim in operand.lifted]
+        found += [(carrier.site.node, dim) for carrier in self.carriers for dim in carrier.dims]
+        return [(node, dim) for node, dim in found if self.equations.origins.get(str(dim)) == Origin.GENERATED]
+
+    def lengths(self) -> dict[Dim, int]:
+        """The frozen dims and the axes made from any one of them, such as seq // 2, with their traced sizes."""
+        equations, found = self.equations, {ex.symbol(name): size for name, size in self.equations.frozen.items()}
+        # Most axes are settled as static early on, and need not be looked at again.
+        self._axes = {dim for dim in map(equations.resolve, self._axes) if isinstance(dim, ex.Expr)}
+        for dim in self._axes:
+            names = list(ex.symbols(dim))
+            if len(names) == 1 and equations.frozen.get(names[0], 0) > 3 and isinstance(dim, ex.Expr):
+                found[dim] = equations.value(dim) or 0
+        return dict(sorted(found.items(), key=lambda item: (len(str(item[0])), str(item[0]))))
+
+    def inner_facts(self, graph: gs.Graph, outer: Facts) -> Facts:
+        return outer
+
+    def apply_rule(self, site: Site) -> Result:
+        if (result := self._shape_arithmetic(site)) is not None:
+            return result
+        self.sites.append(site)
+        op = site.node.op
+        for index in (*range(min(_DATA_OPERANDS.get(op, 1), len(site.inputs))), *_STATE_OPERANDS.get(op, ())):
+            if site.has(index) and (values := site.info(index).constant) is not None and values.ndim and values.size:
+                origins = (
+                    Origin.GENERATED if is_generated(values, axis) else Origin.WEIGHT for axis in range(values.ndim)
+                )
+                dims = tuple(
+                    self.equations.literal(size, origin) for size, origin in zip(values.shape, origins, strict=True)
+                )
+                self.carriers.append(Carrier(site, index, values, dims))
+                site.inputs[index] = Info(values.dtype, dims)
+        special: dict[str, Callable[[Site], Result | None]] = {
+            "Reshape": self._reshape, "Slice": self._slice, "Split": self._split, "ScatterND": self._scatter,
+        }  # fmt: skip
+        if op in _SIZE_OPERANDS:
+            self._lift(site, _SIZE_OPERANDS[op], Origin.GENERATED)
+        result = special[op](site) if op in special else None
+        return super().apply_rule(site) if result is None else result
+
+    def _shape_arithmetic(self, site: Site) -> Result | None:
+        """Scalars and short integer lists are worked out as usual; their literals are lifted where they are used."""
+        if site.node.op not in RULES or any(info and info.value is None for info in site.inputs):
+            return None
+        result = RULES[site.node.op](site)
+        first = result[0] if isinstance(result, list) else result
+        info = self._complete(site, 0, first if isinstance(first, Info) else Info(shape=first))
+        self._folded.clear()  # it was only a look: data is followed, not folded
+        if info.value is None or info.dtype is None:
+            return None
+        listlike = info.value.ndim <= 1 or (
+            2 in info.value.shape and info.value.ndim == 2 and site.node.op in ("Reshape", "Slice", "Transpose")
+        )
+        return (
+            result
+            if not info.value.ndim
+            or info.value.shape == (1,)
+            or info.is_symbolic
+            or (listlike and info.dtype.kind in "ib")
+            else None
+        )
+
+    def _lift(self, site: Site, index: int, origin: Origin) -> None:
+        info = site.info(index) if site.has(index) else Info()
+        if info.constant is not None and info.constant.dtype.kind == "f" and (info.constant % 1 == 0).all():
+            info = replace(info, value=info.constant.astype(np.int64))
+        if (written := info.elements()) is not None and info.value is not None:
+            lifted = [self.equations.literal(size, origin) if isinstance(size, int) else size for size in written]
+            self.operands.append(Operand(site, index, written, lifted))
+            site.inputs[index] = of_elements(lifted, info.value.shape, info.dtype)
+
+    def _split(self, site: Site) -> None:
+        self._lift(site, 1, Origin.BOUND)
+
+    def _scatter(self, site: Site) -> None:
+        """`x[...] = y` is exported as a scatter on a grid of indices, which may cover a whole axis and so carry it."""
+        grid, value = site.shape(1)[:-1], self.equations.value
+        if len(grid) == value(site.shape(1)[-1]):
+            for covered, dim in zip(grid, site.shape(), strict=False):
+                if value(covered) == value(dim) != 1:
+                    self.equations.equate(covered, dim)
+
+    def _slice(self, site: Site) -> Result | None:
+        starts, ends, equations = site.info(1).elements(), site.info(2).elements(), self.equations
+        if starts is None or ends is None:
+            return None
+        axes = site.axes(3, len(site.shape())) or range(len(starts))
+        for index, written in ((1, starts), (2, ends)):
+            lifted = []
+            for bound, axis in zip(written, axes, strict=True):
+                size = equations.value(site.shape()[axis])
+                # A bound beyond the axis was not taken from it, and -1 is "the last" at any length.
+                if isinstance(bound, int) and size is not None and abs(bound) <= min(size, ENDLESS - 1) and bound != -1:
+                    bound = equations.literal(abs(bound), Origin.BOUND) * (1 if bound > 0 else -1)
+                lifted.append(bound)
+            self.operands.append(Operand(site, index, written, lifted))
+            site.inputs[index] = of_elements(lifted, [len(lifted)], np.int64)
+        return None
+
+    def _reshape(self, site: Site) -> Result | None:
+        """Row-major order says which input axes make up each target dim, whatever their sizes."""
+        equations, written = self.equations, site.info(1).elements()
+        if written is None or site.info().shape is None:
+            return None
+        written = [site.shape()[i] if dim == 0 and not site.attr("allowzero") else dim for i, dim in enumerate(written)]
+        factors = [factor for dim in site.shape() for factor in equations.factors.get(dim, [dim])]
+        wanted, held = [equations.value(dim) or 0 for dim in written], [equations.value(dim) or 0 for dim in factors]
+        if 0 in wanted or 0 in held:
+            return None
+        wanted = [math.prod(held) // -math.prod(wanted) if size == -1 else size for size in wanted]
+        if math.prod(wanted) != math.prod(held):
+            return None
+        operand = Operand(site, 1, written, [])
+        self.operands.append(operand)
+        for parts in _Alignment(equations, factors, wanted, operand).parts():
+            operand.lifted.append(self._merged(parts))
+        return Info(site.info().dtype, tuple(operand.lifted))
+
+    def _merged(self, parts: list[Dim]) -> Dim:
+        parts = [part for part in parts if part != 1]
+        if len(parts) <= 1:
+            return ex.product(parts)
+        merged = self.equations.literal(self.equations.value(ex.product(parts)) or 0, Origin.RESHAPE)
+        self.equations.equate(merged, ex.product(parts))
+        if isinstance(merged, ex.Expr):
+            self.equations.factors[merged] = parts
+        return merged
+
+
+class _Alignment:
+    """Deals the input's factors out to the target's dims, in order. A factor that straddles two dims is cut."""
+
+    def __init__(self, equations: Equations, factors: list[Dim], wanted: list[int], operand: Operand) -> None:
+        self.equations, self.wanted, self.operand = equations, wanted, operand
+        self.queue = [(factor, equations.value(factor) or 1) for factor in factors]
+        self.dealt: list[list[Dim]] = [[] for _ in wanted]
+        self.needed = list(wanted)
+
+    def parts(self) -> list[list[Dim]]:
+        position = 0
+        while self.queue:
+            factor, size = self.queue.pop(0)
+            position = self._deal_one(factor, position) if size == 1 else self._deal(factor, size, position)
+        return self.dealt
+
+    def _deal_one(self, factor: Dim, position: int) -> int:
+        """An axis traced at 1 goes to a 1 in the target if there is one, else into a neighbour, but not the width."""
+        wanted, last = self.wanted, len(self.wanted) - 1
+        if position <= last and wanted[position] == 1:
+            self.dealt[position].append(factor)
+            return position + 1
+        untouched = position > last or self.needed[position] == wanted[position]
+        backwards = position > 0 and untouched and (position >= last or wanted[position - 1] == 1)
+        if wanted:
+            self.dealt[position - backwards].append(factor)
+        return position
+
+    def _deal(self, factor: Dim, size: int, position: int) -> int:
+        while self.needed[position] == 1:
+            position += 1
+        if self.needed[position] % size == 0:
+            self.dealt[position].append(factor)
+            self.needed[position] //= size
+            return position + (self.needed[position] == 1)
+        whole, pieces, places = factor, list[Dim](), []
+        while size > 1:
+            while size % self.needed[position] and self.needed[position] % size:
+                extra, more = self.queue.pop(0)  # the boundaries cross, as in [n, n + 1] -> [n + 1, n]
+                whole, size = whole * extra, size * more
+            share = min(size, self.needed[position])
+            if share > 1:
+                pieces.append(self.equations.literal(share, Origin.RESHAPE))
+                places.append(position)
+                self.dealt[position].append(pieces[-1])
+            size, self.needed[position] = size // share, self.needed[position] // share
+            position += self.needed[position] == 1
+        self.equations.equate(ex.product(pieces), whole)
+        self.operand.cuts.append((list(zip(places, pieces, strict=True)), whole))
+        return position

@@ -1,0 +1,78 @@
+"""Raise an old model to opset 14, the first in which Reshape can target an empty dim.
+
+Later stages then know one form of each operator. onnx's version converter is not used:
+it wants the weights in memory and relies on the shapes that the file declares.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx
+import onnx_graphsurgeon as gs
+
+from ..errors import ConversionError
+from ..ir.model import Builder, Model, all_graphs, all_nodes, set_operands
+
+BASE_OPSET = 14
+OLDEST_OPSET = 7
+# operator: the opset in which these attributes became inputs
+_MOVED_ATTRIBUTES = {
+    "Slice": (10, ["starts", "ends", "axes"]),
+    "TopK": (10, ["k"]),
+    "Pad": (11, ["pads", "value"]),
+    "Clip": (11, ["min", "max"]),
+    "Dropout": (12, ["ratio"]),
+    "Upsample": (9, ["scales"]),
+    "Split": (13, ["split"]),
+    "Squeeze": (13, ["axes"]),
+    "Unsqueeze": (13, ["axes"]),
+    "ReduceSum": (13, ["axes"]),
+}
+
+
+def upgrade(model: Model) -> None:
+    if model.opset >= BASE_OPSET:
+        return
+    for node in all_nodes(model.graph):
+        oldest = 9 if node.op == "Scan" else OLDEST_OPSET
+        if model.opset < oldest and not node.domain and onnx.defs.has(node.op, oldest):
+            if onnx.defs.get_schema(node.op, oldest).since_version > model.opset:
+                raise ConversionError(
+                    f"the form of {node.op} before opset {oldest} is not supported. "
+                    "Raise the opset with onnx.version_converter."
+                )
+    for graph in all_graphs(model.graph):
+        nodes = []
+        for node in graph.nodes:
+            nodes += [node] if node.domain else _upgrade_node(model, node)
+        graph.nodes = nodes
+    model.opset = BASE_OPSET
+
+
+def _upgrade_node(model: Model, node: gs.Node) -> list[gs.Node]:
+    builder = Builder(model, node.name)
+    since, names = _MOVED_ATTRIBUTES.get(node.op, (0, []))
+    if model.opset < since:
+        for index, name in enumerate(names, 1):
+            if name in node.attrs:
+                value = np.array([node.attrs.pop(name)] if name == "k" else node.attrs.pop(name))
+                floating = name in ("value", "min", "max", "ratio", "scales")
+                set_operands(node, index, [builder.tensor(value.astype(np.float32 if floating else np.int64))])
+    if node.op == "Upsample" or (node.op == "Resize" and model.opset < 11):
+        scales = node.inputs[1]
+        shrinks = isinstance(scales, gs.Constant) and (scales.values < 1).any()
+        node.op = "Resize"
+        node.attrs |= {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "ceil" if shrinks else "floor"}
+        set_operands(node, 1, [gs.Variable.empty(), scales])
+    elif node.op == "Scatter":
+        node.op = "ScatterElements"
+    elif node.op == "BatchNormalization":
+        node.attrs.pop("spatial", None)
+    elif node.op in ("Softmax", "LogSoftmax", "Hardmax") and model.opset < 13 and node.attrs.get("axis") != -1:
+        # These used to act on everything from `axis` on, flattened.
+        source, result = node.inputs[0], node.outputs[0]
+        rows = builder.op("Flatten", source, axis=node.attrs.get("axis", 1))
+        node.inputs.clear()
+        builder.op("Reshape", builder.op(node.op, rows, axis=-1), builder.op("Shape", source), out=result, allowzero=1)
+        return builder.nodes
+    return [node]

@@ -1,0 +1,1 @@
+"""What the operating system provides: worker processes, atomic output, and finding Node."""

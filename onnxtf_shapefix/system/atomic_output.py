@@ -1,0 +1,135 @@
+"""Get finished files into the output folder without ever leaving it half changed."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import os
+import shutil
+import signal
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from ..errors import BadInputError
+
+_PREFIX = ".shapefix-"
+_JOURNAL = "journal.json"
+
+
+class Staging:
+    """A private folder inside the output folder, so that landing a file is a rename."""
+
+    def __init__(self, folder: Path, root: Path) -> None:
+        self.folder, self.root = folder, root
+        self.files, self.scratch = root / "files", root / "scratch"
+        self.files.mkdir()
+        self.scratch.mkdir()
+
+    def land(self, moves: Sequence[tuple[Path, Path]], obsolete: Sequence[Path] = ()) -> None:
+        """Move each (staged, final) pair, all or none. A file that names others must come after them.
+
+        The old files leave first, last one first, so no reader ever finds old and new mixed.
+        """
+        finals = [*obsolete, *(final for _, final in moves)]
+        with _locked(self.folder), _uninterrupted():
+            _sweep(self.folder)
+            plan = [(str(final.absolute()), os.path.lexists(final)) for final in dict.fromkeys(finals)]
+            (self.root / _JOURNAL).write_text(json.dumps(plan))
+            try:
+                for index, (final, existed) in reversed(list(enumerate(plan))):
+                    if existed:
+                        os.rename(final, self.root / f"old_{index}")
+                for staged, target in moves:
+                    target.parent.mkdir(parents=True, exist_ok=True)
+                    os.rename(staged, target)
+            except OSError:
+                _roll_back(self.root)
+                raise
+            finally:
+                (self.root / _JOURNAL).unlink()
+
+
+def _roll_back(root: Path) -> None:
+    plan = list(enumerate(json.loads((root / _JOURNAL).read_text())))
+    for index, (final, existed) in plan:
+        old, path = root / f"old_{index}", Path(final)
+        if not path.is_relative_to(root.parent.absolute()):
+            continue  # the folder was moved or copied since
+        if os.path.lexists(old) or not existed:
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+        if os.path.lexists(old):
+            os.rename(old, path)
+
+
+@contextlib.contextmanager
+def _locked(folder: Path, wait: bool = True) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        yield
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Ctrl-C and a polite kill wait until the block is done."""
+    numbers = (
+        (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if threading.current_thread() is threading.main_thread() else ()
+    )
+    received: list[int] = []
+    before = [signal.signal(number, lambda caught, _: received.append(caught)) for number in numbers]
+    try:
+        yield
+    finally:
+        for number, handler in zip(numbers, before, strict=True):
+            signal.signal(number, handler)
+        for caught in received[:1]:
+            signal.raise_signal(caught)
+
+
+def _sweep(folder: Path) -> None:
+    """Remove what killed runs left; a live run holds a lock on its folder. One killed while landing is undone."""
+    for root in folder.glob(f"{_PREFIX}*"):
+        with contextlib.suppress(OSError), _locked(root, wait=False):
+            with contextlib.suppress(FileNotFoundError, ValueError):
+                _roll_back(root)
+            shutil.rmtree(root)
+
+
+@contextlib.contextmanager
+def staging_in(folder: Path) -> Iterator[Staging]:
+    created = [path for path in (folder, *folder.parents) if not os.path.lexists(path)]
+    with contextlib.ExitStack() as stack:
+        stack.callback(_remove_if_empty, created)
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            with _locked(folder):
+                _sweep(folder)
+                root = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=folder)).absolute()
+                stack.enter_context(_locked(root))
+                stack.callback(shutil.rmtree, root, ignore_errors=True)
+        except (FileExistsError, NotADirectoryError):
+            raise BadInputError(
+                f"the output folder {folder} is a file, or lies under one. Choose another with -o."
+            ) from None
+        except PermissionError:
+            raise BadInputError(f"the output folder {folder} cannot be written to. Choose another with -o.") from None
+        yield Staging(folder, root)
+
+
+def write_file(path: Path, write: Callable[[Path], object]) -> None:
+    """Write one file whole, or not at all."""
+    with staging_in(path.parent) as staging:
+        write(staging.files / path.name)
+        staging.land([(staging.files / path.name, path)])
+
+
+def _remove_if_empty(folders: list[Path]) -> None:
+    with contextlib.suppress(OSError):
+        for folder in folders:
+            folder.rmdir()

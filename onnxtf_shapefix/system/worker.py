@@ -1,0 +1,154 @@
+"""Run functions of this package in a child process.
+
+TensorFlow, onnx2tf and every artifact stay out of the caller's process: their noise, their global
+state, a native crash or a hang cannot reach it. The child dies with its parent.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import importlib
+import io
+import math
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import traceback
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..errors import ShapefixError, brief
+from ..ir.weights import map_file
+
+_PACKAGE = "onnxtf_shapefix"
+_SPILL_BYTES = 1 << 20
+_PR_SET_PDEATHSIG = 1
+_QUIET = {"TF_CPP_MIN_LOG_LEVEL": "3", "CUDA_VISIBLE_DEVICES": "", "PYTHONWARNINGS": "ignore", "GLOG_minloglevel": "3"}
+
+
+class WorkerError(Exception):
+    """The call raised, or the process crashed or hung."""
+
+
+class Worker:
+    """Starts on first use, and again after a crash. Large results come back as files mapped from `scratch`."""
+
+    def __init__(self, scratch: Path, verbose: bool = False) -> None:
+        self.scratch, self.verbose = scratch, verbose
+        self._process: subprocess.Popen[bytes] | None = None
+
+    @property
+    def is_running(self) -> bool:
+        return self._process is not None
+
+    def start(self, *preload: str) -> None:
+        if self._process is not None:
+            return
+        ours, theirs = socket.socketpair()
+        environment = os.environ | ({} if self.verbose else _QUIET)
+        environment |= {
+            "PYTHONPATH": os.pathsep.join(filter(None, [*sys.path, str(Path(__file__).parents[2])])),
+            "TMPDIR": str(self.scratch),
+        }
+        command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), str(os.getpid()), *preload]
+        output = 2 if self.verbose else subprocess.DEVNULL
+        with theirs:
+            self._process = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=environment,
+                pass_fds=[theirs.fileno()], start_new_session=True,
+            )  # fmt: skip
+        self._connection = Connection(ours.detach())
+
+    def submit(self, function: str, *args: Any) -> None:
+        """`function` is "module:name" within this package."""
+        self.start()
+        with contextlib.suppress(ConnectionError):  # `result` reports the death
+            self._connection.send_bytes(pickle.dumps((function, args), pickle.HIGHEST_PROTOCOL))
+
+    def result(self, timeout: float | None = None) -> Any:
+        assert self._process is not None
+        try:
+            if not self._connection.poll(timeout):
+                self.stop()
+                raise WorkerError(f"it did not answer within {timeout:.0f} s (see --timeout)")
+            succeeded, value = _Unspiller(io.BytesIO(self._connection.recv_bytes())).load()
+        except (EOFError, ConnectionError):
+            code = self._process.wait()
+            self.stop()
+            cause = signal.Signals(-code).name if code < 0 else f"exit code {code}"
+            raise WorkerError(f"its process died with {cause}{' (out of memory?)' * (code == -9)}") from None
+        if succeeded:
+            return value
+        raise value
+
+    def call(self, function: str, *args: Any, timeout: float | None = None) -> Any:
+        self.submit(function, *args)
+        return self.result(timeout)
+
+    def stop(self) -> None:
+        if self._process is not None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+            self._connection.close()
+            self._process = None
+
+
+class _Spiller(pickle.Pickler):
+    def persistent_id(self, value: Any) -> Any:
+        if not isinstance(value, np.ndarray) or value.nbytes < _SPILL_BYTES or value.dtype.kind not in "fiub":
+            return None
+        with tempfile.NamedTemporaryFile(delete=False) as file:
+            file.write(np.ascontiguousarray(value).data)
+        return file.name, value.dtype.name, value.shape
+
+
+class _Unspiller(pickle.Unpickler):
+    def persistent_load(self, reference: Any) -> np.ndarray:
+        name, dtype, shape = reference
+        values = np.frombuffer(map_file(Path(name)), dtype, math.prod(shape)).reshape(shape)
+        os.unlink(name)
+        return values
+
+
+def _answer(request: bytes) -> bytes:
+    reply = io.BytesIO()
+    try:
+        function, args = pickle.loads(request)
+        module, name = function.split(":")
+        result = getattr(importlib.import_module(f"{_PACKAGE}.{module}"), name)(*args)
+        _Spiller(reply, pickle.HIGHEST_PROTOCOL).dump((True, result))
+        return reply.getvalue()
+    except (ShapefixError, OSError) as error:
+        traceback.print_exc()
+        return pickle.dumps((False, error))
+    except (Exception, SystemExit) as error:
+        traceback.print_exc()
+        failure = importlib.import_module(f"{__package__}.worker").WorkerError  # not __main__'s
+        return pickle.dumps((False, failure(brief(getattr(error, "message", None) or error, 2000))))
+
+
+def _serve(descriptor: int, parent: int, preload: list[str]) -> None:
+    if sys.platform == "linux":  # elsewhere it exits when it next finds the connection closed
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        return
+    for module in preload:
+        with contextlib.suppress(Exception):  # the call that needs it reports the failure
+            importlib.import_module(f"{_PACKAGE}.{module}")
+    connection = Connection(descriptor)
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            connection.send_bytes(_answer(connection.recv_bytes()))
+
+
+if __name__ == "__main__":
+    _serve(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3:])

@@ -1,0 +1,155 @@
+"""The probes of a model: sizes, values, and which path through it they take."""
+
+from __future__ import annotations
+
+import itertools
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from ...errors import BadInputError
+from ...formats.running import Tensors
+from ...ir.editing import find_input, unknown_name
+from ...options import Options
+from ...shapes.analysis import Analysis, analyse
+from .feeds import Padding, make_feed, read_feed, sizes_of
+from .roles import find_roles
+from .sizing import Choice, SizePlanner, Sizes
+
+_PADDINGS: tuple[Padding, ...] = ("none", "right", "left")
+_STATIC_INPUTS = 3
+_SAMPLES = 4
+# However much memory there is: past this, one probe takes minutes.
+_MOST_BYTES = 6 << 30
+
+
+@dataclass
+class Probe:
+    sizes: Sizes
+    label: str
+    feed: Tensors
+    past_bound: bool = False
+    long_dim: str | None = None
+    skipped: str = ""
+    flags: dict[str, bool] = field(default_factory=dict)
+    # Filled in by the oracle.
+    evidence: str = "original"
+    expected: Tensors | None = None
+    refusal: str = ""
+    undefined: Tensors = field(default_factory=dict)  # where an output has no defined value
+    partial: bool = False  # only some outputs have an expected value
+    sensitivity: dict[str, float] = field(default_factory=dict)  # by output; measured only when it matters
+
+
+class Scenario:
+    """One setting of the model's flags. Each may select a branch with bounds and relations of its own."""
+
+    def __init__(self, analysis: Analysis, flags: dict[str, bool], options: Options) -> None:
+        shapes = analysis.dims.shapes
+        self.values = {name: np.full([1] * len(shapes[name]), value) for name, value in flags.items()}
+        self.analysis = analyse(analysis.model, self.values) if flags else analysis
+        self.flags, self.options = flags, options
+        self.roles, self.planner = find_roles(self.analysis), SizePlanner(self.analysis)
+
+    def probe(self, choice: Choice, padding: Padding = "none", repeat: int = 0) -> Probe:
+        sizes = self.planner.complete(choice.sizes)
+        has_mask = any(role.kind in ("mask", "bias") for role in self.roles.values())
+        notes = [
+            choice.label,
+            f"{padding}-padded" * (has_mask and padding != "none"),
+            *(f"{k}={v}" for k, v in self.flags.items()),
+        ]
+        probe = Probe(sizes, ", ".join(filter(None, notes)), {}, choice.past_bound, choice.long_dim, flags=self.flags)
+        needed, room = (
+            self.planner.memory_needed(choice.sizes),
+            min(psutil.virtual_memory().available // 2, _MOST_BYTES),
+        )
+        if needed > room or min(sizes.values(), default=0) < 0:
+            probe.skipped = f"it would need about {needed / 1e9:.1f} GB, and probes get {room / 1e9:.1f}"
+            return probe
+        # Seeded by the sizes, so a probe is the same whatever other probes there are.
+        random = np.random.default_rng([self.options.seed, repeat, zlib.crc32(repr(sorted(sizes.items())).encode())])
+        probe.feed = make_feed(
+            self.analysis, self.roles, sizes, self.past(sizes), padding if has_mask else "none", random
+        )
+        for name, value in self.options.value_hints.items():
+            for key in probe.feed if name == "*" else [name]:
+                if name != "*" or key not in self.options.value_hints:
+                    probe.feed[key] = np.full_like(probe.feed[key], value)
+        probe.feed |= self.values
+        return probe
+
+    def past(self, sizes: Sizes) -> int:
+        """The length of the cache, if this path reads it."""
+        read = {
+            name
+            for info in self.analysis.infos.values()
+            if info.shape
+            for name in map(str, info.shape)
+            if " + " in name
+        }
+        return max(
+            (sizes[name] for name in self.planner.caches if any(name in text.split(" + ") for text in read)), default=0
+        )
+
+    def probes(self, extra: list[Choice]) -> list[Probe]:
+        options, planner = self.options, self.planner
+        if options.lengths or options.dims:
+            choices = planner.requested(options.lengths, options.dims) if planner.free else []
+        else:
+            choices = planner.automatic()
+        if not planner.free:
+            return [self.probe(Choice({}, f"input {i + 1}"), _PADDINGS[i], i) for i in range(_STATIC_INPUTS)]
+        probes = [
+            self.probe(choice, "none" if choice.long_dim else _PADDINGS[i % 3])
+            for i, choice in enumerate([*choices, *extra])
+        ]
+        if any(role.kind in ("mask", "bias") for role in self.roles.values()) and not (options.lengths or options.dims):
+            batched = planner.nearest(planner.with_companions(**dict.fromkeys(planner.batches, 3)))
+            probes += [self.probe(Choice(batched, ""), padding) for padding in _PADDINGS if batched]
+        return probes
+
+
+def scenarios(analysis: Analysis, options: Options) -> list[Scenario]:
+    flags = [name for name, role in find_roles(analysis).items() if role.kind == "flag"]
+    if len(flags) <= 2:
+        settings = list(itertools.product((False, True), repeat=len(flags)))
+    else:  # all off, all on, and each alone
+        settings = [*(tuple(name == on for name in flags) for on in ["", *flags]), (True,) * len(flags)]
+    return [Scenario(analysis, dict(zip(flags, setting, strict=True)), options) for setting in settings]
+
+
+def check_requests(analysis: Analysis, options: Options) -> None:
+    for name in options.dims:
+        if name not in analysis.dims.places:
+            raise unknown_name("dynamic dim", name, analysis.dims.places)
+    for name in (*options.shape_hints, *(name for name in options.value_hints if name != "*")):
+        find_input(analysis.model, name)
+    for name, shape in options.shape_hints.items():
+        if len(shape) != len(analysis.dims.shapes[name]):
+            raise BadInputError(f"-sh gives {name!r} {len(shape)} axes, but it has {len(analysis.dims.shapes[name])}.")
+    for path in options.feeds:
+        read_feed(Path(path), analysis)
+
+
+def plan_probes(cases: list[Scenario], options: Options, traced: Sizes, samples: Sequence[Tensors]) -> list[Probe]:
+    probes = []
+    for scenario in cases:
+        planner, extra = scenario.planner, []
+        if hinted := sizes_of(scenario.analysis, {name: tuple(shape) for name, shape in options.shape_hints.items()}):
+            extra.append(Choice(planner.with_companions(**hinted), "hinted"))
+        if traced:
+            sizes = planner.with_companions(**{name: size for name, size in traced.items() if name in planner.free})
+            extra += [Choice(planner.nearest(sizes, list(traced)) or sizes, "as traced")] * 3
+        probes += scenario.probes(extra)
+    analysis = cases[0].analysis
+    given = {str(path): read_feed(Path(path), analysis) for path in options.feeds}
+    given |= {f"calibration sample {number}": feed for number, feed in enumerate(samples[:_SAMPLES], 1)}
+    probes += [
+        Probe(sizes_of(analysis, {k: v.shape for k, v in feed.items()}), label, feed) for label, feed in given.items()
+    ]
+    return list({(tuple(probe.sizes.items()), probe.label): probe for probe in probes}.values())

@@ -1,0 +1,61 @@
+"""A quantised .tflite file, run so that each operator is checked against itself in float32, on the same operands."""
+
+from __future__ import annotations
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...formats.running import Tensors
+from ...formats.tflite import runner as tflite
+from ...formats.tflite.flatbuffer import Operator
+from ..compare import COARSE, FLOAT32, Tolerance, compare
+from . import float_forms as twins
+
+_NAMES = {code: name for name, code in vars(Operator).items() if isinstance(code, int)}
+# Integer kernels round twice, and some use tables.
+_STEPS = 2.5
+
+
+class Runner:
+    """`run` raises at the first operator that is out by more than its own rounding."""
+
+    def __init__(self, path: Path) -> None:
+        folder, self.lite = Path(tempfile.mkdtemp()), twins.read(path)
+        twins.expose_all(twins.read(path)).write(folder / "exposed.tflite")
+        twins.cut_apart(twins.in_floats(twins.read(path))).write(folder / "apart.tflite")
+        self.exposed, self.apart = (tflite.Runner(folder / f"{name}.tflite") for name in ("exposed", "apart"))
+        self.interface, self.main = tflite.Runner(path).interface, self.lite.model.subgraphs[0]
+
+    def run(self, feed: Tensors) -> Tensors:
+        actual = self.exposed.run(feed)
+        expected = self.apart.run({name: actual[name.removeprefix("given_")] for name in self.apart.inputs})
+        for number, operator in enumerate(self.main.operators):
+            for index in operator.outputs:
+                name, tensor = twins.result_name(index), self.main.tensors[index]
+                if twins.is_quantised(tensor):
+                    step, zero = float(tensor.quantization.scale[0]), int(tensor.quantization.zeroPoint[0])
+                    # An integer has no NaN to match.
+                    want = np.where(np.isnan(expected[name]), actual[name], expected[name])
+                    want = np.clip(want, (-128 - zero) * step, (127 - zero) * step)
+                    tolerance = Tolerance(rtol=0, atol=_STEPS * step)
+                else:
+                    want, tolerance = expected[name], self._float_tolerance(operator, actual)
+                tolerance = COARSE if self.lite.kind(operator) in (Operator.IF, Operator.WHILE) else tolerance
+                if problem := compare(name, actual[name], np.asarray(want, expected[name].dtype), tolerance).problem:
+                    raise ValueError(f"operator {number} ({_NAMES[self.lite.kind(operator)]}): {problem}")
+        return {}
+
+    def _float_tolerance(self, operator: Any, values: Tensors) -> Tolerance:
+        """A product with int8 weights rounds its float operand to 8 bits first, and sums those errors."""
+        source = values.get(twins.result_name(operator.inputs[0]))
+        weights = self.main.tensors[operator.inputs[1]] if len(operator.inputs) > 1 else None
+        if source is None or source.dtype.kind != "f" or weights is None or not twins.is_quantised(weights):
+            return FLOAT32
+        if not twins.is_constant(self.lite, weights):
+            return FLOAT32
+        channels = np.moveaxis(twins.constant_values(self.lite, weights)[0], weights.quantization.quantizedDimension, 0)
+        norm = np.linalg.norm(channels.reshape(len(channels), -1), axis=1).max()
+        return Tolerance(atol=float(2 * norm * np.abs(source).max(initial=0) / 127))  # seven standard deviations
