@@ -1,4 +1,4 @@
-"""The main job: rewrite, convert, write, validate, land."""
+"""The main job: rewrite, convert, write, validate, publish."""
 
 from __future__ import annotations
 
@@ -124,7 +124,7 @@ class Pipeline:
             report = Report(
                 self.prepared.inspection, checks, changes, self.signature.renamed, self.options.seed, self.seconds
             )
-            _land(staging, artifacts, report, with_report=onnx_name is None)
+            _publish(staging, artifacts, report, with_report=onnx_name is None)
             write_html(report, self.options)
         if report.verdict in ("failed", "unverified"):
             raise ValidationError(format_failure(report), report)
@@ -196,7 +196,7 @@ class Pipeline:
         return open_model
 
 
-def _land(staging: Staging, artifacts: list[Artifact], report: Report, with_report: bool) -> None:
+def _publish(staging: Staging, artifacts: list[Artifact], report: Report, with_report: bool) -> None:
     """What passed goes into the folder; what did not, into its shapefix_failed."""
     folder, moves, obsolete = staging.folder, [], []
     kept = staging.files / FAILED_FOLDER
@@ -224,4 +224,4 @@ def _land(staging: Staging, artifacts: list[Artifact], report: Report, with_repo
     for _, final in moves:
         if final.is_dir() and final.name != FAILED_FOLDER:
             raise BadInputError(f"{final} is a folder, where a file is to be written. Move it, or choose another -o.")
-    staging.land(moves, obsolete)
+    staging.publish(moves, obsolete)

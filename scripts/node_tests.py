@@ -26,7 +26,7 @@ from onnxtf_shapefix.formats.job import WRITERS, Job, write_all
 from onnxtf_shapefix.formats.running import Port, open_runner
 from onnxtf_shapefix.ir.model import Model
 from onnxtf_shapefix.ir.signature import signature_of
-from onnxtf_shapefix.lowering.support import VARIANT_OPS, require_support, stock_ops
+from onnxtf_shapefix.lowering.support import VARIANT_OPS, handled_ops, require_support
 from onnxtf_shapefix.onnx_io.exporting import pack, save
 from onnxtf_shapefix.onnx_io.reading import load
 from onnxtf_shapefix.passes.fixing import fix_model
@@ -54,7 +54,7 @@ STATIC_LAST_AXES = {"GatherND": 1, "ScatterND": 1, "DFT": 0, "STFT": 0}
 
 
 def cases(patterns: list[str]) -> dict[str, str]:
-    """Name and operator of each test of an operator that has a variant or a shape rule."""
+    """Name and operator of each test of an operator that has a lowering or a shape rule."""
     found = {}
     for folder in sorted(DATA.iterdir()):
         if any(fnmatch.fnmatch(folder.name, pattern) for pattern in patterns) and "_expanded" not in folder.name:
@@ -161,19 +161,19 @@ def table(results: dict[tuple[str, str], tuple[str, str]], operators: dict[str, 
             f"| {r} | {totals[r, 'passed']} | {totals[r, 'refused']} | {totals[r, 'differs']} | {totals[r, 'wrong']} |"
             for r in runtimes
         ),
-        "\n## With a shape rule or a variant\n",
+        "\n## With a shape rule or a lowering\n",
         f"| operator | shape rule | converted by | {' | '.join(runtimes)} |\n|{' --- |' * (3 + len(runtimes))}",
     ]
     for op in sorted(KNOWN):
         names = [name for name, own in operators.items() if own == op]
         scores = [f"{sum(results[name, r][0] == 'passed' for name in names)}/{len(names)}" for r in runtimes]
-        route = "variant" if op in VARIANT_OPS else "onnx2tf" if op in stock_ops() else "its ONNX function"
+        route = "lowering" if op in VARIANT_OPS else "onnx2tf" if op in handled_ops() else "its ONNX function"
         rule = "yes" if op in RULES or op in ("If", "Loop", "Scan") else "onnx"
         lines.append(f"| {op} | {rule} | {route} | {' | '.join(scores)} |")
     lines += [
         "\n## Through onnx2tf's handlers\n",
         "These are handed to onnx2tf, or expanded. Some of its handlers fail on dynamic dims; validation decides.\n",
-        ", ".join(sorted(stock_ops() - KNOWN - {"Input", "Constant"})) + ".",
+        ", ".join(sorted(handled_ops() - KNOWN - {"Input", "Constant"})) + ".",
     ]
     reasons: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for (name, runtime), (outcome, reason) in results.items():

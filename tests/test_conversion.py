@@ -6,7 +6,7 @@ import pytest
 from support import assert_same, fixed, in_process, normal, session, write
 
 from onnxtf_shapefix.lowering import ops  # noqa: F401
-from onnxtf_shapefix.lowering.op import VARIANTS
+from onnxtf_shapefix.lowering.op import LOWERINGS
 from onnxtf_shapefix.lowering.support import VARIANT_OPS
 
 NUMBERS = {"zero": [0], "one": [1], "two": [2], "end": [2**63 - 1], "yes": np.array(True)}
@@ -165,7 +165,7 @@ def test_litert_raises_where_a_quotient_needs_64_bits(tmp_path):
 
 
 def test_the_list_of_variants_is_the_table():
-    assert set(VARIANTS) == VARIANT_OPS
+    assert set(LOWERINGS) == VARIANT_OPS
 
 
 FIRST_NODE_TESTS = {op: name for name, op in reversed(node_tests.cases(["*"]).items())}

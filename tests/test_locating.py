@@ -1,4 +1,4 @@
-"""A fault is planted in one node's conversion, through the table of variants."""
+"""A fault is planted in one node's conversion, through the table of lowerings."""
 
 import json
 
@@ -8,7 +8,7 @@ import tensorflow as tf
 from support import GPT2, assert_same, command, fixed, in_process, session, tokens, write
 
 from onnxtf_shapefix.lowering import ops  # noqa: F401
-from onnxtf_shapefix.lowering.op import VARIANTS
+from onnxtf_shapefix.lowering.op import LOWERINGS
 from onnxtf_shapefix.onnx_io.exporting import to_proto
 from onnxtf_shapefix.system.worker import WorkerError
 from onnxtf_shapefix.validation.compare import FLOAT32
@@ -27,13 +27,13 @@ FAULTS = {
 def test_it_is_located_at_that_node(name, tmp_path, monkeypatch):
     model = fixed(GPT2)
     [op] = [node.op for node in model.graph.nodes if node.name == name]
-    right, count = VARIANTS[op], iter(range(100))
+    right, count = LOWERINGS[op], iter(range(100))
 
-    def planted(site):
-        result = right(site)
+    def planted(context):
+        result = right(context)
         return (
-            FAULTS[name](site.scope.tensor(result) if hasattr(result, "order") else result)
-            if site.node.name == name
+            FAULTS[name](context.scope.tensor(result) if hasattr(result, "order") else result)
+            if context.node.name == name
             else result
         )
 
@@ -48,7 +48,7 @@ def test_it_is_located_at_that_node(name, tmp_path, monkeypatch):
 
         return guarded
 
-    monkeypatch.setitem(VARIANTS, op, planted)
+    monkeypatch.setitem(LOWERINGS, op, planted)
     fault = locate(
         model, model, Probe({"seq": 3}, "", tokens(1, 3)), FLOAT32, lambda m: session(to_proto(m)), converted, tmp_path
     )

@@ -12,7 +12,7 @@ from support import command, normal, write
 from onnxtf_shapefix import ValidationError, convert, pipeline, validate
 from onnxtf_shapefix.formats.running import open_runner
 from onnxtf_shapefix.validation.compare import COARSE, compare
-from onnxtf_shapefix.validation.quantised import float_forms as lite_twins
+from onnxtf_shapefix.validation.quantised import float_forms
 
 NETWORK = """g (float[n, 3, h, w] image) => (float[n, 40] scores) {
     a = Conv<pads=[1, 1, 1, 1]>(image, first) b = BatchNormalization(a, gain, bias, bias, gain) c = Relu(b)
@@ -66,8 +66,8 @@ def test_a_small_fault_does_not_hide_in_the_rounding(tmp_path, network, monkeypa
 
     def with_a_wrong_scale(self, artifact, *rest):
         if artifact.unquantised:
-            lite = lite_twins.read(artifact.path)
-            weights = next(filter(lite_twins.is_quantised, lite.model.subgraphs[0].tensors))
+            lite = float_forms.read(artifact.path)
+            weights = next(filter(float_forms.is_quantised, lite.model.subgraphs[0].tensors))
             weights.quantization.scale = weights.quantization.scale * np.float32(1.02)
             lite.write(artifact.path)
         return check(self, artifact, *rest)

@@ -79,7 +79,7 @@ def test_a_full_disk(earlier):
     assert contents(earlier) == before
 
 
-def test_a_kill_while_landing_is_undone_by_the_next_run(earlier):
+def test_a_kill_while_publishing_is_undone_by_the_next_run(earlier):
     before = contents(earlier)
     code = """import os, pathlib, sys
 from onnxtf_shapefix.system.atomic_output import staging_in
@@ -88,7 +88,7 @@ os.rename = lambda *paths: os._exit(9) if len(calls) == 3 else (calls.append(1),
 with staging_in(folder) as staging:
     for name in "ab":
         (staging.files / name).write_text("new")
-    staging.land([(staging.files / "a", folder / "variables/variables.index"),
+    staging.publish([(staging.files / "a", folder / "variables/variables.index"),
                   (staging.files / "b", folder / "saved_model.pb")])"""
     assert subprocess.run([sys.executable, "-c", code, earlier]).returncode == 9
     assert not (earlier / "saved_model.pb").exists()  # never the old graph with the new weights

@@ -1,1 +1,1 @@
-"""Build the TensorFlow graph: onnx2tf's handlers, and our variants where those guess the layout."""
+"""Build the TensorFlow graph: onnx2tf's handlers, and our lowerings where those guess the layout."""

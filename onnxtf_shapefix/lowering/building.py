@@ -12,7 +12,7 @@ from ..ir.signature import Signature, to_channels_last
 from ..passes.masks import soften_masks
 from ..shapes import expr as ex
 from ..shapes.analysis import analyse
-from . import ops, portable  # noqa: F401  (importing the variants registers them)
+from . import ops, portable  # noqa: F401  (importing the lowerings registers them)
 from .dispatch import lower_graph
 from .functions import expand_functions
 from .scope import Scope, Value, inverse

@@ -1,4 +1,4 @@
-"""Walk an ONNX graph, and hand each node to its variant or to onnx2tf's handler."""
+"""Walk an ONNX graph, and hand each node to its lowering or to onnx2tf's handler."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ from ..shapes.info import Info
 from ..shapes.rules.elementwise import BROADCASTING, UNARY
 from . import portable
 from .guards import guard
-from .handlers import convert_with_stock, replacements_for
-from .op import VARIANTS, Op, UnsupportedError
+from .handlers import lower_with_handler, replacements_for
+from .op import LOWERINGS, Op, UnsupportedError
 from .scope import Order, Scope, Value
 
-# These work as well on transposed operands, so a transpose that is owed passes through them.
+# These work as well on transposed operands, so a pending transpose passes through them.
 _LAYOUT_FREE = {*UNARY, *BROADCASTING, *"Abs BatchNormalization Cast Ceil Clip Concat Floor Neg Not Split".split()}
 _SCOPE_NAME = re.compile(r"onnx_node_(\d+)")
 
@@ -61,8 +61,8 @@ def _refusal(node: gs.Node, reason: str) -> ConversionError:
 
 def _lower_node(scope: Scope, node: gs.Node, infos: list[Info]) -> None:
     op = Op(node, scope)
-    convert = convert_with_stock if replacements_for(op) or node.domain else VARIANTS.get(node.op, convert_with_stock)
-    op.layout = None if replacements_for(op) else _owed_layout(op)
+    convert = lower_with_handler if replacements_for(op) or node.domain else LOWERINGS.get(node.op, lower_with_handler)
+    op.layout = None if replacements_for(op) else _pending_layout(op)
     results = convert(op)
     for tensor, info, result in zip(
         node.outputs, infos, results if isinstance(results, list) else [results], strict=False
@@ -73,12 +73,12 @@ def _lower_node(scope: Scope, node: gs.Node, infos: list[Info]) -> None:
             )
 
 
-def _owed_layout(op: Op) -> Order | None:
+def _pending_layout(op: Op) -> Order | None:
     if op.node.op not in _LAYOUT_FREE or op.result.shape is None:
         return None
     layouts = set()
     for index in filter(op.has, range(len(op.node.inputs))):
-        info = op.site.info(index)
+        info = op.context.info(index)
         if op.node.op in ("BatchNormalization", "Split") and index:
             continue
         if info.shape is None:

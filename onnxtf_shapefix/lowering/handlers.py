@@ -45,11 +45,11 @@ _CHANNELS_LAST = {"GridSample", "RoiAlign", "FusedConv", "MaxRoiPool", "DeformCo
 _PLAIN_MATH = {*UNARY, "Abs", "Ceil", "Floor", "Neg", "Not"}
 
 
-def convert_with_stock(op: Op) -> list[Any]:
-    """The path of every operator that has no variant."""
+def lower_with_handler(op: Op) -> list[Any]:
+    """The path of every operator that has no lowering."""
     operands: list[Any] = []
     for index in range(len(op.node.inputs)):
-        constant, dtype = op.site.info(index).constant if op.has(index) else None, op.site.info(index).dtype
+        constant, dtype = op.context.info(index).constant if op.has(index) else None, op.context.info(index).dtype
         if not op.has(index):
             operands.append(None)
         elif index == 0 and op.node.op in _CHANNELS_LAST:
@@ -122,7 +122,7 @@ def call_handler(
         dtype = op.scope.analysis.info(tensor).dtype
         dtype = None if dtype is None else _handler_dtype(op.target, dtype)
         outputs.append(ir.Variable(tensor.name or f"unused_{len(outputs)}", dtype, declared(tensor)))
-    options = _DEFAULTS | {"opset": op.site.opset} | op.target.handler_options
+    options = _DEFAULTS | {"opset": op.context.opset} | op.target.handler_options
     # TensorFlow accepts few characters in a name, and handlers name their operations after the node.
     entries = [entry | {"op_name": kind} for entry in replacements_for(op)]
     node = ir.Node(op=kind, name=kind, attrs=attrs, inputs=inputs, outputs=outputs)

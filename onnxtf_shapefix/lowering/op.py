@@ -1,4 +1,4 @@
-"""One node as a variant sees it, and the table of variants."""
+"""One node as a lowering sees it, and the table of lowerings."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from . import portable, sizes
 from .scope import Order, Scope, Value, inverse
 from .sizes import Size
 
-# A variant gives a tensor or a Value for each output.
-VARIANTS: dict[str, Callable[[Op], Any]] = {}
+# A lowering gives a tensor or a Value for each output.
+LOWERINGS: dict[str, Callable[[Op], Any]] = {}
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -25,17 +25,17 @@ class UnsupportedError(Exception):
     """This form of the operator cannot be converted; the message says which form."""
 
 
-def variant(*ops: str) -> Callable[[_Function], _Function]:
-    return register(VARIANTS, ops)
+def lowers(*ops: str) -> Callable[[_Function], _Function]:
+    return register(LOWERINGS, ops)
 
 
 class Op:
-    """With a `layout`, operands are handed over before that transpose, and the result still owes it."""
+    """With a `layout`, operands are handed over before that transpose, and it is still pending on the result."""
 
     def __init__(self, node: gs.Node, scope: Scope, layout: Order | None = None) -> None:
         self.node, self.scope, self.layout, self.target = node, scope, layout, scope.target
-        self.site = scope.analysis.site(node)
-        self.attr, self.has = self.site.attr, self.site.has
+        self.context = scope.analysis.context(node)
+        self.attr, self.has = self.context.attr, self.context.has
 
     @property
     def result(self) -> Info:
@@ -51,7 +51,7 @@ class Op:
 
     def input(self, index: int = 0) -> tf.Tensor:
         value = self.value(index)
-        if self.layout is None or ex.product(self.site.shape(index)) == 1 and not value.order:
+        if self.layout is None or ex.product(self.context.shape(index)) == 1 and not value.order:
             return self.scope.tensor(value)
         if (array := value.array) is not None:
             value = Value(
@@ -67,14 +67,14 @@ class Op:
         return int(self.layout[axis] if self.layout else axis)
 
     def rank(self, index: int = 0) -> int:
-        shape = self.site.info(index).shape
+        shape = self.context.info(index).shape
         if (rank := self.input(index).shape.rank if shape is None else len(shape)) is None:
             raise UnknownError
         return int(rank)
 
     def dims(self, index: int = 0) -> list[Size]:
         """An operand's dims: from the analysis where it knows them, else read at run time."""
-        shape = self.site.info(index).shape
+        shape = self.context.info(index).shape
         if shape is not None and all(map(ex.is_known, shape)):
             return [self.scope.dim(dim) for dim in shape]
         self.rank(index)
@@ -86,7 +86,7 @@ class Op:
 
     def ints(self, index: int) -> list[Size]:
         """The elements of a short integer operand, clamped to where webgl's floats still behave."""
-        limit, elements = 2**30, self.site.info(index).elements()
+        limit, elements = 2**30, self.context.info(index).elements()
         if elements is not None and all(map(ex.is_known, elements)):
             return [max(-limit, min(e, limit)) if isinstance(e, int) else self.scope.dim(e) for e in elements]
         count = self.input(index).shape.num_elements()

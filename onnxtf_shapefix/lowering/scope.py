@@ -27,7 +27,7 @@ Order = tuple[int, ...]
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """A tensor or a constant, with a transpose that is owed on it. Owed transposes compose, and so cancel."""
+    """A tensor or a constant, with a transpose pending on it. Pending transposes compose, and so cancel."""
 
     source: Any  # tf.Tensor or gs.Constant
     order: Order | None = None

@@ -42,7 +42,7 @@ _PLAIN_TYPES = {
 
 
 @cache
-def stock_ops() -> frozenset[str]:
+def handled_ops() -> frozenset[str]:
     spec = importlib.util.find_spec("onnx2tf")
     if spec is None or spec.origin is None:
         raise ConversionError("onnx2tf is not installed. Install this package again, with its dependencies.")
@@ -53,8 +53,8 @@ def has_handler(node: gs.Node) -> bool:
     if is_integer_operator(node):
         return True
     if node.domain:  # onnx2tf has a few of onnxruntime's own operators
-        return node.domain == "com.microsoft" and node.op in stock_ops() and not onnx.defs.has(node.op)
-    return node.op in VARIANT_OPS or node.op in stock_ops()
+        return node.domain == "com.microsoft" and node.op in handled_ops() and not onnx.defs.has(node.op)
+    return node.op in VARIANT_OPS or node.op in handled_ops()
 
 
 def is_function(node: gs.Node, opset: int) -> bool:

@@ -81,7 +81,7 @@ def _changes_nothing(analysis: Analysis, node: gs.Node) -> bool:
         dtype = analysis.info(node.inputs[0]).dtype
         return dtype is not None and dtype == analysis.info(node.outputs[0]).dtype
     if node.op == "Dropout":
-        training = analysis.site(node).info(2).constant if len(node.inputs) > 2 else False
+        training = analysis.context(node).info(2).constant if len(node.inputs) > 2 else False
         return training is not None and not training
     return bool(node.op == "Identity")
 
@@ -121,15 +121,15 @@ def share_weights(model: Model) -> list[Change]:
             continue
         # The diagonal is the same in a transposed copy, and cheap to read.
         sample = values.diagonal()[:16] if values.ndim == 2 else values.reshape(-1)[:: values.size // 16]
-        twins = kept.setdefault((values.dtype, tuple(sorted(values.shape)), sample.tobytes()), [])
-        if twin := next((t for t in twins if _same_bits(t.values, values)), None):
-            replacements[constant.name] = twin
-        elif twin := next((t for t in twins if values.ndim == 2 and _same_bits(t.values, values.T)), None):
-            replacements[constant.name] = builder.op("Transpose", twin, perm=[1, 0])
+        alike = kept.setdefault((values.dtype, tuple(sorted(values.shape)), sample.tobytes()), [])
+        if first := next((t for t in alike if _same_bits(t.values, values)), None):
+            replacements[constant.name] = first
+        elif first := next((t for t in alike if values.ndim == 2 and _same_bits(t.values, values.T)), None):
+            replacements[constant.name] = builder.op("Transpose", first, perm=[1, 0])
         else:
-            twins.append(constant)
+            alike.append(constant)
             continue
-        changes.append(Change("tied weights", constant.name, f"is stored once, as {twin.name}"))
+        changes.append(Change("tied weights", constant.name, f"is stored once, as {first.name}"))
     redirect(model, replacements)
     model.graph.nodes = builder.nodes + list(model.graph.nodes)
     release_pages()

@@ -66,15 +66,15 @@ def _finding(analysis: Analysis, node: gs.Node, show: Callable[[Dim], int | str]
     def listed(dims: Sequence[Dim] | None) -> str:
         return "?" if dims is None else f"[{', '.join(str(show(dim)) for dim in dims)}]"
 
-    source, site = listed(infos[0].shape), analysis.site(node)
+    source, context = listed(infos[0].shape), analysis.context(node)
     try:
         if node.op == "Reshape":
             return Finding(node.name, node.op, f"{source} -> {listed(infos[1].shape)}")
         if node.op == "Split":
-            sizes = [info.shape[site.axis()] for info in infos[1:] if info.shape]
-            return Finding(node.name, node.op, f"{source} into {listed(sizes)} on axis {site.axis()}")
-        parts = [":"] * len(site.shape())
-        for cut in slice_cuts(site):
+            sizes = [info.shape[context.axis()] for info in infos[1:] if info.shape]
+            return Finding(node.name, node.op, f"{source} into {listed(sizes)} on axis {context.axis()}")
+        parts = [":"] * len(context.shape())
+        for cut in slice_cuts(context):
             stop = show(cut.start + cut.length * cut.step)
             parts[cut.axis] = f"{show(cut.start)}:{'' if stop == -1 else stop}" + f":{cut.step}" * (cut.step != 1)
         return Finding(node.name, node.op, f"{source} at [{', '.join(parts)}]")

@@ -11,7 +11,7 @@ import onnx_graphsurgeon as gs
 from ..ir.model import Model, describe
 from . import expr as ex
 from . import generic, rules  # noqa: F401  (importing the rules registers them)
-from .context import RULES, Result, Site, UnknownError
+from .context import RULES, NodeContext, Result, UnknownError
 from .control_flow import CONTROL_FLOW
 from .dims import InputDims, input_dims
 from .expr import Dim
@@ -37,9 +37,9 @@ class Analysis:
             self.infos[tensor.name] = of_constant(tensor.values)
         return self.infos.get(tensor.name) or Info()
 
-    def site(self, node: gs.Node, facts: Facts | None = None) -> Site:
+    def context(self, node: gs.Node, facts: Facts | None = None) -> NodeContext:
         inputs = [self.info(tensor) if tensor.name else None for tensor in node.inputs]
-        return Site(node, inputs, facts or self.node_facts.get(node.name, self.facts), self.model.opset)
+        return NodeContext(node, inputs, facts or self.node_facts.get(node.name, self.facts), self.model.opset)
 
     @property
     def requirements(self) -> list[Constraint]:
@@ -126,45 +126,45 @@ class Analyser:
         analysis.infos.update(zip((tensor.name for tensor in graph.inputs), inputs, strict=True))
         for node in graph.nodes:
             facts.node, analysis.node_facts[node.name] = node.name, facts
-            site = analysis.site(node, facts)
-            for index, (tensor, info) in enumerate(zip(node.outputs, self._results(site), strict=False)):
+            context = analysis.context(node, facts)
+            for index, (tensor, info) in enumerate(zip(node.outputs, self._results(context), strict=False)):
                 if tensor.name:
-                    analysis.infos[tensor.name] = self._complete(site, index, info)
+                    analysis.infos[tensor.name] = self._complete(context, index, info)
         return [analysis.info(tensor) for tensor in graph.outputs]
 
-    def apply_rule(self, site: Site) -> Result:
-        node = site.node
+    def apply_rule(self, context: NodeContext) -> Result:
+        node = context.node
         if node.op in CONTROL_FLOW and not node.domain:
-            return CONTROL_FLOW[node.op](self, site)
+            return CONTROL_FLOW[node.op](self, context)
         if node.op in RULES and not node.domain:
-            return RULES[node.op](site)
-        return generic.infer_with_onnx(site)
+            return RULES[node.op](context)
+        return generic.infer_with_onnx(context)
 
-    def _results(self, site: Site) -> list[Info]:
+    def _results(self, context: NodeContext) -> list[Info]:
         try:
-            result = self.apply_rule(site)
+            result = self.apply_rule(context)
         except UnknownError:
             result = Info()
         except (ContradictionError, ArithmeticError, LookupError, ValueError, TypeError) as error:
             # The last four come from operands of the wrong rank, length or type.
-            if site.facts is self.analysis.facts:
-                self.analysis.contradictions.append(f"{describe(site.node)}: {error}")
+            if context.facts is self.analysis.facts:
+                self.analysis.contradictions.append(f"{describe(context.node)}: {error}")
             result = Info()
-        results = result if isinstance(result, list) else [result] * len(site.node.outputs)
+        results = result if isinstance(result, list) else [result] * len(context.node.outputs)
         return [item if isinstance(item, Info) else Info(shape=tuple(item)) for item in results]
 
-    def _complete(self, site: Site, index: int, info: Info) -> Info:
+    def _complete(self, context: NodeContext, index: int, info: Info) -> Info:
         if info.dtype is None:
-            declared = site.node.outputs[index].dtype
-            dtype = generic.result_dtype(site, index)
+            declared = context.node.outputs[index].dtype
+            dtype = generic.result_dtype(context, index)
             info = replace(info, dtype=declared if dtype is None else dtype)
-        if info.value is None and len(site.node.outputs) == 1:
-            name = site.node.name
-            if name not in self._folded and (values := generic.fold(site, info)) is not None:
+        if info.value is None and len(context.node.outputs) == 1:
+            name = context.node.name
+            if name not in self._folded and (values := generic.fold(context, info)) is not None:
                 self._folded[name] = values
             if name in self._folded:
                 return of_constant(self._folded[name])
-        return self._simplified(info, site.facts)
+        return self._simplified(info, context.facts)
 
     @staticmethod
     def _simplified(info: Info, facts: Facts) -> Info:

@@ -17,7 +17,7 @@ from .info import MAX_SYMBOLIC_ELEMENTS, Info, Shape, of_constant, of_elements
 
 # A shape or an Info for every output, or a list with one for each.
 Result = Shape | Info | list[Any]
-Rule = Callable[["Site"], Result]
+Rule = Callable[["NodeContext"], Result]
 RULES: dict[str, Rule] = {}
 _SMALL_FOLD = 1 << 12
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -39,7 +39,7 @@ def rule(*ops: str) -> Callable[[_Function], _Function]:
     return register(RULES, ops)
 
 
-class Site:
+class NodeContext:
     def __init__(self, node: gs.Node, inputs: list[Info | None], facts: Facts, opset: int) -> None:
         self.node, self.inputs, self.facts, self.opset = node, inputs, facts, opset
         self._unknowns = 0

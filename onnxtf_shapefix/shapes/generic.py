@@ -12,7 +12,7 @@ import onnx_graphsurgeon as gs
 
 from ..ir.model import numpy_type, onnx_type
 from ..onnx_io.exporting import node_to_proto
-from .context import Site
+from .context import NodeContext
 from .expr import Dim
 from .info import MAX_SYMBOLIC_ELEMENTS, Info
 from .rules.elementwise import BROADCASTING, UNARY
@@ -32,14 +32,14 @@ def schema_of(op: str, domain: str | None, opset: int) -> Any:
     return onnx.defs.get_schema(op, opset) if not domain and onnx.defs.has(op, opset) else None
 
 
-def result_dtype(site: Site, index: int) -> np.dtype | None:
-    if site.node.domain == "com.microsoft" and site.node.op.startswith(("QLinear", "QGemm")):
+def result_dtype(context: NodeContext, index: int) -> np.dtype | None:
+    if context.node.domain == "com.microsoft" and context.node.op.startswith(("QLinear", "QGemm")):
         # onnx has no schema for these. They give their first operand's type, or floats if they have no scale.
-        unscaled = site.node.op == "QGemm" and not site.has(7)
-        return np.dtype(np.float32) if unscaled else site.info(2 if site.node.op == "QLinearConcat" else 0).dtype
-    source = _dtype_source(site.node.op, site.node.domain, site.opset, index)
+        unscaled = context.node.op == "QGemm" and not context.has(7)
+        return np.dtype(np.float32) if unscaled else context.info(2 if context.node.op == "QLinearConcat" else 0).dtype
+    source = _dtype_source(context.node.op, context.node.domain, context.opset, index)
     if isinstance(source, int):
-        return site.info(source).dtype if site.has(source) else None
+        return context.info(source).dtype if context.has(source) else None
     return source
 
 
@@ -59,11 +59,11 @@ def _dtype_source(op: str, domain: str | None, opset: int, index: int) -> int | 
     return None
 
 
-def infer_with_onnx(site: Site) -> list[Info]:
+def infer_with_onnx(context: NodeContext) -> list[Info]:
     """onnx's inference for one node. It is given no dim names to pass through by guesswork but our own."""
-    node, unknown = site.node, [Info() for _ in site.node.outputs]
-    schema = schema_of(node.op, node.domain, site.opset)
-    present = [(tensor.name, info) for tensor, info in zip(node.inputs, site.inputs, strict=True) if info]
+    node, unknown = context.node, [Info() for _ in context.node.outputs]
+    schema = schema_of(node.op, node.domain, context.opset)
+    present = [(tensor.name, info) for tensor, info in zip(node.inputs, context.inputs, strict=True) if info]
     if schema is None or any(info.dtype is None for _, info in present):
         return unknown
     named: dict[str, Dim] = {}
@@ -77,10 +77,10 @@ def infer_with_onnx(site: Site) -> list[Info]:
     try:
         inferred = onnx.shape_inference.infer_node_outputs(
             schema,
-            node_to_proto(node, site.opset),
+            node_to_proto(node, context.opset),
             types,
             data,
-            opset_imports=[onnx.helper.make_opsetid("", site.opset)],
+            opset_imports=[onnx.helper.make_opsetid("", context.opset)],
         )
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, KeyError):
         return unknown
@@ -88,7 +88,7 @@ def infer_with_onnx(site: Site) -> list[Info]:
     def read(tensor: gs.Tensor) -> Info:
         found = inferred.get(tensor.name, onnx.TypeProto()).tensor_type
         dims = [
-            d.dim_value if d.HasField("dim_value") else named.get(d.dim_param) or site.unknown()
+            d.dim_value if d.HasField("dim_value") else named.get(d.dim_param) or context.unknown()
             for d in found.shape.dim
         ]
         return Info(
@@ -98,26 +98,28 @@ def infer_with_onnx(site: Site) -> list[Info]:
     return [read(tensor) for tensor in node.outputs]
 
 
-def fold(site: Site, result: Info) -> np.ndarray | None:
+def fold(context: NodeContext, result: Info) -> np.ndarray | None:
     """The value of a single-output node whose operands are all constants."""
-    node = site.node
+    node = context.node
     if node.op not in _FOLDABLE or node.domain or result.shape is None or result.dtype is None:
         return None
-    if any(info and info.constant is None for info in site.inputs) or not site.may_fold(result.shape, result.dtype):
+    if any(info and info.constant is None for info in context.inputs) or not context.may_fold(
+        result.shape, result.dtype
+    ):
         return None
     if result.dtype.kind not in ("f" if node.op in _FLOAT_ONLY else "fiub"):
         return None
     from onnx.reference import ReferenceEvaluator  # slow to import, and most graphs never need it
 
-    feed = {tensor.name: info.constant for tensor, info in zip(node.inputs, site.inputs, strict=True) if info}
+    feed = {tensor.name: info.constant for tensor, info in zip(node.inputs, context.inputs, strict=True) if info}
     infos = onnx.helper.make_empty_tensor_value_info
     graph = onnx.helper.make_graph(
-        [node_to_proto(node, site.opset)], "fold", [infos(name) for name in feed], [infos(node.outputs[0].name)]
+        [node_to_proto(node, context.opset)], "fold", [infos(name) for name in feed], [infos(node.outputs[0].name)]
     )
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            [values] = ReferenceEvaluator(graph, opsets={"": site.opset}).run(None, feed)
+            [values] = ReferenceEvaluator(graph, opsets={"": context.opset}).run(None, feed)
     except Exception:  # whatever the reference cannot do is left for run time
         return None
     return np.asarray(values, result.dtype) if np.shape(values) == result.shape else None

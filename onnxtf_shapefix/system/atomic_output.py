@@ -20,7 +20,7 @@ _JOURNAL = "journal.json"
 
 
 class Staging:
-    """A private folder inside the output folder, so that landing a file is a rename."""
+    """A private folder inside the output folder, so that publishing a file is a rename."""
 
     def __init__(self, folder: Path, root: Path) -> None:
         self.folder, self.root = folder, root
@@ -28,7 +28,7 @@ class Staging:
         self.files.mkdir()
         self.scratch.mkdir()
 
-    def land(self, moves: Sequence[tuple[Path, Path]], obsolete: Sequence[Path] = ()) -> None:
+    def publish(self, moves: Sequence[tuple[Path, Path]], obsolete: Sequence[Path] = ()) -> None:
         """Move each (staged, final) pair, all or none. A file that names others must come after them.
 
         The old files leave first, last one first, so no reader ever finds old and new mixed.
@@ -93,7 +93,7 @@ def _uninterrupted() -> Iterator[None]:
 
 
 def _sweep(folder: Path) -> None:
-    """Remove what killed runs left; a live run holds a lock on its folder. One killed while landing is undone."""
+    """Remove what killed runs left; a live run holds a lock on its folder. One killed while publishing is undone."""
     for root in folder.glob(f"{_PREFIX}*"):
         with contextlib.suppress(OSError), _locked(root, wait=False):
             with contextlib.suppress(FileNotFoundError, ValueError):
@@ -126,7 +126,7 @@ def write_file(path: Path, write: Callable[[Path], object]) -> None:
     """Write one file whole, or not at all."""
     with staging_in(path.parent) as staging:
         write(staging.files / path.name)
-        staging.land([(staging.files / path.name, path)])
+        staging.publish([(staging.files / path.name, path)])
 
 
 def _remove_if_empty(folders: list[Path]) -> None:

@@ -184,15 +184,15 @@ class Validator:
     def _check_quantised_file(self, artifact: Artifact, signature: Signature, worker: Worker) -> str | None:
         """With its rounding undone it must match the original tightly, and each operator must only round."""
         expectations, options = self.expectations, self.options
-        twin, check = self.scratch / "unrounded.tflite", ArtifactCheck(artifact.format, "", "failed")
+        unrounded, check = self.scratch / "unrounded.tflite", ArtifactCheck(artifact.format, "", "failed")
 
         def opened(kind: str, path: Path) -> AdaptedRunner:
             remote = RemoteRunner(worker, kind, path.absolute(), options.timeout)
             return AdaptedRunner(remote, expectations.inputs, expectations.outputs, signature, False)
 
-        worker.call("validation.quantised.float_forms:write_unrounded", artifact.path, artifact.unquantised, twin)
+        worker.call("validation.quantised.float_forms:write_unrounded", artifact.path, artifact.unquantised, unrounded)
         tolerance, oracle = tolerance_for(expectations, options), Oracle(self.subject, self.scratch, options.timeout)
-        judge(check, opened("tflite", twin), expectations, tolerance, options.say, oracle=oracle)
+        judge(check, opened("tflite", unrounded), expectations, tolerance, options.say, oracle=oracle)
         if check.verdict != "passed":
             return f"with its rounding undone, {check.reason}"
         operators = opened("tflite_operators", artifact.path)

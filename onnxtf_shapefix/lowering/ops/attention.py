@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from .. import portable, sizes
-from ..op import Op, UnsupportedError, variant
+from ..op import Op, UnsupportedError, lowers
 from ..sizes import dims_of
 
 _HEADS_FIRST = (0, 2, 1, 3)
@@ -23,7 +23,7 @@ def _by_heads(op: Op, index: int, heads: str) -> tf.Tensor:
     )
 
 
-@variant("Attention")
+@lowers("Attention")
 def attention(op: Op) -> Any:
     if op.has(6):
         raise UnsupportedError("nonpad_kv_seqlen belongs to opset 24")
@@ -64,7 +64,7 @@ def _masked(op: Op, scores: tf.Tensor, past: sizes.Size) -> tf.Tensor:
     return scores
 
 
-@variant("RotaryEmbedding")
+@lowers("RotaryEmbedding")
 def rotary_embedding(op: Op) -> Any:
     x, dims, target = op.input(), op.dims(), op.target
     if len(dims) == 3:

@@ -13,7 +13,7 @@ from ...shapes.context import UnknownError
 from ...shapes.info import Info
 from .. import portable, sizes
 from ..dispatch import lower_graph
-from ..op import Op, variant
+from ..op import Op, lowers
 from ..scope import Scope, Value
 from ..sizes import Size, dims_of
 from ..target import Target
@@ -27,12 +27,12 @@ def _run(op: Op, graph: gs.Graph, inputs: Sequence[tf.Tensor] = ()) -> list[tf.T
     return [scope.tensor(value) for value in lower_graph(scope, graph, [Value(x) for x in inputs])]
 
 
-@variant("If")
+@lowers("If")
 def branch(op: Op) -> Any:
     def side(name: str) -> Callable[[], list[tf.Tensor]]:
         return lambda: _run(op, op.attr(name))
 
-    if (constant := op.site.info().constant) is not None:
+    if (constant := op.context.info().constant) is not None:
         return side("then_branch" if constant.item() else "else_branch")()
     results = tf.cond(tf.reshape(op.input(), []), side("then_branch"), side("else_branch"))
     return results if isinstance(results, list) else [results]
@@ -110,7 +110,7 @@ def _invariants(op: Op, inputs: Sequence[gs.Tensor]) -> list[Any]:
     return [op.scope.analysis.info(tensor).static_shape for tensor in inputs]
 
 
-@variant("Loop")
+@lowers("Loop")
 def loop(op: Op) -> Any:
     body, carried = op.attr("body"), len(op.node.inputs) - 2
 
@@ -128,7 +128,7 @@ def loop(op: Op) -> Any:
     return state + stacks
 
 
-@variant("Scan")
+@lowers("Scan")
 def scan(op: Op) -> Any:
     body, scanned = op.attr("body"), op.attr("num_scan_inputs")
     carried = len(op.node.inputs) - scanned

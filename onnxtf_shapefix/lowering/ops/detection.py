@@ -8,15 +8,15 @@ from typing import Any
 import tensorflow as tf
 
 from .. import portable, sizes
-from ..handlers import convert_with_stock
-from ..op import Op, variant
+from ..handlers import lower_with_handler
+from ..op import Op, lowers
 from .control_flow import iterate
 
 
-@variant("NonMaxSuppression")
+@lowers("NonMaxSuppression")
 def non_max_suppression(op: Op) -> Any:
     if "switch_nms_version" in op.target.handler_options:
-        return convert_with_stock(op)
+        return lower_with_handler(op)
     images, classes, count = op.dims(1)
     boxes = portable.reshape(op.input(), [images, count, 4])  # LiteRT's converter must see the 4
     if op.attr("center_point_box"):

@@ -12,8 +12,8 @@ import tensorflow as tf
 
 from ...ir.model import is_float
 from .. import portable
-from ..handlers import call_handler, convert_with_stock
-from ..op import Op, UnsupportedError, variant
+from ..handlers import call_handler, lower_with_handler
+from ..op import Op, UnsupportedError, lowers
 from ..support import is_plain_type
 
 _PLAIN: dict[str, Callable[..., tf.Tensor]] = {
@@ -28,12 +28,12 @@ def _fold(op: Op, function: Callable[..., tf.Tensor]) -> tf.Tensor:
     return functools.reduce(lambda a, b: portable.elementwise(op.target, function, a, b), op.inputs())
 
 
-@variant(*_PLAIN)
+@lowers(*_PLAIN)
 def plain(op: Op) -> Any:
     return portable.wrap(_fold(op, _PLAIN[op.node.op]), op.result.dtype)
 
 
-@variant("Mean")
+@lowers("Mean")
 def mean(op: Op) -> Any:
     return _fold(op, tf.add) / len(op.node.inputs)
 
@@ -58,11 +58,11 @@ def magnitude(x: tf.Tensor) -> tf.Tensor:
     return tf.maximum(x, -x) if x.dtype.is_integer else tf.abs(x)
 
 
-@variant("Abs", "Sign", "Relu")
+@lowers("Abs", "Sign", "Relu")
 def signed(op: Op) -> Any:
     """onnx2tf's handlers are right, but LiteRT has these kernels only for floats."""
     if op.input().dtype.is_floating:
-        return convert_with_stock(op)
+        return lower_with_handler(op)
     return {"Abs": magnitude, "Sign": sign, "Relu": lambda x: tf.maximum(x, 0)}[op.node.op](op.input())
 
 
@@ -70,21 +70,21 @@ def truncated_quotient(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
     return magnitude(a) // magnitude(b) * (sign(a) * sign(b))
 
 
-@variant("Div")
+@lowers("Div")
 def divide(op: Op) -> Any:
     return _fold(op, tf.realdiv) if op.input().dtype.is_floating else _integer(op, truncated_quotient)
 
 
-@variant("Mod")
+@lowers("Mod")
 def modulo(op: Op) -> Any:
     if op.attr("fmod"):
         return _fold(op, lambda a, b: tf.math.floormod(magnitude(a), magnitude(b)) * sign(a))
     return _fold(op, tf.math.floormod)
 
 
-@variant("Pow")
+@lowers("Pow")
 def power(op: Op) -> Any:
-    base, exponent = op.input(), op.site.info(1).constant
+    base, exponent = op.input(), op.context.info(1).constant
     if exponent is not None and exponent.size == 1 and exponent.ndim <= op.rank():
         # Products are exact and fast, and right for a negative base on every backend.
         if (whole := float(exponent.item())) in (1, 2, 3, 4):
@@ -98,11 +98,11 @@ def power(op: Op) -> Any:
     return result if op.input(1).dtype.is_floating else tf.round(result)
 
 
-@variant("Where")
+@lowers("Where")
 def where(op: Op) -> Any:
     condition, chosen, otherwise = op.inputs()
-    for position in (1, 2) if op.target.runtime == "tflite" and op.site.info().shape != op.result.shape else ():
-        fill = op.site.info(position).constant
+    for position in (1, 2) if op.target.runtime == "tflite" and op.context.info().shape != op.result.shape else ():
+        fill = op.context.info(position).constant
         if (
             fill is not None
             and fill.shape == ()
@@ -117,24 +117,24 @@ def where(op: Op) -> Any:
     return portable.select(op.target, condition, chosen, otherwise)
 
 
-@variant("PRelu")
+@lowers("PRelu")
 def prelu(op: Op) -> Any:
     return _fold(op, lambda x, slope: tf.maximum(x, 0) + tf.minimum(x, 0) * slope)
 
 
-@variant("Softsign")
+@lowers("Softsign")
 def softsign(op: Op) -> Any:
     """TF.js lacks the kernel that onnx2tf's handler calls."""
     return op.input() / (1 + tf.abs(op.input()))
 
 
-@variant("Shrink")
+@lowers("Shrink")
 def shrink(op: Op) -> Any:
     x, limit = op.input() if op.input().dtype.is_floating else tf.cast(op.input(), tf.float32), op.attr("lambd", 0.5)
     return portable.select(op.target, tf.abs(x) > limit, x - tf.sign(x) * op.attr("bias", 0.0), 0.0)
 
 
-@variant("Clip")
+@lowers("Clip")
 def clip(op: Op) -> Any:
     x = op.input()
     for index, limit in ((1, tf.maximum), (2, tf.minimum)):
@@ -143,9 +143,9 @@ def clip(op: Op) -> Any:
     return x
 
 
-@variant("Cast", "CastLike")
+@lowers("Cast", "CastLike")
 def cast(op: Op) -> Any:
-    source, dtype = op.site.info().dtype, op.result.dtype
+    source, dtype = op.context.info().dtype, op.result.dtype
     if not all(t is None or is_plain_type(t) or t.name == "bfloat16" for t in (source, dtype)):
         raise UnsupportedError(f"a cast from {source} to {dtype} has no TensorFlow form")
     if is_float(source) and op.target.working_dtype(source) == op.dtype and op.layout is None:
@@ -153,24 +153,24 @@ def cast(op: Op) -> Any:
     return portable.wrap(portable.cast(op.input(), op.dtype), dtype)
 
 
-@variant("Identity")
+@lowers("Identity")
 def identity(op: Op) -> Any:
     return op.value()
 
 
-@variant("Dropout")
+@lowers("Dropout")
 def dropout(op: Op) -> Any:
-    if op.has(2) and (op.site.info(2).constant is None or op.site.info(2).constant):
+    if op.has(2) and (op.context.info(2).constant is None or op.context.info(2).constant):
         raise UnsupportedError("in training mode it is random")
     return [op.value(), tf.fill(tf.shape(op.input()), True) if op.wants(1) else None]
 
 
-@variant("IsNaN")
+@lowers("IsNaN")
 def is_nan(op: Op) -> Any:
     return tf.math.is_nan(op.input())
 
 
-@variant("IsInf")
+@lowers("IsInf")
 def is_inf(op: Op) -> Any:
     largest = np.finfo(op.input().dtype.as_numpy_dtype).max
     high, low = (largest if op.attr(name, 1) else math.inf for name in ("detect_positive", "detect_negative"))
@@ -190,25 +190,25 @@ _WITHOUT_LITERT_KERNEL: dict[str, Callable[[tf.Tensor], tf.Tensor]] = {
 }
 
 
-@variant(*_WITHOUT_LITERT_KERNEL)
+@lowers(*_WITHOUT_LITERT_KERNEL)
 def inverse_or_hyperbolic(op: Op) -> Any:
     """onnx2tf's handlers are right, but would need Flex."""
     pseudo = op.node.op.lower() in op.target.handler_options.get("replace_to_pseudo_operators", ())
     return (
         _WITHOUT_LITERT_KERNEL[op.node.op](op.input())
         if op.target.runtime == "tflite" and not pseudo
-        else convert_with_stock(op)
+        else lower_with_handler(op)
     )
 
 
-@variant("Erf")
+@lowers("Erf")
 def erf(op: Op) -> Any:
     if "erf" in op.target.handler_options.get("replace_to_pseudo_operators", ()):
         return call_handler(op, "Erf", [op.input()], {})
     return portable.erf(op.target, op.input())
 
 
-@variant("Gelu")
+@lowers("Gelu")
 def gelu(op: Op) -> Any:
     if "gelu" in op.target.handler_options.get("replace_to_pseudo_operators", ()):
         return call_handler(op, "Gelu", [op.input()], dict(op.node.attrs))

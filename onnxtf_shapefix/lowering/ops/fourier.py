@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from .. import portable, sizes
-from ..op import Op, UnsupportedError, variant
+from ..op import Op, UnsupportedError, lowers
 from ..sizes import Size, dims_of
 from .elementwise import magnitude
 
@@ -39,12 +39,12 @@ def _transform(op: Op, rows: tf.Tensor, length: Size, onesided: bool, sign: int)
     return portable.reshape(product, [count, bins, 2])
 
 
-@variant("DFT")
+@lowers("DFT")
 def dft(op: Op) -> Any:
     rank, inverse = op.rank(), op.attr("inverse", 0)
     if inverse and op.attr("onesided"):
         raise UnsupportedError("an inverse transform of half a spectrum is not supported")
-    axis = (op.site.static_ints(2)[0] if op.has(2) else op.attr("axis", 1 if op.site.opset < 20 else -2)) % rank
+    axis = (op.context.static_ints(2)[0] if op.has(2) else op.attr("axis", 1 if op.context.opset < 20 else -2)) % rank
     order = [*(other for other in range(rank - 1) if other != axis), axis, rank - 1]
     *outer, samples, parts = (op.dims()[other] for other in order)
     length = op.ints(1)[0] if op.has(1) else samples
@@ -57,7 +57,7 @@ def dft(op: Op) -> Any:
     return portable.transpose(op.target, result, [order.index(place) for place in range(rank)])
 
 
-@variant("STFT")
+@lowers("STFT")
 def stft(op: Op) -> Any:
     (batch, samples, *parts), step = op.dims(), op.ints(1)[0]
     length, parts = op.ints(3)[0] if op.has(3) else op.dims(2)[0], parts or [1]

@@ -11,28 +11,28 @@ from ...shapes import expr as ex
 from ...shapes.context import UnknownError
 from ...shapes.rules.indexing import slice_cuts
 from .. import portable, sizes
-from ..op import Op, UnsupportedError, variant
+from ..op import Op, UnsupportedError, lowers
 from ..scope import Value
 from ..sizes import Size, dims_of
 
 
-@variant("Slice")
+@lowers("Slice")
 def slice_(op: Op) -> Any:
     x = op.input()
     try:
-        cuts = slice_cuts(op.site)
+        cuts = slice_cuts(op.context)
     except UnknownError:
         cuts = None
     if cuts is not None and all(ex.is_known(cut.start) and ex.is_known(cut.length) for cut in cuts):
         for cut in cuts:
-            if (cut.start, cut.length, cut.step) != (0, op.site.shape()[cut.axis], 1):
+            if (cut.start, cut.length, cut.step) != (0, op.context.shape()[cut.axis], 1):
                 step = max(-(2**30), min(cut.step, 2**30))
                 x = portable.cut(op.target, x, cut.axis, op.scope.dim(cut.start), op.scope.dim(cut.length), step)
         return x
     starts, ends, dims = op.ints(1), op.ints(2), op.dims()
-    steps = op.site.static_ints(4) if op.has(4) else [1] * len(starts)
+    steps = op.context.static_ints(4) if op.has(4) else [1] * len(starts)
     for axis, start, end, step in zip(
-        op.site.axes(3, len(dims)) or range(len(starts)), starts, ends, steps, strict=True
+        op.context.axes(3, len(dims)) or range(len(starts)), starts, ends, steps, strict=True
     ):
         low, high = (0, dims[axis]) if step > 0 else (-1, dims[axis] - 1)
         start, end = _clamp(start, dims[axis], 0, high), _clamp(end, dims[axis], low, high)
@@ -54,11 +54,11 @@ def _from_start(indices: tf.Tensor, dim: Size) -> tf.Tensor:
 
 def _indices(op: Op, dim: Size) -> tf.Tensor:
     """The second operand as int32 positions from the start. Out of range, it makes the run fail."""
-    indices, extremes = op.input(1), op.site.info(1).extremes()
+    indices, extremes = op.input(1), op.context.info(1).extremes()
     if indices.dtype != tf.int32 and not extremes:  # a huge index must not wrap round into range
         indices = tf.maximum(tf.minimum(indices, 2**30), -(2**30))
     indices = portable.cast(indices, tf.int32)
-    if not extremes or not op.site.facts.at_least(extremes[0]):
+    if not extremes or not op.context.facts.at_least(extremes[0]):
         indices = portable.elementwise(op.target, _from_start, indices, tf.convert_to_tensor(dim))
     if (extremes and all(map(ex.is_known, extremes))) or (not op.target.is_tfjs and op.node.op == "Gather"):
         return indices  # the guard or the kernel checks them
@@ -66,7 +66,7 @@ def _indices(op: Op, dim: Size) -> tf.Tensor:
     return indices + portable.zero_unless_any(outside)
 
 
-@variant("Gather")
+@lowers("Gather")
 def gather(op: Op) -> Any:
     axis, table = op.axis(), op.value()
     indices = _indices(op, op.dims()[axis])
@@ -90,7 +90,7 @@ def _flat_positions(op: Op) -> tf.Tensor:
     return tf.reshape(flat, [-1])
 
 
-@variant("GatherElements")
+@lowers("GatherElements")
 def gather_elements(op: Op) -> Any:
     return portable.reshape(tf.gather(tf.reshape(op.input(), [-1]), _flat_positions(op)), op.dims(1))
 
@@ -115,7 +115,7 @@ def _indices_nd(op: Op, dims: list[Size]) -> tf.Tensor:
     return indices + portable.zero_unless_any((indices < 0) | (indices >= limits))
 
 
-@variant("GatherND")
+@lowers("GatherND")
 def gather_nd(op: Op) -> Any:
     matrix, rows, inner = _rows(op, op.attr("batch_dims", 0))
     return portable.reshape(tf.gather(matrix, rows), [*op.dims(1)[:-1], *inner])
@@ -150,20 +150,20 @@ def _scatter(op: Op, matrix: tf.Tensor, rows: tf.Tensor, updates: tf.Tensor) -> 
     return tf.gather(portable.concat(op.target, [updates, matrix], 0), sources)
 
 
-@variant("ScatterND")
+@lowers("ScatterND")
 def scatter_nd(op: Op) -> Any:
     matrix, rows, inner = _rows(op, 0)
     updates = portable.reshape(op.input(2), [dims_of(rows)[0], sizes.product(inner)])
     return portable.reshape(_scatter(op, matrix, rows, updates), op.dims())
 
 
-@variant("ScatterElements")
+@lowers("ScatterElements")
 def scatter_elements(op: Op) -> Any:
     flat = _scatter(op, tf.reshape(op.input(), [-1, 1]), _flat_positions(op), tf.reshape(op.input(2), [-1, 1]))
     return portable.reshape(flat, op.dims())
 
 
-@variant("TopK")
+@lowers("TopK")
 def top_k(op: Op) -> Any:
     axis, rank, largest = op.axis(-1), op.rank(), op.attr("largest", 1)
     order = [*range(axis), rank - 1, *range(axis + 1, rank - 1), axis] if axis != rank - 1 else range(rank)
@@ -172,7 +172,7 @@ def top_k(op: Op) -> Any:
     return [Value(values if largest else -values).transposed(order), Value(indices).transposed(order)]
 
 
-@variant("OneHot")
+@lowers("OneHot")
 def one_hot(op: Op) -> Any:
     rank = op.rank() + 1
     axis, depth = op.attr("axis", -1) % rank, portable.cast(tf.reshape(op.input(1), []), tf.int32)
@@ -185,18 +185,18 @@ def _true_positions(x: tf.Tensor) -> tf.Tensor:
     return portable.cast(tf.where(portable.cast(x, tf.bool)), tf.int32)
 
 
-@variant("NonZero")
+@lowers("NonZero")
 def non_zero(op: Op) -> Any:
     return Value(_true_positions(op.input() if op.rank() else tf.reshape(op.input(), [1])), (1, 0))
 
 
-@variant("Compress")
+@lowers("Compress")
 def compress(op: Op) -> Any:
     x, axis = (tf.reshape(op.input(), [-1]), 0) if op.attr("axis") is None else (op.input(), op.axis())
     return portable.gather(op.target, x, tf.reshape(_true_positions(op.input(1)), [-1]), axis)
 
 
-@variant("ReverseSequence")
+@lowers("ReverseSequence")
 def reverse_sequence(op: Op) -> Any:
     order = [1, 0, *range(2, op.rank())] if op.attr("time_axis", 0) else range(op.rank())
     x = op.scope.tensor(op.value().transposed(order))

@@ -11,18 +11,18 @@ from ...shapes import expr as ex
 from ...shapes.context import UnknownError
 from ...shapes.rules.layout import permutation
 from .. import portable, sizes
-from ..op import Op, variant
+from ..op import Op, lowers
 from ..sizes import Size, vector
 
 
-@variant("Shape")
+@lowers("Shape")
 def shape(op: Op) -> Any:
-    if op.site.info().shape is None and not op.node.attrs:
+    if op.context.info().shape is None and not op.node.attrs:
         return tf.shape(op.input())
     return vector(op.dims()[op.attr("start", 0) : op.attr("end")])
 
 
-@variant("Size")
+@lowers("Size")
 def size(op: Op) -> Any:
     return tf.reduce_prod(tf.shape(op.input()))
 
@@ -34,11 +34,11 @@ def _known_reshape(op: Op) -> tf.Tensor | None:
     return tf.reshape(op.input(), portable.constant_target(shape) or op.scope.vector(shape))
 
 
-@variant("Reshape")
+@lowers("Reshape")
 def reshape(op: Op) -> Any:
     if (result := _known_reshape(op)) is not None:
         return result
-    if op.attr("allowzero") or op.site.info().shape is None:
+    if op.attr("allowzero") or op.context.info().shape is None:
         return tf.reshape(op.input(), portable.cast(op.input(1), tf.int32))
     target = op.ints(1)
     for axis, own in enumerate(op.dims()[: len(target)]):  # a 0 copies the input's dim
@@ -47,7 +47,7 @@ def reshape(op: Op) -> Any:
     return tf.reshape(op.input(), vector(target))
 
 
-@variant("Flatten")
+@lowers("Flatten")
 def flatten(op: Op) -> Any:
     dims, axis = op.dims(), op.attr("axis", 1)
     value = op.value()
@@ -56,36 +56,36 @@ def flatten(op: Op) -> Any:
     return portable.reshape(op.input(), [sizes.product(dims[:axis]), sizes.product(dims[axis:])])
 
 
-@variant("Squeeze")
+@lowers("Squeeze")
 def squeeze(op: Op) -> Any:
     if (result := _known_reshape(op)) is not None:
         return result
-    return tf.squeeze(op.input(), op.site.static_ints(1) if op.has(1) else None)
+    return tf.squeeze(op.input(), op.context.static_ints(1) if op.has(1) else None)
 
 
-@variant("Unsqueeze")
+@lowers("Unsqueeze")
 def unsqueeze(op: Op) -> Any:
     if (result := _known_reshape(op)) is not None:
         return result
-    x, axes = op.input(), op.site.static_ints(1)
+    x, axes = op.input(), op.context.static_ints(1)
     for axis in sorted(axes if min(axes, default=0) >= 0 else [axis % (op.rank() + len(axes)) for axis in axes]):
         x = tf.expand_dims(x, axis)
     return x
 
 
-@variant("Transpose")
+@lowers("Transpose")
 def transpose(op: Op) -> Any:
-    return op.value().transposed(op.attr("perm") or [] if op.site.info().shape is None else permutation(op.site))
+    return op.value().transposed(op.attr("perm") or [] if op.context.info().shape is None else permutation(op.context))
 
 
-@variant("Expand")
+@lowers("Expand")
 def expand(op: Op) -> Any:
     own, dims = op.dims(), op.result_dims()
     dims = sizes.broadcast_dims(own, op.ints(1)) if dims is None else dims
     return portable.broadcast_to(op.target, op.input(), dims, own)
 
 
-@variant("Tile")
+@lowers("Tile")
 def tile(op: Op) -> Any:
     tiled = portable.tile(op.target, op.input(), op.ints(1))
     # LiteRT's converter drops a Tile straight before a binary operator, taking it for a broadcast.
@@ -96,16 +96,16 @@ def tile(op: Op) -> Any:
     )
 
 
-@variant("Concat")
+@lowers("Concat")
 def concat(op: Op) -> Any:
-    indices = [i for i in range(len(op.node.inputs)) if op.site.info(i).shape != (0,)] or [0]
+    indices = [i for i in range(len(op.node.inputs)) if op.context.info(i).shape != (0,)] or [0]
     axis = op.attr("axis")
     if op.result.shape is not None:
         axis = op.layout[axis] if op.layout else axis % len(op.result.shape)
     return portable.concat(op.target, [op.input(index) for index in indices], axis)
 
 
-@variant("Split")
+@lowers("Split")
 def split(op: Op) -> Any:
     x, axis, count = op.input(), op.axis(), len(op.node.outputs)
     if op.has(1):
@@ -120,10 +120,10 @@ def split(op: Op) -> Any:
     return [portable.cut(op.target, x, axis, start, length) for start, length in zip(starts, lengths, strict=True)]
 
 
-@variant("Pad")
+@lowers("Pad")
 def pad(op: Op) -> Any:
     x, dims, pads, mode = op.input(), op.dims(), op.ints(1), op.attr("mode", "constant")
-    axes = op.site.axes(3, len(dims)) or range(len(dims))
+    axes = op.context.axes(3, len(dims)) or range(len(dims))
     amounts: list[tuple[Size, Size]] = [(0, 0)] * len(dims)
     for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
         amounts[axis] = sizes.maximum(before, 0), sizes.maximum(after, 0)
@@ -131,7 +131,7 @@ def pad(op: Op) -> Any:
             dims[axis] = dims[axis] + sizes.minimum(before, 0) + sizes.minimum(after, 0)
             x = portable.cut(op.target, x, axis, sizes.maximum(-before, 0), dims[axis])
     if mode == "constant":
-        constant = op.site.info(2).constant if op.has(2) else np.zeros((), x.dtype.as_numpy_dtype)
+        constant = op.context.info(2).constant if op.has(2) else np.zeros((), x.dtype.as_numpy_dtype)
         return portable.pad(op.target, x, amounts, tf.reshape(op.input(2), []) if constant is None else constant.item())
     for axis, (before, after) in enumerate(amounts):
         if not (sizes.equals(before, 0) and sizes.equals(after, 0)):
@@ -149,13 +149,13 @@ def _padded_positions(mode: str, length: Size, before: Size, after: Size) -> tf.
     return tf.minimum(positions % period, period - positions % period)
 
 
-@variant("ConstantOfShape")
+@lowers("ConstantOfShape")
 def constant_of_shape(op: Op) -> Any:
     fill = op.attr("value").values.reshape(()) if op.attr("value") else 0
     return tf.fill(vector(op.ints(0)), np.asarray(fill).astype(op.dtype))
 
 
-@variant("Range")
+@lowers("Range")
 def range_(op: Op) -> Any:
     start, limit, step = (portable.reshape(x, []) for x in op.inputs())
     if dims := op.result_dims():
@@ -165,11 +165,11 @@ def range_(op: Op) -> Any:
             tf.cast(tf.math.ceil(tf.cast(limit - start, tf.float32) / tf.cast(step, tf.float32)), tf.int32), 0
         )
     steps = portable.cast(tf.range(count), start.dtype)
-    steps = steps if op.site.info(2).constant == 1 else steps * step
-    return steps if op.site.info(0).constant == 0 else steps + start
+    steps = steps if op.context.info(2).constant == 1 else steps * step
+    return steps if op.context.info(0).constant == 0 else steps + start
 
 
-@variant("Trilu")
+@lowers("Trilu")
 def trilu(op: Op) -> Any:
     x, (rows, columns) = op.input(), op.dims()[-2:]
     offsets = portable.positions(columns, 1, 2) - portable.positions(rows, 0, 2)
@@ -178,13 +178,13 @@ def trilu(op: Op) -> Any:
     return portable.select(op.target, kept, x, tf.zeros([], x.dtype))
 
 
-@variant("EyeLike")
+@lowers("EyeLike")
 def eye_like(op: Op) -> Any:
     rows, columns = op.dims()
     return tf.equal(portable.positions(columns, 1, 2) - portable.positions(rows, 0, 2), op.attr("k", 0))
 
 
-@variant("DepthToSpace", "SpaceToDepth")
+@lowers("DepthToSpace", "SpaceToDepth")
 def move_depth(op: Op) -> Any:
     if op.rank() != 4:
         raise UnknownError

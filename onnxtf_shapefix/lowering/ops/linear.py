@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from ...shapes.rules.layers import einsum_labels
 from .. import portable, sizes
-from ..op import Op, UnsupportedError, variant
+from ..op import Op, UnsupportedError, lowers
 from ..scope import Scope, Value
 from ..sizes import Size, dims_of
 
@@ -35,19 +35,19 @@ def multiply(op: Op, left: tf.Tensor, right: Value) -> tf.Tensor:
     flip = right.order == (*range(rank - 2), rank - 1, rank - 2) and not op.target.is_tfjs
     b = op.scope.tensor(Value(right.source) if flip else right)
     a, b = tf.expand_dims(left, 0) if len(left_dims) == 1 else left, tf.expand_dims(b, 1) if rank == 1 else b
-    shapes = op.site.info().shape, op.site.info(1).shape
+    shapes = op.context.info().shape, op.context.info(1).shape
     aligned = shapes[0] is not None and shapes[1] is not None and shapes[0][:-2] == shapes[1][:-2]
     product = portable.matmul(op.target, a, b, flip, aligned)
     vector_axes = [-2] * (len(left_dims) == 1) + [-1] * (rank == 1)
     return tf.squeeze(product, [axis % product.shape.rank for axis in vector_axes]) if vector_axes else product
 
 
-@variant("MatMul")
+@lowers("MatMul")
 def matmul(op: Op) -> Any:
     return multiply(op, op.input(), op.value(1))
 
 
-@variant("Gemm")
+@lowers("Gemm")
 def gemm(op: Op) -> Any:
     left, right = (op.value(i).transposed(_SWAP) if op.attr(f"trans{n}") else op.value(i) for i, n in enumerate("AB"))
 
@@ -66,10 +66,10 @@ def gemm(op: Op) -> Any:
     return result + scaled(op.input(2), op.attr("beta", 1.0))
 
 
-@variant("Einsum")
+@lowers("Einsum")
 def einsum(op: Op) -> Any:
     """Spelled out as transposes and products: only full TensorFlow has Einsum."""
-    terms, wanted = einsum_labels(op.site)
+    terms, wanted = einsum_labels(op.context)
     if any(len(set(term)) < len(term) for term in terms):
         if not op.target.is_full_tensorflow:
             raise UnsupportedError("an Einsum that takes a diagonal runs only in a SavedModel")

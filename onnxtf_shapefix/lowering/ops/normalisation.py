@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from .. import portable, sizes
-from ..op import Op, UnsupportedError, variant
+from ..op import Op, UnsupportedError, lowers
 
 
 def _standardised(op: Op, x: tf.Tensor, axes: Sequence[int]) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
@@ -31,20 +31,20 @@ def _per_channel(op: Op, x: tf.Tensor, rank: int) -> tf.Tensor:
     return tf.reshape(x, [-1, *[1] * trailing]) if trailing else x
 
 
-@variant("LayerNormalization")
+@lowers("LayerNormalization")
 def layer_norm(op: Op) -> Any:
     x, mean, scale = _standardised(op, op.input(), range(op.axis(-1), op.rank()))
     return [_affine(op, x, op.input(1), op.input(2) if op.has(2) else None), mean, scale]
 
 
-@variant("RMSNormalization")
+@lowers("RMSNormalization")
 def rms_norm(op: Op) -> Any:
     x = op.input()
     power = portable.reduce(op.target, tf.reduce_mean, x * x, range(op.axis(-1), op.rank()))
     return _affine(op, _affine(op, x, tf.math.rsqrt(power + op.attr("epsilon", 1e-5)), None), op.input(1), None)
 
 
-@variant("BatchNormalization")
+@lowers("BatchNormalization")
 def batch_norm(op: Op) -> Any:
     if op.attr("training_mode") or op.wants(1):
         raise UnsupportedError("it is in training mode")
@@ -53,17 +53,17 @@ def batch_norm(op: Op) -> Any:
     return _affine(op, op.input(), _per_channel(op, scale, op.rank()), _per_channel(op, bias - mean * scale, op.rank()))
 
 
-@variant("InstanceNormalization", "GroupNormalization")
+@lowers("InstanceNormalization", "GroupNormalization")
 def group_norm(op: Op) -> Any:
     batch, channels, *spatial = dims = op.dims()
     groups, area = op.attr("num_groups", channels), sizes.product(spatial)
     x, _, _ = _standardised(op, portable.reshape(op.input(), [batch, groups, channels // groups * area]), [2])
-    if op.site.opset >= 21:  # before, scale and bias had one value for each group
+    if op.context.opset >= 21:  # before, scale and bias had one value for each group
         x = portable.reshape(x, [batch, channels, area])
     return portable.reshape(_affine(op, x, _per_channel(op, op.input(1), 3), _per_channel(op, op.input(2), 3)), dims)
 
 
-@variant("MeanVarianceNormalization")
+@lowers("MeanVarianceNormalization")
 def mean_variance_norm(op: Op) -> Any:
     x, axes = op.input(), [axis % op.rank() for axis in op.attr("axes", [0, 2, 3])]
     centred = portable.elementwise(op.target, tf.subtract, x, portable.reduce(op.target, tf.reduce_mean, x, axes))
@@ -71,7 +71,7 @@ def mean_variance_norm(op: Op) -> Any:
     return portable.elementwise(op.target, tf.realdiv, centred, deviation + 1e-9)
 
 
-@variant("LRN")
+@lowers("LRN")
 def local_response_norm(op: Op) -> Any:
     x, size, channels = op.input(), op.attr("size"), op.dims()[1]
     amounts = [(0, 0), ((size - 1) // 2, size // 2), *[(0, 0)] * (op.rank() - 2)]

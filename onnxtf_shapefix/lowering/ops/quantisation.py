@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from .. import portable
-from ..op import Op, UnsupportedError, variant
+from ..op import Op, UnsupportedError, lowers
 from ..scope import Value
 from .linear import multiply
 
@@ -37,7 +37,7 @@ def _saturated(x: tf.Tensor, low: float, high: float) -> tf.Tensor:
     return tf.minimum(tf.maximum(x, low), high)
 
 
-@variant("QuantizeLinear")
+@lowers("QuantizeLinear")
 def quantize(op: Op) -> Any:
     steps = portable.elementwise(op.target, tf.realdiv, tf.cast(op.input(), tf.float32), _parameter(op, 1))
     return _saturated(
@@ -45,14 +45,14 @@ def quantize(op: Op) -> Any:
     )
 
 
-@variant("DequantizeLinear")
+@lowers("DequantizeLinear")
 def dequantize(op: Op) -> Any:
-    _integer_range(op.site.info().dtype)
+    _integer_range(op.context.info().dtype)
     centred = portable.elementwise(op.target, tf.subtract, tf.cast(op.input(), tf.float32), _parameter(op, 2))
     return portable.elementwise(op.target, tf.multiply, centred, _parameter(op, 1))
 
 
-@variant("DynamicQuantizeLinear")
+@lowers("DynamicQuantizeLinear")
 def dynamic_quantize(op: Op) -> Any:
     x, flat = op.input(), tf.reshape(op.input(), [-1])
     low, high = tf.minimum(tf.reduce_min(flat), 0), tf.maximum(tf.reduce_max(flat), 0)
@@ -70,6 +70,6 @@ def centred(op: Op, index: int, trailing: int) -> tf.Tensor:
     return x - (tf.reshape(zero, [-1, *[1] * trailing]) if op.rank(index + 2) == 1 else zero)
 
 
-@variant("MatMulInteger")
+@lowers("MatMulInteger")
 def matmul_integer(op: Op) -> Any:
     return multiply(op, centred(op, 0, min(op.rank() - 1, 1)), Value(centred(op, 1, 0)))

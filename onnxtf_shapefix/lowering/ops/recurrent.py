@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from .. import portable, sizes
-from ..op import Op, UnsupportedError, variant
+from ..op import Op, UnsupportedError, lowers
 from ..scope import Value
 from .control_flow import iterate
 from .indexing import reverse_in_time
@@ -24,7 +24,7 @@ _DEFAULTS = {"LSTM": ["sigmoid", "tanh", "tanh"], "GRU": ["sigmoid", "tanh"], "R
 _SWAP = (1, 0, 2)
 
 
-@variant("LSTM", "GRU", "RNN")
+@lowers("LSTM", "GRU", "RNN")
 def recurrent(op: Op) -> Any:
     batch_first, direction = op.attr("layout", 0), op.attr("direction", "forward")
     x = op.scope.tensor(op.value().transposed(_SWAP) if batch_first else op.value())

@@ -10,7 +10,7 @@ import tensorflow as tf
 from ...shapes import expr as ex
 from ...shapes.rules.reductions import REDUCTIONS, reduced_axes
 from .. import portable, sizes
-from ..op import Op, variant
+from ..op import Op, lowers
 from ..scope import Value
 from ..target import Target
 from .elementwise import magnitude, truncated_quotient
@@ -24,8 +24,8 @@ def _log_sum_exp(target: Target, x: tf.Tensor, axes: list[int]) -> tf.Tensor:
 
 def _reduced(op: Op, x: tf.Tensor, axes: list[int], count: sizes.Size) -> tf.Tensor:
     kind, target = op.node.op.removeprefix("Reduce"), op.target
-    if not target.is_full_tensorflow and not op.site.facts.at_least(
-        ex.product(op.site.shape()[a] for a in reduced_axes(op.site)), 1
+    if not target.is_full_tensorflow and not op.context.facts.at_least(
+        ex.product(op.context.shape()[a] for a in reduced_axes(op.context)), 1
     ):
         # Over an empty axis the other runtimes leave the result unwritten, so add an element that changes nothing.
         lowest, highest = (
@@ -56,10 +56,10 @@ def _reduced(op: Op, x: tf.Tensor, axes: list[int], count: sizes.Size) -> tf.Ten
     return tf.sqrt(summed) if kind == "L2" else tf.math.log(summed) if kind == "LogSum" else summed
 
 
-@variant(*REDUCTIONS)
+@lowers(*REDUCTIONS)
 def reduction(op: Op) -> Any:
-    axes, dims, value = reduced_axes(op.site), op.dims(), op.value()
-    # An owed transpose stays owed: reduce the axes where they now are.
+    axes, dims, value = reduced_axes(op.context), op.dims(), op.value()
+    # A pending transpose stays pending: reduce the axes where they now are.
     order = value.order if value.array is None else None
     x = value.source if order else op.input()
     kept = _reduced(op, x, [order[axis] for axis in axes] if order else axes, sizes.product([dims[a] for a in axes]))
@@ -71,7 +71,7 @@ def reduction(op: Op) -> Any:
     return Value(result).transposed([physical.index(axis) for axis in remaining])
 
 
-@variant("GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool")
+@lowers("GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool")
 def global_pool(op: Op) -> Any:
     value = op.value()
     order = value.order if value.array is None else None
@@ -95,39 +95,39 @@ def _arg_extreme(op: Op, axis: int, largest: bool, last: bool = False) -> tf.Ten
     return portable.along(op.target, op.input(), axis, find)
 
 
-@variant("ArgMax", "ArgMin")
+@lowers("ArgMax", "ArgMin")
 def arg_extreme(op: Op) -> Any:
     index = _arg_extreme(op, op.axis(), op.node.op == "ArgMax", op.attr("select_last_index", 0))
     return index if op.attr("keepdims", 1) else tf.squeeze(index, op.axis())
 
 
-@variant("Hardmax")
+@lowers("Hardmax")
 def hardmax(op: Op) -> Any:
     axis = op.axis(-1)
     positions = portable.positions(op.dims()[axis], axis, op.rank())
     return portable.elementwise(op.target, tf.equal, _arg_extreme(op, axis, True), positions)
 
 
-@variant("Softmax")
+@lowers("Softmax")
 def softmax(op: Op) -> Any:
     return portable.softmax(op.target, op.input(), -1 if op.attr("axis", -1) == -1 else op.axis())
 
 
-@variant("LogSoftmax")
+@lowers("LogSoftmax")
 def log_softmax(op: Op) -> Any:
     axes, x = [op.axis(-1)], op.input()
     shifted = portable.elementwise(op.target, tf.subtract, x, portable.reduce(op.target, tf.reduce_max, x, axes))
     return portable.elementwise(op.target, tf.subtract, shifted, _log_sum_exp(op.target, shifted, axes))
 
 
-@variant("CumSum")
+@lowers("CumSum")
 def cumulative_sum(op: Op) -> Any:
-    axis = op.site.static_ints(1)[0] % op.rank()
+    axis = op.context.static_ints(1)[0] % op.rank()
     exclusive, reverse = bool(op.attr("exclusive")), bool(op.attr("reverse"))
     return portable.along(op.target, op.input(), axis, lambda x, at: tf.cumsum(x, at, exclusive, reverse))
 
 
-@variant("LpNormalization")
+@lowers("LpNormalization")
 def lp_normalization(op: Op) -> Any:
     x, euclidean = op.input(), op.attr("p", 2) == 2
     norm = portable.reduce(op.target, tf.reduce_sum, x * x if euclidean else tf.abs(x), [op.axis(-1)])

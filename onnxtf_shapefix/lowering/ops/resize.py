@@ -7,12 +7,12 @@ from typing import Any
 import tensorflow as tf
 
 from .. import portable, sizes
-from ..op import Op, UnsupportedError, variant
+from ..op import Op, UnsupportedError, lowers
 from ..scope import Value, inverse
 from ..sizes import Size
 
 
-@variant("Resize")
+@lowers("Resize")
 def resize(op: Op) -> Any:
     transform = op.attr("coordinate_transformation_mode", "half_pixel")
     if transform == "tf_crop_and_resize":
@@ -40,14 +40,14 @@ def _real(size: Size) -> tf.Tensor:
 def _targets(op: Op, dims: list[Size]) -> dict[int, tuple[Size, tf.Tensor]]:
     """Each axis's new length and scale."""
     axes = [axis % len(dims) for axis in op.attr("axes") or range(len(dims))]
-    if op.has(3) and op.site.info(3).shape != (0,):
+    if op.has(3) and op.context.info(3).shape != (0,):
         lengths = dict(zip(axes, op.ints(3), strict=True))
         scales = {axis: _real(length) / _real(dims[axis]) for axis, length in lengths.items()}
         if (policy := op.attr("keep_aspect_ratio_policy", "stretch")) != "stretch":
             common = (tf.reduce_min if policy == "not_larger" else tf.reduce_max)(tf.stack(list(scales.values())))
             return {axis: (tf.cast(common * _real(dims[axis]) + 0.5, tf.int32), common) for axis in axes}
         return {axis: (lengths[axis], scales[axis]) for axis in axes}
-    constant, known, targets = op.site.info(2).constant, op.result_dims(), {}
+    constant, known, targets = op.context.info(2).constant, op.result_dims(), {}
     for index, axis in enumerate(axes):
         if constant is None or constant[index] != 1:
             scale = tf.gather(op.input(2), index) if constant is None else tf.constant(constant[index], tf.float32)

@@ -15,7 +15,7 @@ from ...shapes.context import UnknownError
 from ...shapes.rules.windows import Window, sliding_windows, transposed_windows
 from .. import portable, sizes
 from ..handlers import call_handler
-from ..op import Op, UnsupportedError, variant
+from ..op import Op, UnsupportedError, lowers
 from ..scope import Value, inverse
 from ..sizes import Size, dims_of
 from .quantisation import centred
@@ -76,9 +76,9 @@ def _kernel(op: Op, value: Value, windows: list[Window], dilate: bool) -> tf.Ten
     return kernel
 
 
-@variant("Conv", "ConvInteger")
+@lowers("Conv", "ConvInteger")
 def conv(op: Op) -> Any:
-    windows, integer = _lifted(sliding_windows(op.site)), op.node.op == "ConvInteger"
+    windows, integer = _lifted(sliding_windows(op.context)), op.node.op == "ConvInteger"
     data, weights = (
         (Value(centred(op, 0, 0)), Value(centred(op, 1, op.rank() - 1))) if integer else (op.value(), op.value(1))
     )
@@ -98,10 +98,10 @@ def conv(op: Op) -> Any:
     return _result(op, call_handler(op, "Conv", operands, attrs)[0])
 
 
-@variant("ConvTranspose")
+@lowers("ConvTranspose")
 def conv_transpose(op: Op) -> Any:
     """onnx2tf's handler needs a static output shape."""
-    windows = transposed_windows(op.site)
+    windows = transposed_windows(op.context)
     windows, x = [_FLAT] * (len(windows) == 1) + windows, _image(op, op.value())
     kernel, groups, (batch, *spatial, _) = _kernel(op, op.value(1), windows, True), op.attr("group", 1), dims_of(x)
     full = [(size - 1) * w.stride + w.reach for size, w in zip(spatial, windows, strict=True)]
@@ -143,13 +143,13 @@ def _never_the_maximum(op: Op, x: tf.Tensor) -> Any:
     return tf.reduce_min(x) if op.target.is_quantised else x.dtype.min
 
 
-@variant("MaxPool", "AveragePool", "LpPool")
+@lowers("MaxPool", "AveragePool", "LpPool")
 def pool(op: Op) -> Any:
     if op.wants(1) and op.node.outputs[1].outputs + [
         t for t in op.scope.analysis.model.graph.outputs if t is op.node.outputs[1]
     ]:
         raise UnsupportedError("its indices output has no portable form")
-    windows, x = sliding_windows(op.site), _image(op, op.value())
+    windows, x = sliding_windows(op.context), _image(op, op.value())
     windows, x = [_FLAT] * (len(windows) == 1) + windows, x if x.dtype.is_floating else tf.cast(x, tf.float32)
     pads, spatial = _pads(op, windows), dims_of(x)[1:-1]
     extra: list[tuple[Size, Size]] = [(0, 0)] * len(windows)

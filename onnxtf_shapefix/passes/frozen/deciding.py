@@ -9,7 +9,7 @@ import onnx_graphsurgeon as gs
 from ...errors import BadInputError
 from ...results import FrozenNode
 from ...shapes import expr as ex
-from ...shapes.context import Site
+from ...shapes.context import NodeContext
 from ...shapes.expr import Dim
 from .equations import Equations, Origin
 from .lifting import Operand, Tracer
@@ -42,10 +42,10 @@ class Choices:
 def decide(tracer: Tracer, choices: Choices) -> None:
     equations = tracer.equations
     for operand in tracer.operands:
-        if (operand.site.node.op, operand.index) == ("Slice", 2):
-            _follow_whole_slices(tracer, operand.site)
+        if (operand.context.node.op, operand.index) == ("Slice", 2):
+            _follow_whole_slices(tracer, operand.context)
     for operand in tracer.operands:
-        step = {"Slice": _slice_bounds, "Split": _split_sizes, "Reshape": _cuts}.get(operand.site.node.op)
+        step = {"Slice": _slice_bounds, "Split": _split_sizes, "Reshape": _cuts}.get(operand.context.node.op)
         if step:
             step(tracer, operand, choices)
     for name, origin in equations.origins.items():
@@ -84,14 +84,14 @@ def _is_anchored(tracer: Tracer, dim: Dim) -> bool:
 
 
 def _sliced_axes(operand: Operand) -> list[Dim]:
-    shape = operand.site.shape()
-    return [shape[axis] for axis in operand.site.axes(3, len(shape)) or range(len(operand.lifted))]
+    shape = operand.context.shape()
+    return [shape[axis] for axis in operand.context.axes(3, len(shape)) or range(len(operand.lifted))]
 
 
-def _follow_whole_slices(tracer: Tracer, site: Site) -> None:
+def _follow_whole_slices(tracer: Tracer, context: NodeContext) -> None:
     """If mask[:, :seq] took the whole axis when traced, then the mask was made that long, and grows with seq."""
-    equations, result = tracer.equations, tracer.analysis.info(site.node.outputs[0]).shape or ()
-    for whole, part in zip(site.shape(), result, strict=False):
+    equations, result = tracer.equations, tracer.analysis.info(context.node.outputs[0]).shape or ()
+    for whole, part in zip(context.shape(), result, strict=False):
         if equations.open_names(whole) and equations.follows_frozen(part) and not equations.open_names(part):
             _settle(equations, whole, part)  # ignored unless the two were equal when traced
 
@@ -114,15 +114,15 @@ def _close(tracer: Tracer, dim: Dim, choices: Choices) -> None:
 def _slice_bounds(tracer: Tracer, operand: Operand, choices: Choices) -> None:
     if operand.index == 1:
         return  # both bounds are settled when the ends come up
-    site, equations = operand.site, tracer.equations
-    for length, start, end in zip(_sliced_axes(operand), site.ints(1), operand.lifted, strict=True):
+    context, equations = operand.context, tracer.equations
+    for length, start, end in zip(_sliced_axes(operand), context.ints(1), operand.lifted, strict=True):
         _close(tracer, length, choices)
         length, size = equations.resolve(length), equations.value(length) or 0
         if not equations.follows_frozen(length):
             equations.keep(start)
-            is_table = any(carrier.site is site for carrier in tracer.carriers)
+            is_table = any(carrier.context is context for carrier in tracer.carriers)
             if is_table and equations.open_names(end) and not _is_anchored(tracer, end):
-                _untied(tracer, site.node, end, choices)
+                _untied(tracer, context.node, end, choices)
             equations.keep(end)
             continue
         if equations.value(end) == size and equations.open_names(end):
@@ -137,15 +137,17 @@ def _slice_bounds(tracer: Tracer, operand: Operand, choices: Choices) -> None:
                     equations,
                     bound,
                     readings[
-                        choices.pick(site.node, f"a bound of {value} on an axis of {length}", list(map(str, readings)))
+                        choices.pick(
+                            context.node, f"a bound of {value} on an axis of {length}", list(map(str, readings))
+                        )
                     ],
                 )
             equations.keep(bound)
 
 
 def _split_sizes(tracer: Tracer, operand: Operand, choices: Choices) -> None:
-    site, equations = operand.site, tracer.equations
-    _close(tracer, length := site.shape()[site.axis()], choices)
+    context, equations = operand.context, tracer.equations
+    _close(tracer, length := context.shape()[context.axis()], choices)
     length, values = equations.resolve(length), [equations.value(dim) or 0 for dim in operand.lifted]
     unsettled = [index for index, dim in enumerate(operand.lifted) if equations.open_names(dim)]
     if equations.follows_frozen(length) and unsettled:
@@ -156,7 +158,9 @@ def _split_sizes(tracer: Tracer, operand: Operand, choices: Choices) -> None:
             if len(unsettled) == count and set(values[:-1]) == {equations.value(chunk)}:
                 readings.append([*[chunk] * (count - 1), length - chunk * (count - 1)])
         for dim, size in zip(
-            operand.lifted, readings[choices.pick(site.node, f"sizes {values}", list(map(str, readings)))], strict=True
+            operand.lifted,
+            readings[choices.pick(context.node, f"sizes {values}", list(map(str, readings)))],
+            strict=True,
         ):
             _settle(equations, dim, size)
     for dim in operand.lifted:
@@ -178,7 +182,9 @@ def _cuts(tracer: Tracer, operand: Operand, choices: Choices) -> None:
             sizes = [equations.value(piece) for _, piece in unsettled]
             readings = [f"axis {place} grows with {equations.resolve(whole)}" for place, _ in unsettled]
             moving = [
-                unsettled[choices.pick(operand.site.node, f"{equations.resolve(whole)} cut into {sizes}", readings)][1]
+                unsettled[choices.pick(operand.context.node, f"{equations.resolve(whole)} cut into {sizes}", readings)][
+                    1
+                ]
             ]
         for _, piece in unsettled:
             if piece not in moving and equations.open_names(piece):

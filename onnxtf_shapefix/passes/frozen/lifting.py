@@ -13,7 +13,7 @@ import onnx_graphsurgeon as gs
 from ...ir.model import Model
 from ...shapes import expr as ex
 from ...shapes.analysis import Analyser
-from ...shapes.context import RULES, Result, Site
+from ...shapes.context import RULES, NodeContext, Result
 from ...shapes.dims import InputDims
 from ...shapes.expr import Dim
 from ...shapes.facts import Facts
@@ -38,7 +38,7 @@ _STATE_OPERANDS = {"LSTM": (4, 5, 6), "GRU": (4, 5), "RNN": (4, 5), "Loop": rang
 class Operand:
     """An operand whose elements are sizes or bounds."""
 
-    site: Site
+    context: NodeContext
     index: int
     written: list[Dim]
     lifted: list[Dim]
@@ -50,7 +50,7 @@ class Operand:
 class Carrier:
     """A constant, some of whose axes may turn out to follow a dim."""
 
-    site: Site
+    context: NodeContext
     index: int
     values: np.ndarray
     dims: tuple[Dim, ...]
@@ -62,7 +62,7 @@ class Tracer(Analyser):
         self.equations = self.analysis.facts = equations
         self.operands: list[Operand] = []
         self.carriers: list[Carrier] = []
-        self.sites: list[Site] = []
+        self.contexts: list[NodeContext] = []
         self._axes: set[Dim] = set()
 
     def trace(self) -> None:
@@ -79,8 +79,8 @@ class Tracer(Analyser):
     @cached_property
     def generated(self) -> list[tuple[gs.Node, Dim]]:
         """The sizes that some node makes a tensor at, as opposed to those of weights and bounds."""
-        found = [(operand.site.node, dim) for operand in self.operands for dim in operand.lifted]
-        found += [(carrier.site.node, dim) for carrier in self.carriers for dim in carrier.dims]
+        found = [(operand.context.node, dim) for operand in self.operands for dim in operand.lifted]
+        found += [(carrier.context.node, dim) for carrier in self.carriers for dim in carrier.dims]
         return [(node, dim) for node, dim in found if self.equations.origins.get(str(dim)) == Origin.GENERATED]
 
     def lengths(self) -> dict[Dim, int]:
@@ -97,41 +97,46 @@ class Tracer(Analyser):
     def inner_facts(self, graph: gs.Graph, outer: Facts) -> Facts:
         return outer
 
-    def apply_rule(self, site: Site) -> Result:
-        if (result := self._shape_arithmetic(site)) is not None:
+    def apply_rule(self, context: NodeContext) -> Result:
+        if (result := self._shape_arithmetic(context)) is not None:
             return result
-        self.sites.append(site)
-        op = site.node.op
-        for index in (*range(min(_DATA_OPERANDS.get(op, 1), len(site.inputs))), *_STATE_OPERANDS.get(op, ())):
-            if site.has(index) and (values := site.info(index).constant) is not None and values.ndim and values.size:
+        self.contexts.append(context)
+        op = context.node.op
+        for index in (*range(min(_DATA_OPERANDS.get(op, 1), len(context.inputs))), *_STATE_OPERANDS.get(op, ())):
+            if (
+                context.has(index)
+                and (values := context.info(index).constant) is not None
+                and values.ndim
+                and values.size
+            ):
                 origins = (
                     Origin.GENERATED if is_generated(values, axis) else Origin.WEIGHT for axis in range(values.ndim)
                 )
                 dims = tuple(
                     self.equations.literal(size, origin) for size, origin in zip(values.shape, origins, strict=True)
                 )
-                self.carriers.append(Carrier(site, index, values, dims))
-                site.inputs[index] = Info(values.dtype, dims)
-        special: dict[str, Callable[[Site], Result | None]] = {
+                self.carriers.append(Carrier(context, index, values, dims))
+                context.inputs[index] = Info(values.dtype, dims)
+        special: dict[str, Callable[[NodeContext], Result | None]] = {
             "Reshape": self._reshape, "Slice": self._slice, "Split": self._split, "ScatterND": self._scatter,
         }  # fmt: skip
         if op in _SIZE_OPERANDS:
-            self._lift(site, _SIZE_OPERANDS[op], Origin.GENERATED)
-        result = special[op](site) if op in special else None
-        return super().apply_rule(site) if result is None else result
+            self._lift(context, _SIZE_OPERANDS[op], Origin.GENERATED)
+        result = special[op](context) if op in special else None
+        return super().apply_rule(context) if result is None else result
 
-    def _shape_arithmetic(self, site: Site) -> Result | None:
+    def _shape_arithmetic(self, context: NodeContext) -> Result | None:
         """Scalars and short integer lists are worked out as usual; their literals are lifted where they are used."""
-        if site.node.op not in RULES or any(info and info.value is None for info in site.inputs):
+        if context.node.op not in RULES or any(info and info.value is None for info in context.inputs):
             return None
-        result = RULES[site.node.op](site)
+        result = RULES[context.node.op](context)
         first = result[0] if isinstance(result, list) else result
-        info = self._complete(site, 0, first if isinstance(first, Info) else Info(shape=first))
+        info = self._complete(context, 0, first if isinstance(first, Info) else Info(shape=first))
         self._folded.clear()  # it was only a look: data is followed, not folded
         if info.value is None or info.dtype is None:
             return None
         listlike = info.value.ndim <= 1 or (
-            2 in info.value.shape and info.value.ndim == 2 and site.node.op in ("Reshape", "Slice", "Transpose")
+            2 in info.value.shape and info.value.ndim == 2 and context.node.op in ("Reshape", "Slice", "Transpose")
         )
         return (
             result
@@ -142,61 +147,63 @@ class Tracer(Analyser):
             else None
         )
 
-    def _lift(self, site: Site, index: int, origin: Origin) -> None:
-        info = site.info(index) if site.has(index) else Info()
+    def _lift(self, context: NodeContext, index: int, origin: Origin) -> None:
+        info = context.info(index) if context.has(index) else Info()
         if info.constant is not None and info.constant.dtype.kind == "f" and (info.constant % 1 == 0).all():
             info = replace(info, value=info.constant.astype(np.int64))
         if (written := info.elements()) is not None and info.value is not None:
             lifted = [self.equations.literal(size, origin) if isinstance(size, int) else size for size in written]
-            self.operands.append(Operand(site, index, written, lifted))
-            site.inputs[index] = of_elements(lifted, info.value.shape, info.dtype)
+            self.operands.append(Operand(context, index, written, lifted))
+            context.inputs[index] = of_elements(lifted, info.value.shape, info.dtype)
 
-    def _split(self, site: Site) -> None:
-        self._lift(site, 1, Origin.BOUND)
+    def _split(self, context: NodeContext) -> None:
+        self._lift(context, 1, Origin.BOUND)
 
-    def _scatter(self, site: Site) -> None:
+    def _scatter(self, context: NodeContext) -> None:
         """`x[...] = y` is exported as a scatter on a grid of indices, which may cover a whole axis and so carry it."""
-        grid, value = site.shape(1)[:-1], self.equations.value
-        if len(grid) == value(site.shape(1)[-1]):
-            for covered, dim in zip(grid, site.shape(), strict=False):
+        grid, value = context.shape(1)[:-1], self.equations.value
+        if len(grid) == value(context.shape(1)[-1]):
+            for covered, dim in zip(grid, context.shape(), strict=False):
                 if value(covered) == value(dim) != 1:
                     self.equations.equate(covered, dim)
 
-    def _slice(self, site: Site) -> Result | None:
-        starts, ends, equations = site.info(1).elements(), site.info(2).elements(), self.equations
+    def _slice(self, context: NodeContext) -> Result | None:
+        starts, ends, equations = context.info(1).elements(), context.info(2).elements(), self.equations
         if starts is None or ends is None:
             return None
-        axes = site.axes(3, len(site.shape())) or range(len(starts))
+        axes = context.axes(3, len(context.shape())) or range(len(starts))
         for index, written in ((1, starts), (2, ends)):
             lifted = []
             for bound, axis in zip(written, axes, strict=True):
-                size = equations.value(site.shape()[axis])
+                size = equations.value(context.shape()[axis])
                 # A bound beyond the axis was not taken from it, and -1 is "the last" at any length.
                 if isinstance(bound, int) and size is not None and abs(bound) <= min(size, ENDLESS - 1) and bound != -1:
                     bound = equations.literal(abs(bound), Origin.BOUND) * (1 if bound > 0 else -1)
                 lifted.append(bound)
-            self.operands.append(Operand(site, index, written, lifted))
-            site.inputs[index] = of_elements(lifted, [len(lifted)], np.int64)
+            self.operands.append(Operand(context, index, written, lifted))
+            context.inputs[index] = of_elements(lifted, [len(lifted)], np.int64)
         return None
 
-    def _reshape(self, site: Site) -> Result | None:
+    def _reshape(self, context: NodeContext) -> Result | None:
         """Row-major order says which input axes make up each target dim, whatever their sizes."""
-        equations, written = self.equations, site.info(1).elements()
-        if written is None or site.info().shape is None:
+        equations, written = self.equations, context.info(1).elements()
+        if written is None or context.info().shape is None:
             return None
-        written = [site.shape()[i] if dim == 0 and not site.attr("allowzero") else dim for i, dim in enumerate(written)]
-        factors = [factor for dim in site.shape() for factor in equations.factors.get(dim, [dim])]
+        written = [
+            context.shape()[i] if dim == 0 and not context.attr("allowzero") else dim for i, dim in enumerate(written)
+        ]
+        factors = [factor for dim in context.shape() for factor in equations.factors.get(dim, [dim])]
         wanted, held = [equations.value(dim) or 0 for dim in written], [equations.value(dim) or 0 for dim in factors]
         if 0 in wanted or 0 in held:
             return None
         wanted = [math.prod(held) // -math.prod(wanted) if size == -1 else size for size in wanted]
         if math.prod(wanted) != math.prod(held):
             return None
-        operand = Operand(site, 1, written, [])
+        operand = Operand(context, 1, written, [])
         self.operands.append(operand)
         for parts in _Alignment(equations, factors, wanted, operand).parts():
             operand.lifted.append(self._merged(parts))
-        return Info(site.info().dtype, tuple(operand.lifted))
+        return Info(context.info().dtype, tuple(operand.lifted))
 
     def _merged(self, parts: list[Dim]) -> Dim:
         parts = [part for part in parts if part != 1]

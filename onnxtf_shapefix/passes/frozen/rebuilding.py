@@ -59,7 +59,7 @@ class Rebuilder:
         return [self.equations.resolve(dim) for dim in dims]
 
     def operand(self, operand: Operand) -> None:
-        node, written, solved = operand.site.node, self._resolved(operand.written), self._resolved(operand.lifted)
+        node, written, solved = operand.context.node, self._resolved(operand.written), self._resolved(operand.lifted)
         if not all(map(ex.is_known, solved)) or all(a in (b, -1) for a, b in zip(written, solved, strict=True)):
             return
         if node.op == "Pad":
@@ -71,13 +71,13 @@ class Rebuilder:
 
     def _forbid_cropping(self, operand: Operand, amounts: list[Dim]) -> None:
         """Padding up to a fixed length turns negative past it, and would cut the input silently."""
-        site, shape = operand.site, self._resolved(operand.site.shape())
-        axes = list(site.axes(3, len(shape)) or range(len(shape)))
+        context, shape = operand.context, self._resolved(operand.context.shape())
+        axes = list(context.axes(3, len(shape)) or range(len(shape)))
         for axis, amount in zip(axes * 2, amounts, strict=True):
             if isinstance(amount, ex.Expr) and isinstance(limit := amount + shape[axis], int):
-                builder = self._before(site.node)
-                site.node.inputs[0] = self._exactly(
-                    builder, builder.op("Slice", site.node.inputs[0], [0], [limit], [axis]), shape
+                builder = self._before(context.node)
+                context.node.inputs[0] = self._exactly(
+                    builder, builder.op("Slice", context.node.inputs[0], [0], [limit], [axis]), shape
                 )
 
     def _exactly(self, builder: Builder, tensor: gs.Tensor, dims: Sequence[Dim]) -> gs.Tensor:
@@ -85,7 +85,7 @@ class Rebuilder:
         return builder.op("Reshape", tensor, self.arithmetic.vector(dims), allowzero=1)
 
     def suspect(self, suspect: Suspect) -> None:
-        node = suspect.site.node
+        node = suspect.context.node
         if not (choice := self.choices.pick(node, f"the number {suspect.number:g}", suspect.readings())):
             return
         (dim, power), values = (
@@ -100,7 +100,7 @@ class Rebuilder:
         self.repaired.append(FrozenNode(node.name, node.op, f"{suspect.number:g}", [suspect.readings()[choice]]))
 
     def carrier(self, carrier: Carrier) -> None:
-        node, values, dims = carrier.site.node, carrier.values, self._resolved(carrier.dims)
+        node, values, dims = carrier.context.node, carrier.values, self._resolved(carrier.dims)
         moving = [axis for axis, dim in enumerate(dims) if isinstance(dim, ex.Expr)]
         if not moving or not all(map(ex.is_known, dims)):
             return
@@ -129,7 +129,7 @@ class Rebuilder:
             number, size = float(core.flat[0]), carrier.values.shape[axis]
             for power, text in ((1, f"{dims[axis]}"), (-1, f"1 / {dims[axis]}")):
                 if size > 1 + (power > 0) and np.isclose(number, float(size) ** power, 1e-6, 0):
-                    if self.choices.pick(carrier.site.node, f"a fill of {number:g}", [f"{number:g}", text]):
+                    if self.choices.pick(carrier.context.node, f"a fill of {number:g}", [f"{number:g}", text]):
                         length = self.arithmetic.tensor([dims[axis]], [], core.dtype)
                         return length if power > 0 else builder.op("Reciprocal", length)
         return builder.tensor(np.array(core))
@@ -157,7 +157,7 @@ class Rebuilder:
                     readings[f"its step is divided by {dims[axis] - less}"] = builder.op("Mul", positions, scale)
             choice = (
                 self.choices.pick(
-                    carrier.site.node, f"a range from {ramp.start.flat[0]:g} to {last.flat[0]:g}", list(readings)
+                    carrier.context.node, f"a range from {ramp.start.flat[0]:g} to {last.flat[0]:g}", list(readings)
                 )
                 if len(readings) > 1
                 else 0
@@ -189,7 +189,7 @@ class Rebuilder:
     def _table(
         self, builder: Builder, carrier: Carrier, core: np.ndarray, dims: list[Dim], axes: list[int]
     ) -> gs.Tensor:
-        node = carrier.site.node
+        node = carrier.context.node
         plain = all(
             len(monomial) <= 1 and (c == 1 or not monomial)
             for axis in axes
@@ -198,7 +198,7 @@ class Rebuilder:
         indexes_data = (
             node.op == "Gather"
             and carrier.index == 1
-            and self.equations.follows_frozen(carrier.site.shape()[carrier.site.axis()])
+            and self.equations.follows_frozen(carrier.context.shape()[carrier.context.axis()])
         )
         feeds = {reader.op for reader in node.outputs[0].outputs} if node.op == "Transpose" else {node.op}
         if not plain or indexes_data or feeds & _NOT_SLICEABLE:

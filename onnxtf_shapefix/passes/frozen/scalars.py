@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from ...ir.model import producer
 from ...shapes import expr as ex
-from ...shapes.context import Site, UnknownError
+from ...shapes.context import NodeContext, UnknownError
 from ...shapes.expr import Dim
 from ...shapes.rules.elementwise import COMPARISONS
 from ...shapes.rules.reductions import reduced_axes
@@ -36,7 +36,7 @@ _POWERS = {1.0: "{}", -1.0: "1 / ({})", 0.5: "sqrt({})", -0.5: "1 / sqrt({})"}
 
 @dataclass(frozen=True)
 class Suspect:
-    site: Site
+    context: NodeContext
     index: int
     number: float
     meanings: list[tuple[Dim, float]]  # an expression, and the power that it is raised to
@@ -47,33 +47,33 @@ class Suspect:
 
 def find_suspects(tracer: Tracer) -> Iterator[Suspect]:
     lengths = tracer.lengths()
-    for site in tracer.sites:
-        for index, tensor in enumerate(site.node.inputs):
+    for context in tracer.contexts:
+        for index, tensor in enumerate(context.node.inputs):
             values = tracer.analysis.info(tensor).constant
             if (
                 values is None
                 or values.size != 1
                 or values.dtype.kind not in "if"
-                or (site.node.op, index) == ("Range", 1)
+                or (context.node.op, index) == ("Range", 1)
             ):
                 continue
             number = float(values.item())
-            if (site.node.op, index) == ("Gather", 1):
-                meanings = _index_meanings(tracer, site, int(number))
+            if (context.node.op, index) == ("Gather", 1):
+                meanings = _index_meanings(tracer, context, int(number))
             else:
                 meanings = (
-                    _value_meanings(tracer, lengths, site, number, values.dtype.kind == "i")
-                    if site.node.op in _ARITHMETIC
+                    _value_meanings(tracer, lengths, context, number, values.dtype.kind == "i")
+                    if context.node.op in _ARITHMETIC
                     else []
                 )
             if meanings:
-                yield Suspect(site, index, number, meanings)
+                yield Suspect(context, index, number, meanings)
 
 
-def _index_meanings(tracer: Tracer, site: Site, index: int) -> list[tuple[Dim, float]]:
+def _index_meanings(tracer: Tracer, context: NodeContext, index: int) -> list[tuple[Dim, float]]:
     equations = tracer.equations
-    if site.info().shape is None or not equations.follows_frozen(
-        length := equations.resolve(site.shape()[site.axis()])
+    if context.info().shape is None or not equations.follows_frozen(
+        length := equations.resolve(context.shape()[context.axis()])
     ):
         return []
     size = equations.value(length) or 0
@@ -84,13 +84,13 @@ def _index_meanings(tracer: Tracer, site: Site, index: int) -> list[tuple[Dim, f
 
 
 def _value_meanings(
-    tracer: Tracer, lengths: dict[Dim, int], site: Site, number: float, integer: bool
+    tracer: Tracer, lengths: dict[Dim, int], context: NodeContext, number: float, integer: bool
 ) -> list[tuple[Dim, float]]:
     equations, meanings = tracer.equations, list[tuple[Dim, float]]()
-    summed, contracted = _summed_over(tracer, site)
+    summed, contracted = _summed_over(tracer, context)
     if contracted and math.isclose(number**2, contracted):
         return []  # attention's scale
-    for length in summed if site.node.op in ("Mul", "Div") else ():
+    for length in summed if context.node.op in ("Mul", "Div") else ():
         for dim in (length, length - 1):
             size = equations.value(dim) or 0
             meanings += [
@@ -107,15 +107,15 @@ def _value_meanings(
     return list(dict.fromkeys(meanings))
 
 
-def _summed_over(tracer: Tracer, site: Site) -> tuple[list[Dim], int | None]:
+def _summed_over(tracer: Tracer, context: NodeContext) -> tuple[list[Dim], int | None]:
     """The frozen lengths that an operand was just summed over, and the static width if it was summed over that."""
     equations, lengths, width = tracer.equations, list[Dim](), None
-    for tensor in site.node.inputs:
+    for tensor in context.node.inputs:
         while node := producer(tensor, "Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze", "Transpose"):
             tensor = node.inputs[0]
         if not (node := producer(tensor, "ReduceSum", "ReduceSumSquare", "ReduceL1", "ReduceL2", "MatMul", "Gemm")):
             continue
-        source = tracer.analysis.site(node)
+        source = tracer.analysis.context(node)
         try:
             dims = [source.shape()[axis] for axis in ([-1] if node.op in ("MatMul", "Gemm") else reduced_axes(source))]
         except UnknownError:

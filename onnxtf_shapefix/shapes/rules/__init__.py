@@ -1,4 +1,4 @@
-"""One function per operator. Importing this package fills `site.RULES`."""
+"""One function per operator. Importing this package fills `context.RULES`."""
 
 from . import elementwise, indexing, layers, layout, reductions, windows
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from .. import expr as ex
-from ..context import Result, Site, rule, static
+from ..context import NodeContext, Result, rule, static
 from ..expr import Dim
 
 _EXACT_DENOMINATOR = 1 << 10
@@ -28,11 +28,11 @@ class Window:
         return (self.kernel - 1) * self.dilation + 1
 
 
-def _per_axis(site: Site) -> list[tuple[Dim, int, int, int, int, int]]:
-    sizes = site.shape()[2:]
-    ones, pads = [1] * len(sizes), site.attr("pads") or [0] * 2 * len(sizes)
-    kernels = site.attr("kernel_shape") or static(site.shape(1)[2:])
-    strides, dilations = site.attr("strides") or ones, site.attr("dilations") or ones
+def _per_axis(context: NodeContext) -> list[tuple[Dim, int, int, int, int, int]]:
+    sizes = context.shape()[2:]
+    ones, pads = [1] * len(sizes), context.attr("pads") or [0] * 2 * len(sizes)
+    kernels = context.attr("kernel_shape") or static(context.shape(1)[2:])
+    strides, dilations = context.attr("strides") or ones, context.attr("dilations") or ones
     return list(zip(sizes, kernels, strides, dilations, pads[: len(sizes)], pads[len(sizes) :], strict=True))
 
 
@@ -41,75 +41,78 @@ def _share(total: Dim, mode: str) -> tuple[Dim, Dim]:
     return (half, total - half) if mode == "SAME_UPPER" else (total - half, half)
 
 
-def sliding_windows(site: Site) -> list[Window]:
-    mode, windows = site.attr("auto_pad", "NOTSET"), []
-    for size, kernel, stride, dilation, *pads in _per_axis(site):
+def sliding_windows(context: NodeContext) -> list[Window]:
+    mode, windows = context.attr("auto_pad", "NOTSET"), []
+    for size, kernel, stride, dilation, *pads in _per_axis(context):
         reach = (kernel - 1) * dilation + 1
         before: Dim = pads[0]
         after: Dim = pads[1]
         if mode.startswith("SAME"):
             outputs = ex.ceil_div(size, stride)
-            before, after = _share(site.facts.maximum((outputs - 1) * stride + reach - size, 0), mode)
-        elif site.attr("ceil_mode"):
+            before, after = _share(context.facts.maximum((outputs - 1) * stride + reach - size, 0), mode)
+        elif context.attr("ceil_mode"):
             # A last window that would start in the padding is dropped.
             fitting = ex.ceil_div(size + before + after - reach, stride) + 1
-            outputs = site.facts.minimum(fitting, ex.ceil_div(size + before, stride))
+            outputs = context.facts.minimum(fitting, ex.ceil_div(size + before, stride))
         else:
             outputs = (size + before + after - reach) // stride + 1
-        site.facts.require_at_least(outputs, 1)
+        context.facts.require_at_least(outputs, 1)
         windows.append(Window(kernel, stride, dilation, before, after, outputs))
     return windows
 
 
-def transposed_windows(site: Site) -> list[Window]:
+def transposed_windows(context: NodeContext) -> list[Window]:
     """`before` and `after` are what is cut from the full result; a negative one adds zeros."""
-    mode, windows, axes = site.attr("auto_pad", "NOTSET"), [], _per_axis(site)
-    extras, wanted = site.attr("output_padding") or [0] * len(axes), (site.attr("output_shape") or [])[-len(axes) :]
+    mode, windows, axes = context.attr("auto_pad", "NOTSET"), [], _per_axis(context)
+    extras, wanted = (
+        context.attr("output_padding") or [0] * len(axes),
+        (context.attr("output_shape") or [])[-len(axes) :],
+    )
     for index, (size, kernel, stride, dilation, *pads) in enumerate(axes):
         full = (size - 1) * stride + (kernel - 1) * dilation + 1
         before: Dim = pads[0]
         outputs = full + extras[index] - sum(pads)
         if wanted or mode.startswith("SAME"):
             outputs = wanted[index] if wanted else size * stride
-            before, _ = _share(site.facts.maximum(full + extras[index] - outputs, 0), mode)
-        site.facts.require_at_least(outputs, 1)
+            before, _ = _share(context.facts.maximum(full + extras[index] - outputs, 0), mode)
+        context.facts.require_at_least(outputs, 1)
         windows.append(Window(kernel, stride, dilation, before, full - before - outputs, outputs))
     return windows
 
 
 @rule("Conv", "ConvInteger")
-def conv(site: Site) -> Result:
-    site.facts.unify(site.shape()[1], site.shape(1)[1] * site.attr("group", 1))
-    return site.shape()[0], site.shape(1)[0], *(window.outputs for window in sliding_windows(site))
+def conv(context: NodeContext) -> Result:
+    context.facts.unify(context.shape()[1], context.shape(1)[1] * context.attr("group", 1))
+    return context.shape()[0], context.shape(1)[0], *(window.outputs for window in sliding_windows(context))
 
 
 @rule("ConvTranspose")
-def conv_transpose(site: Site) -> Result:
-    site.facts.unify(site.shape()[1], site.shape(1)[0])
-    channels = site.shape(1)[1] * site.attr("group", 1)
-    return site.shape()[0], channels, *(window.outputs for window in transposed_windows(site))
+def conv_transpose(context: NodeContext) -> Result:
+    context.facts.unify(context.shape()[1], context.shape(1)[0])
+    channels = context.shape(1)[1] * context.attr("group", 1)
+    return context.shape()[0], channels, *(window.outputs for window in transposed_windows(context))
 
 
 @rule("MaxPool", "AveragePool", "LpPool")
-def pool(site: Site) -> Result:
-    return *site.shape()[:2], *(window.outputs for window in sliding_windows(site))
+def pool(context: NodeContext) -> Result:
+    return *context.shape()[:2], *(window.outputs for window in sliding_windows(context))
 
 
 @rule("GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool")
-def global_pool(site: Site) -> Result:
-    return *site.shape()[:2], *[1] * (len(site.shape()) - 2)
+def global_pool(context: NodeContext) -> Result:
+    return *context.shape()[:2], *[1] * (len(context.shape()) - 2)
 
 
 @rule("Resize")
-def resize(site: Site) -> Result:
-    shape = list(site.shape())
-    axes = [axis % len(shape) for axis in site.attr("axes") or range(len(shape))]
-    scales = site.info(2).constant if site.has(2) else None
-    sizes: list[Dim] = [site.unknown() for _ in axes]
-    if site.has(3) and site.info(3).shape != (0,):
-        if site.attr("keep_aspect_ratio_policy", "stretch") == "stretch":
-            sizes = site.sizes(3)
-    elif scales is not None and site.attr("coordinate_transformation_mode") != "tf_crop_and_resize":
+def resize(context: NodeContext) -> Result:
+    shape = list(context.shape())
+    axes = [axis % len(shape) for axis in context.attr("axes") or range(len(shape))]
+    scales = context.info(2).constant if context.has(2) else None
+    sizes: list[Dim] = [context.unknown() for _ in axes]
+    if context.has(3) and context.info(3).shape != (0,):
+        if context.attr("keep_aspect_ratio_policy", "stretch") == "stretch":
+            sizes = context.sizes(3)
+    elif scales is not None and context.attr("coordinate_transformation_mode") != "tf_crop_and_resize":
         for index, axis in enumerate(axes):
             scale = Fraction(float(scales[index]))
             if isinstance(dim := shape[axis], int):

@@ -63,7 +63,7 @@ def in_floats(lite: LiteModel, restore: Restore = lambda values, step: values) -
     return lite
 
 
-def write_unrounded(path: Path, float_model: Path, twin: Path) -> None:
+def write_unrounded(path: Path, float_model: Path, unrounded: Path) -> None:
     """The file in float32, with each constant put back as it is in `float_model`, if it is that one rounded."""
     source, originals = read(float_model), defaultdict(list)
     for tensor in (tensor for graph in source.model.subgraphs for tensor in graph.tensors):
@@ -80,7 +80,7 @@ def write_unrounded(path: Path, float_model: Path, twin: Path) -> None:
                 return np.asarray(original)
         return values
 
-    in_floats(read(path), restore).write(twin)
+    in_floats(read(path), restore).write(unrounded)
 
 
 def expose_all(lite: LiteModel) -> LiteModel:

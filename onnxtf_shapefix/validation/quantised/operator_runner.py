@@ -12,7 +12,7 @@ from ...formats.running import Tensors
 from ...formats.tflite import runner as tflite
 from ...formats.tflite.flatbuffer import Operator
 from ..compare import COARSE, FLOAT32, Tolerance, compare
-from . import float_forms as twins
+from . import float_forms
 
 _NAMES = {code: name for name, code in vars(Operator).items() if isinstance(code, int)}
 # Integer kernels round twice, and some use tables.
@@ -23,9 +23,9 @@ class Runner:
     """`run` raises at the first operator that is out by more than its own rounding."""
 
     def __init__(self, path: Path) -> None:
-        folder, self.lite = Path(tempfile.mkdtemp()), twins.read(path)
-        twins.expose_all(twins.read(path)).write(folder / "exposed.tflite")
-        twins.cut_apart(twins.in_floats(twins.read(path))).write(folder / "apart.tflite")
+        folder, self.lite = Path(tempfile.mkdtemp()), float_forms.read(path)
+        float_forms.expose_all(float_forms.read(path)).write(folder / "exposed.tflite")
+        float_forms.cut_apart(float_forms.in_floats(float_forms.read(path))).write(folder / "apart.tflite")
         self.exposed, self.apart = (tflite.Runner(folder / f"{name}.tflite") for name in ("exposed", "apart"))
         self.interface, self.main = tflite.Runner(path).interface, self.lite.model.subgraphs[0]
 
@@ -34,8 +34,8 @@ class Runner:
         expected = self.apart.run({name: actual[name.removeprefix("given_")] for name in self.apart.inputs})
         for number, operator in enumerate(self.main.operators):
             for index in operator.outputs:
-                name, tensor = twins.result_name(index), self.main.tensors[index]
-                if twins.is_quantised(tensor):
+                name, tensor = float_forms.result_name(index), self.main.tensors[index]
+                if float_forms.is_quantised(tensor):
                     step, zero = float(tensor.quantization.scale[0]), int(tensor.quantization.zeroPoint[0])
                     # An integer has no NaN to match.
                     want = np.where(np.isnan(expected[name]), actual[name], expected[name])
@@ -50,12 +50,14 @@ class Runner:
 
     def _float_tolerance(self, operator: Any, values: Tensors) -> Tolerance:
         """A product with int8 weights rounds its float operand to 8 bits first, and sums those errors."""
-        source = values.get(twins.result_name(operator.inputs[0]))
+        source = values.get(float_forms.result_name(operator.inputs[0]))
         weights = self.main.tensors[operator.inputs[1]] if len(operator.inputs) > 1 else None
-        if source is None or source.dtype.kind != "f" or weights is None or not twins.is_quantised(weights):
+        if source is None or source.dtype.kind != "f" or weights is None or not float_forms.is_quantised(weights):
             return FLOAT32
-        if not twins.is_constant(self.lite, weights):
+        if not float_forms.is_constant(self.lite, weights):
             return FLOAT32
-        channels = np.moveaxis(twins.constant_values(self.lite, weights)[0], weights.quantization.quantizedDimension, 0)
+        channels = np.moveaxis(
+            float_forms.constant_values(self.lite, weights)[0], weights.quantization.quantizedDimension, 0
+        )
         norm = np.linalg.norm(channels.reshape(len(channels), -1), axis=1).max()
         return Tolerance(atol=float(2 * norm * np.abs(source).max(initial=0) / 127))  # seven standard deviations

@@ -1,7 +1,7 @@
 """Check a model with quantised activations piece by piece.
 
 One rounding that flips moves everything after it, so whole outputs cannot be compared tightly.
-A twin of the model is converted in which each quantiser's results are outputs, and whatever read
+A copy of the model is converted in which each quantiser's results are outputs, and whatever read
 them reads the oracle's values instead. No piece then sees another's error.
 """
 
@@ -42,13 +42,13 @@ def check_pieces(
 ) -> str | None:
     """Returns the first problem."""
     present = {tensor.name for node in fixed.graph.nodes for tensor in node.outputs}
-    twin, given = _twin(exposing(fixed, [name for name in names if name in present], keep_outputs=True), names)
-    run_oracle, run_twin = oracle(exposing(reference, names, keep_outputs=True)), converted(twin)
+    isolated, given = _isolated(exposing(fixed, [name for name in names if name in present], keep_outputs=True), names)
+    run_oracle, run_isolated = oracle(exposing(reference, names, keep_outputs=True)), converted(isolated)
     dynamic = (node for node in fixed.graph.nodes if node.op == "DynamicQuantizeLinear")
     zero_points = {node.outputs[0].name: node.outputs[2].name for node in dynamic}
     for probe in probes:
         expected = run_oracle(probe.feed)
-        actual = run_twin(probe.feed | {given[name]: expected[name].reshape(-1) for name in given})
+        actual = run_isolated(probe.feed | {given[name]: expected[name].reshape(-1) for name in given})
         for name, values in actual.items():
             want = expected[name] if name in given or not probe.expected else probe.expected[name]
             if name in given and values.dtype.kind in "iu" and values.shape == want.shape:
@@ -64,7 +64,7 @@ def check_pieces(
     return None
 
 
-def _twin(model: Model, names: Sequence[str]) -> tuple[Model, dict[str, str]]:
+def _isolated(model: Model, names: Sequence[str]) -> tuple[Model, dict[str, str]]:
     model, given, nodes = clone(model), {}, []
     for node in model.graph.nodes:
         nodes.append(node)

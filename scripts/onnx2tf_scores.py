@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Score stock onnx2tf on a conformance suite's dynamic models, as they are and after `fix`.
 
-    stock_scores.py SUITE [PATTERN...]
+    onnx2tf_scores.py SUITE [PATTERN...]
 
 An artifact counts if it is right at all of the case's probes. Renamed and channels-last tensors are
 matched up as `validate` does, so onnx2tf is not marked down for those.
