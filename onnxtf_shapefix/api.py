@@ -38,26 +38,24 @@ def fix(model: PathLike, output: PathLike, **options: Any) -> FixResult:
 
 def validate(model: PathLike, artifact: PathLike, **options: Any) -> Report:
     """Check a SavedModel, a .tflite file or a TF.js folder, whoever made it. The verdict is in the report."""
+    from .formats import detect_format
     from .formats.job import Artifact
-    from .formats.running import detect_format
     from .pipeline import clear_errors, make_validator, write_html
-    from .system.javascript import require_javascript
     from .system.worker import Worker
 
     settings = make_options(options)
     if not settings.validate:
         raise BadInputError("validate cannot be told not to validate. Leave --no-validate out.")
-    prepared, (kind, path) = prepare(Path(model), settings), detect_format(Path(artifact))
+    prepared, (format, path) = prepare(Path(model), settings), detect_format(Path(artifact))
     prepared.repair.require_settled()
     if settings.html:
         prepared.require_other_file(Path(settings.html), "--html")
-    if kind == "tfjs":
-        require_javascript(settings.browser)
+    format.require_runtime(settings)
     with clear_errors(), tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
         validator, worker = make_validator(prepared, settings, Path(scratch)), Worker(Path(scratch), settings.verbose)
         stack.callback(worker.stop)
-        worker.start(f"formats.{kind}.runner")
-        check = validator.check(Artifact(kind, path, ()), worker)
+        worker.start(format.runner)
+        check = validator.check(Artifact(format.name, path, ()), worker)
         report = Report(prepared.inspection, [check], seed=settings.seed)
         write_html(report, settings)
     return report

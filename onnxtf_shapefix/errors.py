@@ -33,6 +33,21 @@ class ConversionError(ShapefixError):
     exit_code = 3
 
 
+class InternalError(ConversionError):
+    """A crash of this package or of a converter that it calls. The model is not to blame."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]}. This is a bug in onnxtf-shapefix: please report it, with the output of -v debug."
+
+
+class WorkerError(Exception):
+    """A call in a child process raised."""
+
+
+class WorkerDiedError(WorkerError):
+    """The child process crashed or hung."""
+
+
 def brief(error: object, limit: int = 300) -> str:
     """A runtime's message on one line; they often append pages of stack."""
     text = " ".join(str(error).split()) or type(error).__name__

@@ -10,17 +10,18 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from .errors import BadInputError, ConversionError, ValidationError, brief
+from .errors import BadInputError, ConversionError, ValidationError, WorkerError, brief
+from .formats import format_named, requested_writers
 from .formats.calibration import for_artifact, read_samples
-from .formats.job import WRITERS, Artifact, Job
+from .formats.job import Artifact, Job, write_all
 from .formats.precision import reducible_weights
 from .formats.running import Port, RemoteRunner, Tensors
 from .ir.editing import find_input, unknown_name
 from .ir.model import Model, all_nodes
 from .ir.signature import Signature, signature_of
 from .lowering.support import require_support
-from .onnx_io.exporting import pack, save, weight_bytes
-from .options import Options
+from .onnx_io.exporting import pack, weight_bytes
+from .options import DECLARATIONS, Options
 from .passes.channels_last import channels_last_names, convolved_inputs
 from .preparing import Prepared, prepare
 from .report.as_html import to_html
@@ -28,8 +29,7 @@ from .report.as_json import to_json
 from .report.text import format_failure
 from .results import ArtifactCheck, Report
 from .system.atomic_output import Staging, staging_in, write_file
-from .system.javascript import require_javascript
-from .system.worker import Worker, WorkerError
+from .system.worker import Worker
 from .validation.adapting import AdaptedRunner
 from .validation.locate import Opener
 from .validation.reference.oracle import Subject
@@ -72,10 +72,11 @@ def clear_errors() -> Iterator[None]:
 class Pipeline:
     def __init__(self, path: Path, options: Options) -> None:
         self.options, self.seconds = options, dict[str, float]()
-        extras = [name for name in ("frozen_graph", "dynamic_range_quant", "integer_quant") if getattr(options, name)]
-        self.writers = [name for name in (*WRITERS, "onnx") if name in (*options.to, *extras)]
-        if "tfjs" in self.writers and options.validate:
-            require_javascript(options.browser)
+        self.writers = requested_writers(options)
+        self.formats = list({format.name: format for format, _ in self.writers}.values())
+        self.in_tensorflow = [writer.function for format, writer in self.writers if format.capabilities is not None]
+        for format in self.formats if options.validate else ():
+            format.require_runtime(options)
         with self._stage("analysis", f"Reading {path}"):
             self.prepared = prepared = prepare(path, options)
         if options.html:
@@ -86,7 +87,7 @@ class Pipeline:
         self.signature = signature_of(prepared.model, moved)
         if moved:
             prepared.inspection.notes.append(f"channels are last in: {', '.join(sorted(moved))}")
-        elif self.writers != ["onnx"] and (
+        elif self.in_tensorflow and (
             names := [n for n in convolved_inputs(prepared.analysis) if n not in options.keep_layout]
         ):
             prepared.inspection.notes.append(
@@ -106,8 +107,8 @@ class Pipeline:
         with clear_errors(), staging_in(folder) as staging, contextlib.ExitStack() as stack:
             self.worker = Worker(staging.scratch, self.options.verbose)
             stack.callback(self.worker.stop)
-            if self.writers != ["onnx"]:
-                self.worker.start("formats.saved_model.writer")  # TensorFlow loads while the rewrite runs
+            if self.in_tensorflow:
+                self.worker.start(self.in_tensorflow[0])  # TensorFlow loads while the rewrite runs
             validator = (
                 make_validator(self.prepared, self.options, staging.scratch, self.samples)
                 if self.options.validate
@@ -131,41 +132,38 @@ class Pipeline:
         return report
 
     def _require_convertible(self, fixed: Model) -> None:
-        if self.writers != ["onnx"]:
+        if self.in_tensorflow:
             require_support(fixed)
         names = [node.name for node in all_nodes(fixed.graph)]
         for entry in self.options.handler_options.get("replacement_parameters", ()):
             if entry["op_name"] not in names:
                 raise unknown_name("node (for -prf, after the rewrite)", entry["op_name"], names)
-        if weight_bytes(fixed) >= _PROTOBUF_BYTES and {"frozen_graph", "dynamic_range_quant", "integer_quant"} & set(
-            self.writers
-        ):
-            raise ConversionError(
-                "-otfv1pb, -odrqt and -oiqt pass the weights through a protobuf, which holds 2 GB. Leave them out."
-            )
+        limited = [writer.option for _, writer in self.writers if writer.option and writer.through_protobuf]
+        if limited and weight_bytes(fixed) >= _PROTOBUF_BYTES:
+            flag = DECLARATIONS[limited[0]].flags[0]
+            raise ConversionError(f"{flag} passes the weights through a protobuf, which holds 2 GB. Leave it out.")
 
     def _write(
         self, fixed: Model, staging: Staging, validator: Validator | None, onnx_name: str | None
     ) -> list[Artifact]:
         options, stem = self.options, self.prepared.path.stem
-        rounds = "tflite" in self.writers or options.tfjs_weights != "float32"
+        rounds = any(format.rounds_weights(options) for format in self.formats)
         job = Job(
-            pack(fixed), self.signature, staging.files, stem, dict(options.handler_options),
-            reducible_weights(self.prepared.original) if rounds else frozenset(), options.tfjs_weights,
-            tuple(for_artifact(feed, self.signature) for feed in self.samples),
+            pack(fixed), self.signature, staging.files, stem, options.for_worker(),
+            reducible_weights(self.prepared.original) if rounds else frozenset(),
+            tuple(for_artifact(feed, self.signature) for feed in self.samples), onnx_name,
         )  # fmt: skip
         artifacts = []
-        with self._stage("conversion", f"Writing {', '.join(self.writers)}"):
-            if writers := [WRITERS[name] for name in self.writers if name != "onnx"]:
-                self.worker.submit("formats.job:write_all", job, writers)
-                if validator and weight_bytes(fixed) < _OVERLAP_BYTES:
+        with self._stage("conversion", f"Writing {', '.join(format.name for format in self.formats)}"):
+            if self.in_tensorflow:
+                self.worker.submit(write_all, job, self.in_tensorflow)
+                is_small = weight_bytes(fixed) < _OVERLAP_BYTES
+                if validator and is_small:
                     validator.consult_oracle()
                 artifacts += self.worker.result()
-                if "saved_model" not in self.writers or weight_bytes(fixed) >= _OVERLAP_BYTES:
+                if not (is_small and self.formats[0].runs_in_tensorflow):
                     self.worker.stop()  # nothing needs TensorFlow soon, and its memory is needed
-            if "onnx" in self.writers:
-                path = staging.files / (onnx_name or f"{stem}_fixed.onnx")
-                artifacts.append(Artifact("onnx", path, tuple(save(fixed, path))))
+            artifacts += write_all(job, [writer.function for _, writer in self.writers[len(self.in_tensorflow) :]])
         return artifacts
 
     def _check(self, artifact: Artifact, validator: Validator | None, conversion: Conversion) -> ArtifactCheck:
@@ -177,21 +175,19 @@ class Pipeline:
 
     def _converter(self, kind: str) -> Opener:
         """Converts and opens the small models that locate a fault."""
+        format = format_named(kind)
 
         def open_model(model: Model) -> Callable[[Tensors], Tensors]:
             folder, signature = Path(tempfile.mkdtemp(dir=self.worker.scratch)), signature_of(model)
-            if kind == "onnx":
-                path = save(model, folder / "model.onnx", external=True)[-1]
+            if format.capabilities is None:
                 signature = Signature({n: n for n in signature.inputs}, {n: n for n in signature.outputs})
-            else:
-                job = Job(pack(model), signature, folder, "model", dict(self.options.handler_options))
-                path = self.worker.call(WRITERS["tflite_float32" if kind == "tflite" else kind], job)[0].path
-            settings = {"browser": self.options.browser} if kind == "tfjs" else {}
-            remote = RemoteRunner(self.worker, kind, path, self.options.timeout, **settings)
+            options = Options(handler_options=self.options.handler_options)
+            [artifact] = self.worker.call(format.write_exactly, Job(pack(model), signature, folder, "model", options))
+            remote = RemoteRunner(self.worker, format.runner, artifact.path, self.options)
             inputs, outputs = (
                 {t.name: Port(str(t.dtype), None) for t in side} for side in (model.graph.inputs, model.graph.outputs)
             )
-            return AdaptedRunner(remote, inputs, outputs, signature, kind == "tfjs").run
+            return AdaptedRunner(remote, inputs, outputs, signature, format.narrows_types).run
 
         return open_model
 
@@ -210,8 +206,8 @@ def _publish(staging: Staging, artifacts: list[Artifact], report: Report, with_r
             else:
                 (kept / relative).parent.mkdir(parents=True, exist_ok=True)
                 file.rename(kept / relative)
-        if good and artifact.format == "tfjs":
-            obsolete += sorted((folder / "tfjs").glob("group1-shard*of*.bin"))
+        if good and (pattern := format_named(artifact.format).superseded):
+            obsolete += sorted(folder.glob(pattern))
         if check.fault:
             check.fault = replace(
                 check.fault, reproducer=str(folder / Path(check.fault.reproducer).relative_to(staging.files))

@@ -9,7 +9,6 @@ def test_decoder(length):
 
 from __future__ import annotations
 
-import fcntl
 import hashlib
 import json
 import os
@@ -19,13 +18,16 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import filelock
+import platformdirs
+
 from . import __version__
 from .api import convert, validate
 from .errors import ValidationError
+from .formats import detect_format
 from .formats.job import Artifact
-from .formats.running import detect_format
 from .onnx_io.reading import load
-from .options import PathLike, make_options
+from .options import DECLARATIONS, PathLike, make_options
 from .pipeline import REPORT_NAME, clear_errors, make_validator
 from .preparing import prepare
 from .pytest_plugin import CACHE_VARIABLE
@@ -41,10 +43,6 @@ from .validation.validator import open_artifact
 
 __all__ = ["assert_matches", "assert_matches_golden", "converted", "each_length", "write_golden"]
 
-# The options that change what is written, and so belong in the cache's key.
-_CONVERSION_OPTIONS = """dynamic readings traced batch_size input_shapes cut_inputs cut_outputs to last_token_logits
-    channels_last keep_layout tfjs_weights frozen_graph dynamic_range_quant integer_quant calibration
-    handler_options""".split()
 _checked_lengths: dict[str, list[ArtifactCheck]] = {}
 
 
@@ -68,16 +66,17 @@ def converted(model: PathLike, **options: Any) -> list[Path]:
     """The artifacts of a model, converted once for each content and options, and not validated."""
     settings = make_options(options)
     digest = hashlib.sha256(repr([__version__, version("onnx2tf"), Path(model).name]).encode())
-    digest.update(repr([getattr(settings, name) for name in _CONVERSION_OPTIONS]).encode())
-    sources = [*load(Path(model)).files, *(Path(entry[1]) for entry in settings.calibration)]
+    deciding = {name: getattr(settings, name) for name, option in DECLARATIONS.items() if option.changes_output}
+    digest.update(repr(deciding).encode())
+    named = [file for name, value in deciding.items() if (files := DECLARATIONS[name].files) for file in files(value)]
+    sources = [*load(Path(model)).files, *map(Path, named)]
     for path in [*sources, *sorted(Path(__file__).parent.rglob("*.py"))]:
         with path.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
-    cache = Path(os.environ.get(CACHE_VARIABLE) or Path.home() / ".cache/onnxtf-shapefix")
+    cache = Path(os.environ.get(CACHE_VARIABLE) or platformdirs.user_cache_path("onnxtf-shapefix"))
     folder = cache / digest.hexdigest()[:32]
     cache.mkdir(parents=True, exist_ok=True)
-    with folder.with_suffix(".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # other pytest-xdist workers wait, then find it done
+    with filelock.FileLock(folder.with_suffix(".lock")):  # other pytest-xdist workers wait, then find it done
         if not (folder / REPORT_NAME).exists():
             convert(model, folder, **options | {"validate": False, "html": None})
     names = [Path(entry["path"]).name for entry in json.loads((folder / REPORT_NAME).read_bytes())["artifacts"]]
@@ -129,7 +128,7 @@ def write_golden(model: PathLike, golden: PathLike, **options: Any) -> None:
         validator = make_validator(prepared, settings, Path(scratch))
         if (expectations := validator.expectations).problem:
             raise ValidationError(expectations.problem)
-        measure_sensitivity(expectations.probes, Oracle(validator.subject, Path(scratch), settings.timeout))
+        measure_sensitivity(expectations.probes, Oracle(validator.subject, Path(scratch), settings))
         write_file(Path(golden), lambda path: save_golden(expectations, path))
 
 
@@ -137,12 +136,12 @@ def assert_matches_golden(golden: PathLike, artifact: PathLike, **options: Any) 
     """Fail unless the artifact gives the stored answers."""
     __tracebackhide__ = True
     settings, expectations = make_options(options), load_golden(Path(golden))
-    kind, path = detect_format(Path(artifact))
-    check = ArtifactCheck(kind, str(path), "failed")
+    format, path = detect_format(Path(artifact))
+    check = ArtifactCheck(format.name, str(path), "failed")
     with tempfile.TemporaryDirectory() as scratch:
         worker = Worker(Path(scratch), settings.verbose)
         try:
-            if runner := open_artifact(check, worker, Artifact(kind, path, ()), expectations, None, settings):
+            if runner := open_artifact(check, worker, Artifact(format.name, path, ()), expectations, None, settings):
                 judge(check, runner, expectations, tolerance_for(expectations, settings), settings.say)
         finally:
             worker.stop()

@@ -22,23 +22,25 @@ import numpy as np
 import onnx
 
 from onnxtf_shapefix import ShapefixError
-from onnxtf_shapefix.formats.job import WRITERS, Job, write_all
-from onnxtf_shapefix.formats.running import Port, open_runner
+from onnxtf_shapefix.formats import format_named
+from onnxtf_shapefix.formats.job import Job
+from onnxtf_shapefix.formats.running import Port
 from onnxtf_shapefix.ir.model import Model
+from onnxtf_shapefix.ir.operators import OPERATORS
 from onnxtf_shapefix.ir.signature import signature_of
-from onnxtf_shapefix.lowering.support import VARIANT_OPS, handled_ops, require_support
+from onnxtf_shapefix.lowering.support import handled_ops, require_support
 from onnxtf_shapefix.onnx_io.exporting import pack, save
 from onnxtf_shapefix.onnx_io.reading import load
+from onnxtf_shapefix.options import Options
 from onnxtf_shapefix.passes.fixing import fix_model
 from onnxtf_shapefix.passes.opsets import upgrade
 from onnxtf_shapefix.shapes import expr
 from onnxtf_shapefix.shapes.analysis import analyse
-from onnxtf_shapefix.shapes.context import RULES
 from onnxtf_shapefix.validation.adapting import AdaptedRunner
 from onnxtf_shapefix.validation.probes.feeds import sizes_of
 
 DATA = Path(onnx.__file__).parent / "backend/test/data/node"
-KNOWN = {*VARIANT_OPS, *RULES}
+KNOWN = {op for (domain, op), operator in OPERATORS.items() if operator.rule and not domain}
 # Exporters write these operands as constants, and ranks follow from them. operator: operand positions
 CONSTANT_OPERANDS = {"Squeeze": [1], "Unsqueeze": [1], "Slice": [3, 4], "CumSum": [1], "Pad": [3], "Dropout": [1, 2]}
 CONSTANT_OPERANDS |= {"DFT": [2]}
@@ -127,10 +129,14 @@ def run_case(name: str, runtime: str) -> tuple[str, str]:
             check_shapes(model, feed, expected)
             fix_model(model)
             job = Job(pack(model), signature_of(model), Path(folder), "model")
-            [artifact] = write_all(job, [WRITERS["tflite_float32" if runtime == "tflite" else runtime]])
+            [artifact] = format_named(runtime).write_exactly(job)
             inputs, outputs = ({k: Port(v.dtype.name, None) for k, v in side.items()} for side in (feed, expected))
             actual = AdaptedRunner(
-                open_runner(runtime, artifact.path), inputs, outputs, job.signature, runtime == "tfjs"
+                format_named(runtime).runner(artifact.path, Options()),
+                inputs,
+                outputs,
+                job.signature,
+                runtime == "tfjs",
             ).run(feed)
             try:
                 require_close(actual, expected)
@@ -138,7 +144,7 @@ def run_case(name: str, runtime: str) -> tuple[str, str]:
                 # Where onnxruntime and the test disagree, the promise is to match onnxruntime.
                 try:
                     save(load(Path(folder, "model.onnx")), Path(folder, "oracle.onnx"))
-                    require_close(actual, open_runner("onnx", Path(folder, "oracle.onnx")).run(feed))
+                    require_close(actual, format_named("onnx").runner(Path(folder, "oracle.onnx"), Options()).run(feed))
                 except Exception:
                     raise error from None
                 return "differs", "onnxruntime disagrees with the test, and the result is onnxruntime's"
@@ -167,8 +173,10 @@ def table(results: dict[tuple[str, str], tuple[str, str]], operators: dict[str, 
     for op in sorted(KNOWN):
         names = [name for name, own in operators.items() if own == op]
         scores = [f"{sum(results[name, r][0] == 'passed' for name in names)}/{len(names)}" for r in runtimes]
-        route = "lowering" if op in VARIANT_OPS else "onnx2tf" if op in handled_ops() else "its ONNX function"
-        rule = "yes" if op in RULES or op in ("If", "Loop", "Scan") else "onnx"
+        route = (
+            "lowering" if OPERATORS["", op].is_lowered else "onnx2tf" if op in handled_ops() else "its ONNX function"
+        )
+        rule = "yes"
         lines.append(f"| {op} | {rule} | {route} | {' | '.join(scores)} |")
     lines += [
         "\n## Through onnx2tf's handlers\n",

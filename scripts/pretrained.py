@@ -31,9 +31,10 @@ huggingface_hub.snapshot_download(sys.argv[1], local_dir=sys.argv[2], allow_patt
 
 
 def saved_model(folder: Path) -> Callable[[dict[str, np.ndarray]], dict[str, np.ndarray]]:
-    from onnxtf_shapefix.formats.running import open_runner
+    from onnxtf_shapefix.formats import format_named
+    from onnxtf_shapefix.options import Options
 
-    return open_runner("saved_model", folder).run
+    return format_named("saved_model").runner(folder, Options()).run
 
 
 def decodes_alike(model: Path, out: Path, exporter: str) -> str:

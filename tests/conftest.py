@@ -10,6 +10,7 @@ pytest_plugins = ["pytester"]
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "quick: in the tier that runs in under a minute")
     config.addinivalue_line("markers", "node: needs Node and the TF.js packages")
     config.addinivalue_line("markers", "browser: needs Chromium too")
 

@@ -59,20 +59,30 @@ def command(*arguments, **settings):
     return subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, **settings)
 
 
+def open_runner(runtime, path):
+    from onnxtf_shapefix.formats import format_named
+    from onnxtf_shapefix.options import Options
+
+    return format_named(runtime).runner(path, Options())
+
+
 def in_process(model, runtime, folder):
     """Convert as the worker does, but here, which saves loading TensorFlow again. Gives a function of a feed."""
-    from onnxtf_shapefix.formats.job import WRITERS, Job, write_all
-    from onnxtf_shapefix.formats.running import Port, open_runner
+    from onnxtf_shapefix.formats import format_named
+    from onnxtf_shapefix.formats.job import Job
+    from onnxtf_shapefix.formats.running import Port
     from onnxtf_shapefix.ir.signature import signature_of
     from onnxtf_shapefix.onnx_io.exporting import pack
     from onnxtf_shapefix.validation.adapting import AdaptedRunner
 
     folder.mkdir(parents=True, exist_ok=True)
     job = Job(pack(model), signature_of(model), folder, "model")
-    [artifact] = write_all(job, [WRITERS["tflite_float32" if runtime == "tflite" else runtime]])
+    [artifact] = format_named(runtime).write_exactly(job)
     sides = (model.graph.inputs, model.graph.outputs)
     inputs, outputs = ({tensor.name: Port(str(tensor.dtype), None) for tensor in side} for side in sides)
-    return AdaptedRunner(open_runner(runtime, artifact.path), inputs, outputs, job.signature, runtime == "tfjs").run
+    return AdaptedRunner(
+        open_runner(runtime, artifact.path), inputs, outputs, job.signature, format_named(runtime).narrows_types
+    ).run
 
 
 def fixed(path, **options):

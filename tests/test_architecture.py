@@ -6,7 +6,7 @@ import pytest
 from support import ROOT
 
 PACKAGE = ROOT / "onnxtf_shapefix"
-ORDER = """errors results options ir system onnx_io shapes passes lowering formats
+ORDER = """errors results ir options system onnx_io shapes passes lowering formats
 validation report preparing pipeline api pytest_plugin testing cli __main__""".split()
 MAY_IMPORT = {
     "onnx2tf": {"lowering/handlers.py"},

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from support import assert_same, fixed, in_process, normal, session, write
 
+from onnxtf_shapefix.ir.operators import OPERATORS
 from onnxtf_shapefix.lowering import ops  # noqa: F401
 from onnxtf_shapefix.lowering.op import LOWERINGS
-from onnxtf_shapefix.lowering.support import VARIANT_OPS
 
 NUMBERS = {"zero": [0], "one": [1], "two": [2], "end": [2**63 - 1], "yes": np.array(True)}
 SIZES = [(2, 5), (1, 1), (3, 4), (1, 9)]
@@ -164,8 +164,8 @@ def test_litert_raises_where_a_quotient_needs_64_bits(tmp_path):
         run({"x": np.array([2**40])})
 
 
-def test_the_list_of_variants_is_the_table():
-    assert set(LOWERINGS) == VARIANT_OPS
+def test_the_table_says_which_operators_have_a_lowering():
+    assert set(LOWERINGS) == {key for key, operator in OPERATORS.items() if operator.is_lowered}
 
 
 FIRST_NODE_TESTS = {op: name for name, op in reversed(node_tests.cases(["*"]).items())}

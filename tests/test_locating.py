@@ -7,10 +7,10 @@ import pytest
 import tensorflow as tf
 from support import GPT2, assert_same, command, fixed, in_process, session, tokens, write
 
+from onnxtf_shapefix.errors import WorkerError
 from onnxtf_shapefix.lowering import ops  # noqa: F401
 from onnxtf_shapefix.lowering.op import LOWERINGS
 from onnxtf_shapefix.onnx_io.exporting import to_proto
-from onnxtf_shapefix.system.worker import WorkerError
 from onnxtf_shapefix.validation.compare import FLOAT32
 from onnxtf_shapefix.validation.locate import locate
 from onnxtf_shapefix.validation.probes.planning import Probe
@@ -27,7 +27,7 @@ FAULTS = {
 def test_it_is_located_at_that_node(name, tmp_path, monkeypatch):
     model = fixed(GPT2)
     [op] = [node.op for node in model.graph.nodes if node.name == name]
-    right, count = LOWERINGS[op], iter(range(100))
+    right, count = LOWERINGS["", op], iter(range(100))
 
     def planted(context):
         result = right(context)
@@ -48,7 +48,7 @@ def test_it_is_located_at_that_node(name, tmp_path, monkeypatch):
 
         return guarded
 
-    monkeypatch.setitem(LOWERINGS, op, planted)
+    monkeypatch.setitem(LOWERINGS, ("", op), planted)
     fault = locate(
         model, model, Probe({"seq": 3}, "", tokens(1, 3)), FLOAT32, lambda m: session(to_proto(m)), converted, tmp_path
     )

@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 from ai_edge_litert.interpreter import Interpreter
 from onnxruntime.quantization import QuantFormat, QuantType, quantize_dynamic, quantize_static
-from support import command, normal, write
+from support import command, normal, open_runner, write
 
 from onnxtf_shapefix import ValidationError, convert, pipeline, validate
-from onnxtf_shapefix.formats.running import open_runner
 from onnxtf_shapefix.validation.compare import COARSE, compare
 from onnxtf_shapefix.validation.quantised import float_forms
 

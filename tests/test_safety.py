@@ -57,7 +57,7 @@ def test_a_signal(earlier, number):
 
 def test_a_crashed_worker(earlier):
     before, process = contents(earlier), start(earlier)
-    next(child for child in process.children() if "formats.saved_model.writer" in child.cmdline()).send_signal(
+    next(child for child in process.children() if "formats.saved_model.writer:write" in child.cmdline()).send_signal(
         signal.SIGSEGV
     )
     assert "SIGSEGV" in process.communicate()[1] and process.returncode == 3

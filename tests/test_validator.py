@@ -6,15 +6,14 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import GPT2_CACHE, command, fixed, in_process, write
+from support import GPT2_CACHE, command, fixed, in_process, open_runner, write
 
 from onnxtf_shapefix import validate
-from onnxtf_shapefix.formats.running import open_runner
+from onnxtf_shapefix.errors import WorkerError
 from onnxtf_shapefix.options import Options
 from onnxtf_shapefix.pipeline import make_validator
 from onnxtf_shapefix.preparing import prepare
 from onnxtf_shapefix.results import ArtifactCheck
-from onnxtf_shapefix.system.worker import WorkerError
 from onnxtf_shapefix.validation.adapting import AdaptedRunner, InterfaceError
 from onnxtf_shapefix.validation.compare import FLOAT32
 from onnxtf_shapefix.validation.generation import compare_generation
@@ -264,7 +263,7 @@ def test_someone_elses_names_and_layout_are_matched_and_noted(tmp_path):
 def test_decoding_tells_a_near_tie_from_a_fault(tmp_path):
     options = Options(generate=6)
     validator = make_validator(prepare(GPT2_CACHE, options), options, tmp_path)
-    oracle = Oracle(validator.subject, tmp_path, 60)
+    oracle = Oracle(validator.subject, tmp_path, options)
 
     def altered(change):
         def run(feed, sizes):

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..errors import BadInputError, ShapefixError, ValidationError, brief
+from ..errors import BadInputError, InternalError, ShapefixError, ValidationError, brief
 from .parser import parse
 from .translating import options_from
 
@@ -110,10 +110,7 @@ def _run(model: Path, given: Mapping[str, Any], options: dict[str, Any], console
     except Exception as error:
         if options["verbose"]:
             traceback.print_exc()
-        console.fail(
-            f"{model} could not be handled ({type(error).__name__}: {brief(error)}). "
-            "Please report this, with the output of -v debug."
-        )
+        console.fail(InternalError(f"handling {model} crashed ({type(error).__name__}: {brief(error)})"))
         return 3
     return 0
 

@@ -8,6 +8,9 @@ from typing import Any, NoReturn
 
 from .. import __version__
 from ..errors import BadInputError
+from ..formats import selectable_names
+from ..options import DECLARATIONS
+from ..options.declaring import Declaration
 from .onnx2tf_flags import CHOICES, FLAGS
 
 COMMANDS = ("inspect", "fix", "validate")
@@ -27,10 +30,8 @@ _DESCRIPTIONS = {
     "validate": "Check a SavedModel, .tflite file or TF.js folder against the ONNX model.",
 }
 _EXIT_CODES = "exit: 0 all matched, 1 wrong or unchecked, 2 bad input, 3 cannot be converted"
-# Of onnx2tf's flags, those that the subcommands take too.
-_SHARED = {"-i", "-b", "-ois", "-inimc", "-onimc", "-n", "-v", "-V"}
-_CHECKING = {"-sh", "-vh", "-cotor", "-cotoa"}
-_PARSING: dict[str, dict[str, Any]] = {"-cind": {"action": "append"}, "-rtpo": {"type": str.lower}, "-b": {"type": int}}
+_OF_EVERY_COMMAND = {"-n", "-v", "-V"}
+_PARSING: dict[str, dict[str, Any]] = {"-cind": {"action": "append"}, "-rtpo": {"type": str.lower}}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -63,47 +64,41 @@ def build_parser(command: str) -> argparse.ArgumentParser:
     )
     if command == "convert":
         add("-o", "--output_folder_path", dest="-o", metavar="DIR", help="default: saved_model")
-        add("--to", metavar="LIST", help="saved_model, tflite, tfjs, onnx (default: the first two)")
-        add("--channels-last", action="store_true", help="NHWC images in and out, as onnx2tf gives")
-        add("--tfjs-weights", metavar="TYPE", help="store them as float32, float16 or uint8")
     elif command == "fix":
         add("-o", dest="-o", metavar="FIXED", required=True, help="the file to write")
     elif command == "validate":
         add("-m", dest="artifact", metavar="ARTIFACT", required=True, help="made by this tool or any other")
     add("--json", action="store_true", help="print the result as JSON")
-    if command != "inspect":
-        add("--last-token-logits", action="store_true", help="logits for the last position only")
-    frozen = parser.add_argument_group("frozen sizes").add_argument
-    frozen("--dynamic", action="append", metavar="INPUT:AXIS=DIM", help="free a static axis, as in input_ids:1=seq")
-    frozen("--reading", action="append", metavar="NODE=N", help="say what an undecided number means")
-    frozen("--traced", action="append", metavar="DIM=SIZE", help="the size that a dim was traced at")
-    if command != "inspect":
-        _add_validation(parser.add_argument_group("validation").add_argument, command)
+    _add_options(parser, command)
     _add_onnx2tf_flags(parser, command)
     return parser
 
 
-def _add_validation(add: Any, command: str) -> None:
-    add("--lengths", metavar="1,7,64", help="probe at these lengths instead")
-    add("--dim", action="append", metavar="NAME=2,5", help="probe one dim at these sizes")
-    add("--feed", action="append", metavar="FILE.npz", help="also probe with these inputs")
-    add("--generate", type=int, metavar="N", help="also decode N tokens greedily")
-    add("--rtol", type=float, metavar="R", help="default: 1e-3")
-    add("--atol", type=float, metavar="A", help="default: follows each output's scale")
-    add("--min-agreement", type=float, metavar="SHARE", help="least top-1 agreement after rounding")
-    add("--browser", metavar="BACKEND", help="run TF.js in Chromium: wasm, webgl, webgpu")
-    add("--html", metavar="FILE", help="write the report as a page")
-    add("--seed", type=int, metavar="N", help="for the probes' values (default: 0)")
-    add("--timeout", type=float, metavar="SECONDS", help="for each probe (default: 300)")
-    if command != "validate":
-        add("--no-validate", action="store_true", help="write without checking")
+def _add_options(parser: argparse.ArgumentParser, command: str) -> None:
+    """Each is stored under its flag."""
+    groups = {title: parser.add_argument_group(title) for title in dict.fromkeys(d.group for d in _taken_by(command))}
+    for option in _taken_by(command):
+        for flag in (flag for flag in option.flags if flag.startswith("--")):
+            settings: dict[str, Any] = {"metavar": option.form} if option.form else {}
+            groups[option.group].add_argument(
+                flag, dest=flag, help=_help(flag, option), **settings, **option.kind.argument
+            )
+
+
+def _help(flag: str, option: Declaration) -> str:
+    return f"{', '.join(selectable_names())} {option.help}" if flag == "--to" else option.help
+
+
+def _taken_by(command: str) -> list[Declaration]:
+    return [option for option in DECLARATIONS.values() if command in option.commands]
 
 
 def _add_onnx2tf_flags(parser: argparse.ArgumentParser, command: str) -> None:
     """Each is stored under its short form."""
     seen: set[str] = set()
+    shared = _OF_EVERY_COMMAND.union(*(option.flags for option in _taken_by(command)))
     for flag in FLAGS:
-        taken = command == "convert" or flag.short in _SHARED or (flag.short in _CHECKING and command != "inspect")
+        taken = command == "convert" or flag.short in shared
         if flag.short in ("-i", "-o") or not taken:
             continue
         settings: dict[str, Any] = {"action": "store_true"}

@@ -3,22 +3,17 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from ..errors import BadInputError, brief
+from ..options import DECLARATIONS
+from ..options.declaring import Declaration
 from .onnx2tf_flags import FLAGS, HARMLESS_VALUES
 
-_Value = TypeVar("_Value")
 _PARAMETER_TARGETS = ("inputs", "outputs", "attributes", "op")
-# argument: option, where the value passes unchanged
-_DIRECT = {
-    **{name: name for name in "to dynamic channels_last tfjs_weights last_token_logits generate rtol atol".split()},
-    **{name: name for name in "min_agreement browser html seed timeout".split()},
-    "feed": "feeds", "-b": "batch_size", "-inimc": "cut_inputs", "-onimc": "cut_outputs", "-cind": "calibration",
-    "-otfv1pb": "frozen_graph", "-odrqt": "dynamic_range_quant", "-oiqt": "integer_quant", "-cotof": "every_node",
-}  # fmt: skip
+_NEEDING_VALIDATION = ("-coto", "-cotof", "-ewo", "--generate", "--lengths")
 
 
 def options_from(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -27,56 +22,26 @@ def options_from(given: Mapping[str, Any]) -> dict[str, Any]:
     ]
     if refused:
         raise BadInputError("\n".join(f"{flag.short} ({flag.long}) is not supported: {flag.note}." for flag in refused))
-    if given.get("no_validate") and (
-        checks := [name for name in ("-coto", "-cotof", "-ewo", "generate", "lengths") if name in given]
-    ):
-        raise BadInputError(
-            f"--no-validate contradicts {'--' * checks[0][0].isalpha()}{checks[0]}. Leave one of them out."
-        )
-    if any(len(entry) not in (2, 4) for entry in given.get("-cind", ())):
-        raise BadInputError("-cind takes INPUT FILE.npy, or INPUT FILE.npy MEAN STD.")
-    options = {option: given[name] for name, option in _DIRECT.items() if name in given}
-    options |= {
-        "validate": not given.get("no_validate"),
-        "verbose": given.get("-v") == "debug",
-        "keep_layout": [name for flag in ("-k", "-kt", "-kat") for name in given.get(flag, ())],
-        "readings": _pairs("--reading", "NODE=N", given.get("reading", ()), "=", int),
-        "traced": _pairs("--traced", "DIM=SIZE", given.get("traced", ()), "=", int),
-        "dims": _pairs("--dim", "NAME=2,5", given.get("dim", ()), "=", _integers),
-        "input_shapes": _pairs("-ois", "NAME:1,3,224,224", given.get("-ois", ()), ":", _integers),
-        "shape_hints": _pairs("-sh", "NAME:1,3,224,224", given.get("-sh", ()), ":", _integers),
-        "value_hints": _pairs("-vh", "NAME:VALUE", given.get("-vh", ()), ":", float),
-        "handler_options": _handler_options(given),
-    }
-    if "lengths" in given:
-        options["lengths"] = _read("--lengths", "1,7,64", given["lengths"], _integers)
-    for flag, option in (("-ert", "rtol"), ("-cotor", "rtol"), ("-eat", "atol"), ("-cotoa", "atol")):
-        if flag in given:
-            options[option] = _read(flag, "a number", given[flag], float)
+    if "--no-validate" in given and (checks := [flag for flag in _NEEDING_VALIDATION if flag in given]):
+        raise BadInputError(f"--no-validate contradicts {checks[0]}. Leave one of them out.")
+    options: dict[str, Any] = {"verbose": given.get("-v") == "debug", "handler_options": _handler_options(given)}
+    for name, option in DECLARATIONS.items():
+        for flag in (flag for flag in option.flags if flag in given):
+            value, earlier = _read(option, flag, given[flag]), options.get(name)
+            options[name] = earlier + value if isinstance(earlier, list) else value
     if given.get("-fdosm") and "to" in options:
-        options["to"] += ",saved_model"
+        options["to"].append("saved_model")
     return options
 
 
-def _integers(text: str) -> list[int]:
-    return [int(part) for part in text.split(",")]
-
-
-def _read(flag: str, form: str, text: str, convert: Callable[[str], _Value]) -> _Value:
+def _read(option: Declaration, flag: str, given: Any) -> Any:
     try:
-        return convert(text)
+        return option.kind.parse(given)
     except ValueError:
-        raise BadInputError(f"{flag} takes {form}, not {text!r}.") from None
-
-
-def _pairs(
-    flag: str, form: str, items: Sequence[str], separator: str, convert: Callable[[str], _Value]
-) -> dict[str, _Value]:
-    def pair(text: str) -> tuple[str, _Value]:
-        name, value = text.rsplit(separator, 1)  # a name may hold the separator
-        return name, convert(value)
-
-    return dict(_read(flag, form, item, pair) for item in items)
+        form = option.form if any(mark in option.form for mark in ",:=") else option.kind.wanted
+        raise BadInputError(
+            f"{flag} takes {form}, not {' '.join(given) if isinstance(given, list) else given!r}."
+        ) from None
 
 
 def _handler_options(given: Mapping[str, Any]) -> dict[str, Any]:

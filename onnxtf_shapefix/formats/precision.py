@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 
 from ..ir.model import Model, all_constants, is_float
+from ..ir.packed import PackedWeight
 from ..ir.weights import release_pages
 
 Storage = Literal["float32", "float16", "uint8"]
@@ -58,8 +59,9 @@ def decode(stored: np.ndarray, original: np.ndarray) -> np.ndarray:
     return (np.arange(256) * step + low).astype(original.dtype)[stored]
 
 
-def contiguous(values: np.ndarray) -> np.ndarray:
+def contiguous(values: np.ndarray | PackedWeight) -> np.ndarray:
     """In row order. A transposed matrix is copied in tiles, several times faster than numpy's strided copy."""
+    values = np.asarray(values)
     if values.ndim != 2 or values.flags.c_contiguous:
         return np.asarray(values, order="C")
     result, tile = np.empty(values.shape, values.dtype), 256

@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from ..ir.capabilities import Can
 from ..ir.model import Model
+from ..ir.packed import PackedWeight
 from ..lowering.building import GraphBuilder
-from ..lowering.target import Runtime, Target
+from ..lowering.target import Target
 from ..onnx_io.exporting import unpack
 from .job import Job
 
@@ -21,22 +23,22 @@ class Trace:
     function: Any  # takes the inputs, then the weights
     inputs: dict[str, tf.Tensor]
     outputs: dict[str, tf.Tensor]
-    weights: dict[str, np.ndarray]  # by the name of their placeholder
+    weights: dict[str, Any]  # arrays and PackedWeights, by the name of their placeholder
 
 
-def trace(job: Job, runtime: Runtime, inline_weights: bool = False) -> Trace:
-    inputs, outputs, weights = dict[str, Any](), dict[str, Any](), dict[str, np.ndarray]()
+def trace(job: Job, capabilities: Can, inline_weights: bool = False, quantised: bool = False) -> Trace:
+    inputs, outputs, weights = dict[str, Any](), dict[str, Any](), dict[str, Any]()
     placeholders: dict[str, tf.Tensor] = {}
     graphs: list[tf.Graph] = []
 
-    def bind(name: str, values: np.ndarray) -> tf.Tensor:
+    def bind(name: str, values: np.ndarray | PackedWeight) -> tf.Tensor:
         if name not in placeholders:
             with graphs[0].as_default(), graphs[0].name_scope(None):  # even when asked from inside a branch
                 placeholders[name] = tf.compat.v1.placeholder(values.dtype, values.shape, f"weight_{len(weights)}")
             weights[placeholders[name].op.name] = values
         return placeholders[name]
 
-    target = Target(runtime, None if inline_weights else bind, job.handler_options)
+    target = Target(capabilities, None if inline_weights else bind, dict(job.options.handler_options), quantised)
     builder = GraphBuilder(unpack(job.model), job.signature, target)
 
     def build() -> None:

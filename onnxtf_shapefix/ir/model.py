@@ -134,3 +134,9 @@ def numpy_type(code: int) -> np.dtype:
 def is_float(dtype: Any) -> bool:
     """True for bfloat16 and the 8-bit floats too, which numpy does not count as floats."""
     return dtype is not None and "float" in np.dtype(dtype).name
+
+
+def bit_width(dtype: Any) -> int:
+    """Bits for each element in a file. numpy gives the types below a byte a whole one."""
+    narrow = {"int2": 2, "uint2": 2, "int4": 4, "uint4": 4, "float4_e2m1fn": 4}
+    return narrow.get(np.dtype(dtype).name, 8 * np.dtype(dtype).itemsize)

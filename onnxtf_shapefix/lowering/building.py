@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from ..ir.capabilities import Can
 from ..ir.model import Model
 from ..ir.signature import Signature, to_channels_last
 from ..passes.masks import soften_masks
@@ -24,7 +25,7 @@ class GraphBuilder:
     """Takes over the model, which must have been through `fix_model`."""
 
     def __init__(self, model: Model, signature: Signature, target: Target) -> None:
-        if target.is_tfjs:
+        if not target.can(Can.LOWEST_FLOAT_MASKS):
             soften_masks(model)
         self.analysis, self.signature, self.target = analyse(model), signature, target
         while expand_functions(self.analysis):

@@ -9,20 +9,18 @@ from typing import Any
 import onnx_graphsurgeon as gs
 import tensorflow as tf
 
-from ..errors import ConversionError, brief
+from ..errors import ConversionError, InternalError, brief
 from ..ir.model import describe
+from ..ir.operators import Trait, has, key_of
 from ..shapes import expr as ex
 from ..shapes.context import UnknownError
 from ..shapes.info import Info
-from ..shapes.rules.elementwise import BROADCASTING, UNARY
 from . import portable
 from .guards import guard
 from .handlers import lower_with_handler, replacements_for
 from .op import LOWERINGS, Op, UnsupportedError
 from .scope import Order, Scope, Value
 
-# These work as well on transposed operands, so a pending transpose passes through them.
-_LAYOUT_FREE = {*UNARY, *BROADCASTING, *"Abs BatchNormalization Cast Ceil Clip Concat Floor Neg Not Split".split()}
 _SCOPE_NAME = re.compile(r"onnx_node_(\d+)")
 
 
@@ -38,14 +36,16 @@ def lower_graph(scope: Scope, graph: gs.Graph, inputs: Sequence[Value] = ()) -> 
         try:
             with tf.name_scope(f"onnx_node_{scope.number(node)}"):
                 _lower_node(scope, node, infos)
-        except ConversionError:
+        except (ConversionError, MemoryError):
             raise
         except UnknownError:
             raise _refusal(node, "it needs a rank, axes or steps that are known only at run time") from None
         except UnsupportedError as error:
             raise _refusal(node, str(error)) from None
         except Exception as error:
-            raise _refusal(node, f"{type(error).__name__}: {brief(error)}") from error
+            raise InternalError(
+                f"converting {describe(node)} crashed ({type(error).__name__}: {brief(error)})"
+            ) from error
     return [scope.value(tensor) for tensor in graph.outputs]
 
 
@@ -61,7 +61,7 @@ def _refusal(node: gs.Node, reason: str) -> ConversionError:
 
 def _lower_node(scope: Scope, node: gs.Node, infos: list[Info]) -> None:
     op = Op(node, scope)
-    convert = lower_with_handler if replacements_for(op) or node.domain else LOWERINGS.get(node.op, lower_with_handler)
+    convert = lower_with_handler if replacements_for(op) else LOWERINGS.get(key_of(node), lower_with_handler)
     op.layout = None if replacements_for(op) else _pending_layout(op)
     results = convert(op)
     for tensor, info, result in zip(
@@ -74,7 +74,7 @@ def _lower_node(scope: Scope, node: gs.Node, infos: list[Info]) -> None:
 
 
 def _pending_layout(op: Op) -> Order | None:
-    if op.node.op not in _LAYOUT_FREE or op.result.shape is None:
+    if not has(op.node, Trait.ANY_LAYOUT) or op.result.shape is None:
         return None
     layouts = set()
     for index in filter(op.has, range(len(op.node.inputs))):

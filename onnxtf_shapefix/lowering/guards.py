@@ -6,6 +6,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 import tensorflow as tf
 
+from ..ir.capabilities import Can
 from ..shapes import expr as ex
 from ..shapes.analysis import requirements_of
 from ..shapes.facts import Facts
@@ -39,7 +40,7 @@ def guard(scope: Scope, graph: gs.Graph, facts: Facts | None) -> None:
 
 
 def _checked_zero(scope: Scope, violations: tf.Tensor, rules: list[str]) -> tf.Tensor:
-    if not scope.target.is_full_tensorflow:
+    if not scope.target.can(Can.ASSERT):
         return portable.zero_or_fail(violations)
     message = f"the model requires that {'; '.join(rules)}"
     with tf.control_dependencies([tf.raw_ops.Assert(condition=tf.equal(violations, 0), data=[message])]):

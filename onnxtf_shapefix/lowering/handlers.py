@@ -15,8 +15,9 @@ import numpy as np
 import onnx_graphsurgeon
 import tensorflow as tf
 
+from ..ir.capabilities import Can
+from ..ir.operators import Trait, has
 from ..ir.signature import to_channels_last
-from ..shapes.rules.elementwise import UNARY
 from . import portable
 from .op import Op, UnsupportedError
 from .scope import Value, inverse
@@ -42,7 +43,6 @@ _DEFAULTS: dict[str, Any] = {
 }  # fmt: skip
 # These handlers expect their first operand, and give their first result, with the channels last.
 _CHANNELS_LAST = {"GridSample", "RoiAlign", "FusedConv", "MaxRoiPool", "DeformConv"}
-_PLAIN_MATH = {*UNARY, "Abs", "Ceil", "Floor", "Neg", "Not"}
 
 
 def lower_with_handler(op: Op) -> list[Any]:
@@ -60,7 +60,7 @@ def lower_with_handler(op: Op) -> list[Any]:
             operands.append(
                 op.input(index) if dtype is None else portable.cast(op.input(index), _handler_dtype(op.target, dtype))
             )
-    if op.node.op in _PLAIN_MATH:
+    if has(op.node, Trait.UNARY):
         return call_handler(op, op.node.op, operands, dict(op.node.attrs))
     results = _through_keras(op, operands)
     if op.node.op in (*_CHANNELS_LAST, "Col2Im"):
@@ -87,7 +87,7 @@ def _through_keras(op: Op, operands: list[Any]) -> list[Any]:
 
 def _handler_dtype(target: Target, dtype: Any) -> np.dtype:
     """Quantised and bitwise handlers read the width of an integer from its type."""
-    narrow = dtype.kind in "iu" and dtype.itemsize == 1 and target.is_full_tensorflow
+    narrow = dtype.kind in "iu" and dtype.itemsize == 1 and target.can(Can.BYTE_ARITHMETIC)
     return np.dtype(dtype) if narrow else target.working_dtype(dtype)
 
 

@@ -10,14 +10,14 @@ import onnx_graphsurgeon as gs
 import tensorflow as tf
 
 from ..shapes import expr as ex
-from ..shapes.context import UnknownError, register
+from ..shapes.context import UnknownError
 from ..shapes.info import Info
 from . import portable, sizes
 from .scope import Order, Scope, Value, inverse
 from .sizes import Size
 
 # A lowering gives a tensor or a Value for each output.
-LOWERINGS: dict[str, Callable[[Op], Any]] = {}
+LOWERINGS: dict[tuple[str, str], Callable[[Op], Any]] = {}
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -25,8 +25,12 @@ class UnsupportedError(Exception):
     """This form of the operator cannot be converted; the message says which form."""
 
 
-def lowers(*ops: str) -> Callable[[_Function], _Function]:
-    return register(LOWERINGS, ops)
+def lowers(*ops: str, domain: str = "") -> Callable[[_Function], _Function]:
+    def decorate(function: _Function) -> _Function:
+        LOWERINGS.update({(domain, op): function for op in ops})
+        return function
+
+    return decorate
 
 
 class Op:
@@ -51,7 +55,7 @@ class Op:
 
     def input(self, index: int = 0) -> tf.Tensor:
         value = self.value(index)
-        if self.layout is None or ex.product(self.context.shape(index)) == 1 and not value.order:
+        if self.layout is None or (ex.product(self.context.shape(index)) == 1 and not value.order):
             return self.scope.tensor(value)
         if (array := value.array) is not None:
             value = Value(

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from ..ir.capabilities import Can
 from . import sizes
 from .sizes import Size, dims_of, vector
 from .target import Target
@@ -52,7 +53,7 @@ def via(dtype: Any, function: Callable[..., tf.Tensor], *operands: tf.Tensor) ->
 def transpose(target: Target, x: tf.Tensor, order: Sequence[int]) -> tf.Tensor:
     if list(order) == sorted(order):
         return x
-    if len(order) <= 5 or target.is_full_tensorflow:
+    if len(order) <= 5 or target.can(Can.HIGH_RANKS):
         return tf.transpose(x, order)
     # Bring one axis at a time to its place, at rank 4.
     dims, current = dims_of(x), list(range(len(order)))
@@ -91,7 +92,7 @@ def cut(target: Target, x: tf.Tensor, axis: int, start: Size, length: Size, step
 
 def gather(target: Target, x: tf.Tensor, indices: tf.Tensor, axis: int) -> tf.Tensor:
     result = tf.gather(x, indices, axis=axis)
-    if target.is_tfjs:  # its wasm Gather gives an empty result the wrong shape
+    if not target.can(Can.CHECKED_GATHER):  # its wasm Gather gives an empty result the wrong shape
         dims = dims_of(x)
         return tf.reshape(result, vector([*dims[:axis], *dims_of(indices), *dims[axis + 1 :]]))
     return result
@@ -104,7 +105,7 @@ def concat(target: Target, parts: Sequence[tf.Tensor], axis: int) -> tf.Tensor:
 def broadcast_to(target: Target, x: tf.Tensor, dims: Sequence[Size], own: Sequence[Size] | None = None) -> tf.Tensor:
     """Passing x's `own` dims shows which of them are the very sizes wanted."""
     own = [*[1] * (len(dims) - x.shape.rank), *(dims_of(x) if own is None else own)]
-    if target.is_full_tensorflow and len(dims) <= 5:
+    if target.can(Can.BROADCAST_TO) and len(dims) <= 5:
         return tf.broadcast_to(x, vector(dims))
     # Tile copes with empty tensors, which LiteRT's BroadcastTo does not.
     repeats = [
@@ -154,7 +155,7 @@ def pad(
         and not tf.is_tensor(value)
         and not may_be_empty
     )
-    if axes and (target.is_full_tensorflow and len(amounts) <= 6 or plain):
+    if axes and (target.can(Can.DYNAMIC_PAD) and len(amounts) <= 6 or plain):
         return tf.pad(x, tf.reshape(vector(flat), [-1, 2]) if not plain else amounts, constant_values=value)
     for axis in axes:
         dims = dims_of(x)
@@ -169,10 +170,10 @@ def pad(
 
 def matmul(target: Target, a: tf.Tensor, b: tf.Tensor, flip_b: bool = False, aligned: bool = False) -> tf.Tensor:
     """`flip_b`: b's last two axes are swapped. `aligned`: the batch axes are known to be equal."""
-    if not a.dtype.is_floating and not target.is_full_tensorflow:
+    if not a.dtype.is_floating and not target.can(Can.INTEGER_MATMUL):
         return via(tf.float32, lambda x, y: matmul(target, x, y, flip_b, aligned), a, b)
     rank = max(a.shape.rank, b.shape.rank)
-    if rank == 2 or (rank <= target.max_rank() and (aligned or not target.is_tfjs)):
+    if rank == 2 or (rank <= target.max_rank() and (aligned or target.can(Can.BROADCAST_MATMUL))):
         return tf.matmul(a, b, transpose_b=flip_b)
     # TF.js broadcasts batch axes wrongly, and silently.
     left, right = dims_of(a), dims_of(b)
@@ -227,7 +228,7 @@ def total(terms: Sequence[Any]) -> Any:
 
 
 def erf(target: Target, x: tf.Tensor) -> tf.Tensor:
-    if target.runtime != "tflite":
+    if target.can(Can.ERF):
         return tf.math.erf(x)
     # LiteRT has no Erf. Abramowitz and Stegun 7.1.26 is within 1.5e-7.
     t, series = 1 / (1 + 0.3275911 * tf.abs(x)), 1.061405429
@@ -237,7 +238,7 @@ def erf(target: Target, x: tf.Tensor) -> tf.Tensor:
 
 
 def gelu(target: Target, x: tf.Tensor, approximate: bool) -> tf.Tensor:
-    if target.runtime == "tflite":
+    if target.can(Can.GELU):
         return tf.nn.gelu(x, approximate)  # the converter turns this into its GELU kernel
     if approximate:
         return 0.5 * x * (1 + tf.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x))))

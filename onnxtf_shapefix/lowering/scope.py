@@ -15,6 +15,7 @@ import tensorflow as tf
 from ..errors import ConversionError
 from ..ir.limits import WEIGHT_BYTES
 from ..ir.model import all_nodes
+from ..ir.packed import PackedWeight
 from ..shapes import expr as ex
 from ..shapes.analysis import Analysis
 from ..shapes.expr import Atom, Dim
@@ -37,7 +38,8 @@ class Value:
         return Value(self.source, None if list(combined) == sorted(combined) else combined)
 
     @property
-    def array(self) -> np.ndarray | None:
+    def array(self) -> Any:
+        """A constant's array or PackedWeight; None for a tensor."""
         if not isinstance(self.source, gs.Constant):
             return None
         return self.source.values.transpose(self.order) if self.order else self.source.values
@@ -84,11 +86,15 @@ class Scope:
         array = value.array
         if array is None:
             return portable.transpose(self.target, value.source, value.order) if value.order else value.source
+        if isinstance(array, PackedWeight):
+            if self.target.bind_weight and not inline:
+                return self.target.bind_weight(f"{value.source.name}{value.order or ''}", array)
+            array = np.asarray(array)
         dtype = self.target.working_dtype(array.dtype)
         if array.dtype.kind in "iu" and array.size and array.dtype.itemsize > dtype.itemsize:
             limits = np.iinfo(dtype)
             if array.min() < limits.min or array.max() > limits.max:
-                raise ConversionError(f"the constant {value.source.name!r} does not fit TF.js's 32-bit integers")
+                raise ConversionError(f"the constant {value.source.name!r} does not fit this runtime's 32-bit integers")
         if self.target.bind_weight is None or inline or array.nbytes < WEIGHT_BYTES or array.dtype.kind in "OUS":
             return tf.constant(array.astype(dtype))
         if array.dtype == np.uint8 or array.dtype == np.int8:  # quantised weights stay small on disk

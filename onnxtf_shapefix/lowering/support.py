@@ -13,23 +13,11 @@ import onnx_graphsurgeon as gs
 
 from ..errors import ConversionError
 from ..ir.model import Model, all_nodes
+from ..ir.operators import MICROSOFT, operator_of
 from ..passes.integer_operators import is_integer_operator
+from ..shapes import rules  # noqa: F401  (importing the rules registers them)
 from ..shapes.generic import schema_of
-from ..shapes.rules.elementwise import COMPARISONS
-from ..shapes.rules.reductions import REDUCTIONS
 
-VARIANT_OPS = frozenset(
-    [*COMPARISONS, *REDUCTIONS]
-    + """Abs Acos Acosh Add And ArgMax ArgMin Asin Asinh Atan Atanh Attention AveragePool BatchNormalization Cast
-    CastLike Clip Compress Concat ConstantOfShape Conv ConvInteger ConvTranspose Cosh CumSum DFT DepthToSpace
-    DequantizeLinear Div Dropout DynamicQuantizeLinear Einsum Erf Expand EyeLike Flatten GRU Gather
-    GatherElements GatherND Gelu Gemm GlobalAveragePool GlobalLpPool GlobalMaxPool GroupNormalization Hardmax
-    Identity If InstanceNormalization IsInf IsNaN LRN LSTM LayerNormalization LogSoftmax Loop LpNormalization
-    LpPool MatMul MatMulInteger Max MaxPool Mean MeanVarianceNormalization Min Mod Mul NonMaxSuppression NonZero
-    OneHot Or PRelu Pad Pow QuantizeLinear RMSNormalization RNN Range Relu Reshape Resize ReverseSequence
-    RotaryEmbedding STFT Scan ScatterElements ScatterND Shape Shrink Sign Sinh Size Slice Softmax Softsign
-    SpaceToDepth Split Squeeze Sub Sum Tan Tile TopK Transpose Trilu Unsqueeze Where Xor""".split()
-)
 # The first two call back into Python, which no saved file can. The others are wrong, and ONNX has them as functions.
 _UNUSABLE_HANDLERS = {"ImageDecoder", "TfIdfVectorizer", "HammingWindow", "NegativeLogLikelihoodLoss"}
 _PLAIN_TYPES = {
@@ -50,11 +38,11 @@ def handled_ops() -> frozenset[str]:
 
 
 def has_handler(node: gs.Node) -> bool:
-    if is_integer_operator(node):
+    if operator_of(node).is_lowered or is_integer_operator(node):
         return True
     if node.domain:  # onnx2tf has a few of onnxruntime's own operators
-        return node.domain == "com.microsoft" and node.op in handled_ops() and not onnx.defs.has(node.op)
-    return node.op in VARIANT_OPS or node.op in handled_ops()
+        return node.domain == MICROSOFT and node.op in handled_ops() and not onnx.defs.has(node.op)
+    return node.op in handled_ops()
 
 
 def is_function(node: gs.Node, opset: int) -> bool:

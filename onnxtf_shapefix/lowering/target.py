@@ -1,52 +1,44 @@
-"""What differs between the runtimes that a graph is built for."""
+"""What differs between the runtimes that a graph is built for. Each format says what its own can do."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
+from ..ir.capabilities import Can
 from ..ir.model import is_float
+from ..ir.packed import PackedWeight
 
-Runtime = Literal["saved_model", "tflite", "tfjs"]
 # Gives the tensor for a large constant, so that its bytes never enter the graph.
-WeightBinder = Callable[[str, np.ndarray], Any]
+WeightBinder = Callable[[str, np.ndarray | PackedWeight], Any]
 
 
 @dataclass(frozen=True)
 class Target:
-    runtime: Runtime
+    capabilities: Can
     bind_weight: WeightBinder | None = None
     handler_options: dict[str, Any] = field(default_factory=dict)  # passed on to onnx2tf's handlers
+    is_quantised: bool = False  # a quantiser will measure the range of each tensor
 
-    @property
-    def is_full_tensorflow(self) -> bool:
-        return self.runtime == "saved_model"
-
-    @property
-    def is_quantised(self) -> bool:
-        """Only LiteRT's quantiser is given the weights themselves."""
-        return self.runtime == "tflite" and self.bind_weight is None
-
-    @property
-    def is_tfjs(self) -> bool:
-        return self.runtime == "tfjs"
+    def can(self, capability: Can) -> bool:
+        return capability in self.capabilities
 
     def max_rank(self, limit: int = 4) -> int:
-        """LiteRT's and TF.js's kernels stop at `limit` axes; TensorFlow's broadcasting stops at five."""
-        return max(limit, 5) if self.is_full_tensorflow else limit
+        """Most kernels stop at `limit` axes; even TensorFlow's broadcasting stops at five."""
+        return max(limit, 5) if self.can(Can.HIGH_RANKS) else limit
 
     def working_dtype(self, dtype: Any) -> np.dtype:
         """The type to compute in: kernels for narrow types are missing or slow everywhere."""
         dtype = np.dtype(dtype)
         if is_float(dtype):
-            return dtype if dtype == np.float64 and self.is_full_tensorflow else np.dtype(np.float32)
+            return dtype if dtype == np.float64 and self.can(Can.FLOAT64) else np.dtype(np.float32)
         if "int" in dtype.name:
             wide = dtype.itemsize == 8 or dtype == np.uint32
-            return np.dtype(np.int64 if wide and not self.is_tfjs else np.int32)
+            return np.dtype(np.int64 if wide and self.can(Can.INT64) else np.int32)
         return dtype
 
     def interface_dtype(self, dtype: Any) -> np.dtype:
-        return self.working_dtype(dtype) if self.is_tfjs else np.dtype(dtype)
+        return np.dtype(dtype) if self.can(Can.ANY_INTERFACE_TYPE) else self.working_dtype(dtype)

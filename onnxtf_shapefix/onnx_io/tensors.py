@@ -13,6 +13,7 @@ import onnx_graphsurgeon as gs
 
 from ..errors import BadInputError, brief
 from ..ir.limits import MAX_FOLDED_ELEMENTS, WEIGHT_BYTES
+from ..ir.model import bit_width
 from ..ir.weights import StoredConstant, map_file
 from .skeleton import SAME_FILE
 
@@ -47,8 +48,8 @@ class TensorReader:
         file, offset = self._locate(entries.get("location", ""), name), int(entries.get("offset", 0))
         dtype = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type))
         count = math.prod(tensor.dims)
-        packed = "4" in dtype.name.replace("64", "").replace("e4", "")
-        length = (count + 1) // 2 if packed else count * dtype.itemsize
+        packed = bit_width(dtype) < 8
+        length = math.ceil(count * bit_width(dtype) / 8)
         if int(entries.get("length", length)) != length:
             raise ValueError(f"it has {entries['length']} bytes where its shape needs {length}")
         try:

@@ -8,16 +8,8 @@ import onnx_graphsurgeon as gs
 
 from ..ir.editing import find_input
 from ..ir.model import is_float
+from ..ir.operators import Trait, has
 from ..shapes.analysis import Analysis
-from ..shapes.rules.elementwise import BROADCASTING, UNARY
-
-_CONVOLUTIONS = {"Conv", "ConvTranspose", "ConvInteger", "QLinearConv"}
-_KEEPS_AXES = {
-    *UNARY, *BROADCASTING, *_CONVOLUTIONS,
-    *"""Abs AveragePool BatchNormalization Cast Clip Concat DepthToSpace DequantizeLinear Dropout GlobalAveragePool
-    GlobalMaxPool GridSample GroupNormalization Identity InstanceNormalization LRN LogSoftmax MaxPool Neg Pad
-    QuantizeLinear ReduceMean Resize Slice Softmax SpaceToDepth Split""".split(),
-}  # fmt: skip
 
 
 def _downstream(analysis: Analysis, starts: Sequence[gs.Tensor]) -> dict[str, gs.Tensor]:
@@ -25,13 +17,13 @@ def _downstream(analysis: Analysis, starts: Sequence[gs.Tensor]) -> dict[str, gs
     found = {tensor.name: tensor for tensor in starts}
     for node in analysis.model.graph.nodes:
         ranks = {len(analysis.info(tensor).shape or ()) for tensor in node.inputs if tensor.name in found}
-        if node.op in _KEEPS_AXES:
+        if has(node, Trait.KEEPS_AXES):
             found |= {tensor.name: tensor for tensor in node.outputs if len(analysis.info(tensor).shape or ()) in ranks}
     return found
 
 
 def convolved_inputs(analysis: Analysis) -> list[str]:
-    convolved = {node.inputs[0].name for node in analysis.model.graph.nodes if node.op in _CONVOLUTIONS}
+    convolved = {node.inputs[0].name for node in analysis.model.graph.nodes if has(node, Trait.CONVOLVES)}
     inputs = analysis.model.graph.inputs if convolved else []
     return [t.name for t in inputs if 3 <= len(t.shape) <= 5 and not convolved.isdisjoint(_downstream(analysis, [t]))]
 
@@ -53,6 +45,6 @@ def channels_last_names(analysis: Analysis, keep: Sequence[str]) -> frozenset[st
             and not any(n.op == "Concat" for n in t.outputs)
         )
     ]
-    made = [node.outputs[0] for node in graph.nodes if node.op in _CONVOLUTIONS]
+    made = [node.outputs[0] for node in graph.nodes if has(node, Trait.CONVOLVES)]
     feature_maps = _downstream(analysis, [*images, *made])
     return frozenset(t.name for t in (*images, *graph.outputs) if t.name in feature_maps and t.name not in keep)

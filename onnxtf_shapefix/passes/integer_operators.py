@@ -1,4 +1,8 @@
-"""QLinearConv and its kin, spelled out as their definition: dequantise, compute in floats, quantise."""
+"""QLinearConv and its kin, spelled out as their definition: dequantise, compute in floats, quantise.
+
+before   QLinearConv(x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero)
+after    DequantizeLinear(x), DequantizeLinear(w) -> Conv -> QuantizeLinear
+"""
 
 from __future__ import annotations
 

@@ -10,11 +10,9 @@ import onnx_graphsurgeon as gs
 
 from ..errors import ConversionError
 from ..ir.model import Builder, producer
+from ..ir.operators import Trait, has
 from ..results import Change
 from ..shapes.analysis import Analysis
-from ..shapes.rules.elementwise import BROADCASTING, UNARY
-
-_PER_POSITION = {*UNARY, *BROADCASTING, "Cast", "Identity", "Clip", "Neg"}
 
 
 def find_logits(analysis: Analysis) -> list[tuple[gs.Graph, gs.Node]]:
@@ -23,18 +21,16 @@ def find_logits(analysis: Analysis) -> list[tuple[gs.Graph, gs.Node]]:
     while pending:
         graph, tensor = pending.pop()
         node = producer(tensor)
-        varying = (
-            [] if node is None else [t for t in node.inputs if t.name and len(analysis.info(t).shape or "...") > 2]
-        )
+        varying = [] if node is None else _per_position_operands(analysis, node)
         if node is not None and node.op == "If":
             index = [output.name for output in node.outputs].index(tensor.name)
             pending += [(node.attrs[key], node.attrs[key].outputs[index]) for key in ("then_branch", "else_branch")]
-        elif node is None or len(varying) != 1 or node.op not in (*_PER_POSITION, "MatMul"):
+        elif node is None or len(varying) != 1 or not (node.op == "MatMul" or has(node, Trait.ELEMENTWISE)):
             raise ConversionError(
                 f"--last-token-logits needs a first output of shape [batch, length, vocabulary] that a MatMul makes; "
                 f"{analysis.model.graph.outputs[0].name!r} is not one. Leave the flag out."
             )
-        elif any(len(output.outputs) > (output not in graph.outputs) for output in node.outputs):
+        elif any(_use_count(graph, output) > 1 for output in node.outputs):
             raise ConversionError(
                 "--last-token-logits cannot be used: other nodes read all of the logits. Leave it out."
             )
@@ -43,6 +39,16 @@ def find_logits(analysis: Analysis) -> list[tuple[gs.Graph, gs.Node]]:
         else:
             pending.append((graph, varying[0]))
     return found
+
+
+def _per_position_operands(analysis: Analysis, node: gs.Node) -> list[gs.Tensor]:
+    """Those that are not a weight or a bias: of rank 3 or more, or unknown."""
+    shapes = [(tensor, analysis.info(tensor).shape) for tensor in node.inputs if tensor.name]
+    return [tensor for tensor, shape in shapes if shape is None or len(shape) > 2]
+
+
+def _use_count(graph: gs.Graph, tensor: gs.Tensor) -> int:
+    return len(tensor.outputs) + int(tensor in graph.outputs)
 
 
 def keep_last_token(analysis: Analysis) -> list[Change]:

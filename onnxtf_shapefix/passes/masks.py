@@ -1,4 +1,8 @@
-"""GPU backends of TF.js overflow on masks made of the lowest float32; -1e9 masks just as well."""
+"""GPU backends of TF.js overflow on masks made of the lowest float32; -1e9 masks just as well.
+
+before   Where(mask, scores, -3.4e38) -> Softmax
+after    Where(mask, scores, -1e9)    -> Softmax
+"""
 
 from __future__ import annotations
 
@@ -6,10 +10,9 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from ..ir.model import Model, all_graphs, all_nodes
+from ..ir.operators import Trait, has
 
 _HUGE, _MASK = -1e30, -1e9
-_SINKS = {"Softmax", "Attention", "Shape"}
-_NOT_MASKING = {"MatMul", "Gemm", "Conv", "Einsum", "LogSoftmax"}
 
 
 def soften_masks(model: Model) -> None:
@@ -18,9 +21,10 @@ def soften_masks(model: Model) -> None:
     only_masks: dict[str, bool] = {}
 
     def masks(node: gs.Node) -> bool:
-        return node.op in _SINKS or (
-            node.op not in _NOT_MASKING and all(only_masks.get(t.name, True) for t in node.outputs)
-        )
+        if has(node, Trait.ATTENDS) or node.op == "Shape":
+            return True
+        shows_value = has(node, Trait.CONTRACTS) or node.op == "LogSoftmax"
+        return not shows_value and all(only_masks.get(tensor.name, True) for tensor in node.outputs)
 
     for graph in reversed(list(all_graphs(model.graph))):
         for node in reversed(graph.nodes):

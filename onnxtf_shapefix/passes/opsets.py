@@ -1,5 +1,8 @@
 """Raise an old model to opset 14, the first in which Reshape can target an empty dim.
 
+    before   Squeeze<axes=[1]>(x)    Upsample(x, scales)      Softmax<axis=1>(x), at opset 11
+    after    Squeeze(x, [1])         Resize(x, , scales)      Flatten -> Softmax<axis=-1> -> Reshape
+
 Later stages then know one form of each operator. onnx's version converter is not used:
 it wants the weights in memory and relies on the shapes that the file declares.
 """

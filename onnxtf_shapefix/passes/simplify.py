@@ -1,4 +1,11 @@
-"""Passes that make the graph smaller without changing what it computes."""
+"""Passes that make the graph smaller without changing what it computes.
+
+If(true) { a } else { b }                  becomes   a
+Add(constant, constant)                    becomes   a constant
+x -> Identity, or a Cast to x's own type   becomes   x
+Slice(mask, ...) in each layer             becomes   one Slice
+Gather(w, ids), MatMul(h, copy of w.T)     becomes   Gather(w, ids), MatMul(h, Transpose(w))
+"""
 
 from __future__ import annotations
 
@@ -10,11 +17,11 @@ import onnx_graphsurgeon as gs
 
 from ..ir.limits import WEIGHT_BYTES
 from ..ir.model import Builder, Model, all_constants, all_graphs, all_nodes, detach, subgraphs
+from ..ir.operators import Trait, has
 from ..ir.weights import release_pages
 from ..results import Change
 from ..shapes.analysis import Analysis
 
-RANDOM_OPS = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 _BLOCK = 256
 
 
@@ -93,7 +100,7 @@ def merge_repeats(model: Model) -> None:
         results, seen = {tensor.name for tensor in graph.outputs}, dict[Hashable, gs.Node]()
         for node in graph.nodes:
             _redirect_inputs(node, replacements)
-            if node.op in RANDOM_OPS or node.op == "Dropout" or node.domain or subgraphs(node):
+            if has(node, Trait.RANDOM) or node.op == "Dropout" or node.domain or subgraphs(node):
                 continue
             attrs = tuple((name, _identity(value)) for name, value in sorted(node.attrs.items()))
             key = (node.op, attrs, tuple(map(_identity, node.inputs)), tuple(bool(t.name) for t in node.outputs))

@@ -76,7 +76,7 @@ def _folded(summary: str, content: str) -> str:
 
 
 def _name(artifact: ArtifactCheck) -> str:
-    return Path(artifact.path).name if artifact.format == "tflite" else artifact.format
+    return Path(artifact.path).name if Path(artifact.path).suffix else artifact.format
 
 
 def _colour(index: int) -> str:

@@ -9,10 +9,10 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from ..ir.model import Model, describe
+from ..ir.operators import operator_of
 from . import expr as ex
 from . import generic, rules  # noqa: F401  (importing the rules registers them)
-from .context import RULES, NodeContext, Result, UnknownError
-from .control_flow import CONTROL_FLOW
+from .context import NodeContext, Result, UnknownError
 from .dims import InputDims, input_dims
 from .expr import Dim
 from .facts import Constraint, ContradictionError, Facts, reduced, solve
@@ -133,12 +133,8 @@ class Analyser:
         return [analysis.info(tensor) for tensor in graph.outputs]
 
     def apply_rule(self, context: NodeContext) -> Result:
-        node = context.node
-        if node.op in CONTROL_FLOW and not node.domain:
-            return CONTROL_FLOW[node.op](self, context)
-        if node.op in RULES and not node.domain:
-            return RULES[node.op](context)
-        return generic.infer_with_onnx(context)
+        context.analyser = self
+        return (operator_of(context.node).rule or generic.infer_with_onnx)(context)
 
     def _results(self, context: NodeContext) -> list[Info]:
         try:

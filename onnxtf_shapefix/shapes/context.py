@@ -1,24 +1,26 @@
-"""One node as a shape rule sees it, and the table of rules."""
+"""One node as a shape rule sees it, and the decorator that gives an operator its rule."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
 from ..ir.limits import MAX_FOLDED_ELEMENTS, MAX_RANK
+from ..ir.operators import declare
 from . import expr as ex
 from .expr import Dim
 from .facts import SIGNED, ContradictionError, Facts
 from .info import MAX_SYMBOLIC_ELEMENTS, Info, Shape, of_constant, of_elements
 
+if TYPE_CHECKING:
+    from .analysis import Analyser
+
 # A shape or an Info for every output, or a list with one for each.
 Result = Shape | Info | list[Any]
-Rule = Callable[["NodeContext"], Result]
-RULES: dict[str, Rule] = {}
 _SMALL_FOLD = 1 << 12
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -27,19 +29,17 @@ class UnknownError(Exception):
     """The rule needs something that is not known; the outputs stay unknown too."""
 
 
-def register(table: dict[str, Any], ops: Sequence[str]) -> Callable[[_Function], _Function]:
+def rule(*ops: str, domain: str = "") -> Callable[[_Function], _Function]:
     def decorate(function: _Function) -> _Function:
-        table.update(dict.fromkeys(ops, function))
+        declare(ops, domain=domain, rule=function)
         return function
 
     return decorate
 
 
-def rule(*ops: str) -> Callable[[_Function], _Function]:
-    return register(RULES, ops)
-
-
 class NodeContext:
+    analyser: Analyser  # set while a rule runs, for those that visit subgraphs
+
     def __init__(self, node: gs.Node, inputs: list[Info | None], facts: Facts, opset: int) -> None:
         self.node, self.inputs, self.facts, self.opset = node, inputs, facts, opset
         self._unknowns = 0

@@ -11,20 +11,14 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from ..ir.model import numpy_type, onnx_type
+from ..ir.operators import Trait, has
 from ..onnx_io.exporting import node_to_proto
 from .context import NodeContext
 from .expr import Dim
 from .info import MAX_SYMBOLIC_ELEMENTS, Info
-from .rules.elementwise import BROADCASTING, UNARY
-from .rules.reductions import REDUCTIONS
 
 # onnx's reference Div and Mod round integers differently from the runtimes.
 _FLOAT_ONLY = {"Div", "Mod"}
-_FOLDABLE = {
-    *UNARY, *BROADCASTING, *REDUCTIONS,
-    *"Abs Ceil Clip CumSum EyeLike Floor GatherElements GatherND MatMul Neg NonZero Not Pad Range".split(),
-    *"ScatterElements ScatterND Trilu".split(),
-}  # fmt: skip
 
 
 @cache
@@ -101,7 +95,7 @@ def infer_with_onnx(context: NodeContext) -> list[Info]:
 def fold(context: NodeContext, result: Info) -> np.ndarray | None:
     """The value of a single-output node whose operands are all constants."""
     node = context.node
-    if node.op not in _FOLDABLE or node.domain or result.shape is None or result.dtype is None:
+    if not has(node, Trait.FOLDS) or result.shape is None or result.dtype is None:
         return None
     if any(info and info.constant is None for info in context.inputs) or not context.may_fold(
         result.shape, result.dtype

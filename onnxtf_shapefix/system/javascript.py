@@ -7,10 +7,11 @@ import shlex
 import shutil
 from pathlib import Path
 
+import platformdirs
+
 from ..errors import BadInputError
 
 SCRIPTS = Path(__file__).parents[1] / "js"
-BROWSER_BACKENDS = ("wasm", "webgl", "webgpu", "cpu")
 PACKAGES = {
     "@tensorflow/tfjs": "4.22.0",
     "@tensorflow/tfjs-backend-wasm": "4.22.0",
@@ -20,7 +21,7 @@ PACKAGES = {
 
 
 def package_home() -> Path:
-    return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "onnxtf-shapefix"
+    return platformdirs.user_data_path("onnxtf-shapefix")
 
 
 def install_command() -> str:
@@ -38,7 +39,11 @@ def find_node() -> str:
 
 
 def find_packages(browser: str | None = None) -> Path:
-    needed = list(PACKAGES)[:2] + ["playwright-core"] * bool(browser) + list(PACKAGES)[2:3] * (browser == "webgpu")
+    needed = ["@tensorflow/tfjs", "@tensorflow/tfjs-backend-wasm"]
+    if browser:
+        needed.append("playwright-core")
+    if browser == "webgpu":
+        needed.append("@tensorflow/tfjs-backend-webgpu")
     on_path = map(Path, filter(None, os.environ.get("NODE_PATH", "").split(os.pathsep)))
     for folder in (*on_path, package_home() / "node_modules", Path("node_modules")):
         if all((folder / name / "package.json").is_file() for name in needed):

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import importlib
 import io
 import math
 import os
@@ -19,23 +18,20 @@ import subprocess
 import sys
 import tempfile
 import traceback
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..errors import ShapefixError, brief
+from ..errors import ShapefixError, WorkerDiedError, WorkerError, brief
 from ..ir.weights import map_file
+from .deferred import Deferred
 
-_PACKAGE = "onnxtf_shapefix"
 _SPILL_BYTES = 1 << 20
 _PR_SET_PDEATHSIG = 1
 _QUIET = {"TF_CPP_MIN_LOG_LEVEL": "3", "CUDA_VISIBLE_DEVICES": "", "PYTHONWARNINGS": "ignore", "GLOG_minloglevel": "3"}
-
-
-class WorkerError(Exception):
-    """The call raised, or the process crashed or hung."""
 
 
 class Worker:
@@ -49,7 +45,7 @@ class Worker:
     def is_running(self) -> bool:
         return self._process is not None
 
-    def start(self, *preload: str) -> None:
+    def start(self, *preload: Deferred) -> None:
         if self._process is not None:
             return
         ours, theirs = socket.socketpair()
@@ -58,7 +54,8 @@ class Worker:
             "PYTHONPATH": os.pathsep.join(filter(None, [*sys.path, str(Path(__file__).parents[2])])),
             "TMPDIR": str(self.scratch),
         }
-        command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), str(os.getpid()), *preload]
+        command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), str(os.getpid())]
+        command += [function.reference for function in preload]
         output = 2 if self.verbose else subprocess.DEVNULL
         with theirs:
             self._process = subprocess.Popen(
@@ -67,8 +64,8 @@ class Worker:
             )  # fmt: skip
         self._connection = Connection(ours.detach())
 
-    def submit(self, function: str, *args: Any) -> None:
-        """`function` is "module:name" within this package."""
+    def submit(self, function: Callable[..., Any], *args: Any) -> None:
+        """`function` belongs to a module of this package, or is a Deferred where that must not be imported here."""
         self.start()
         with contextlib.suppress(ConnectionError):  # `result` reports the death
             self._connection.send_bytes(pickle.dumps((function, args), pickle.HIGHEST_PROTOCOL))
@@ -78,18 +75,18 @@ class Worker:
         try:
             if not self._connection.poll(timeout):
                 self.stop()
-                raise WorkerError(f"it did not answer within {timeout:.0f} s (see --timeout)")
+                raise WorkerDiedError(f"it did not answer within {timeout:.0f} s (see --timeout)")
             succeeded, value = _Unspiller(io.BytesIO(self._connection.recv_bytes())).load()
         except (EOFError, ConnectionError):
             code = self._process.wait()
             self.stop()
             cause = signal.Signals(-code).name if code < 0 else f"exit code {code}"
-            raise WorkerError(f"its process died with {cause}{' (out of memory?)' * (code == -9)}") from None
+            raise WorkerDiedError(f"its process died with {cause}{' (out of memory?)' * (code == -9)}") from None
         if succeeded:
             return value
         raise value
 
-    def call(self, function: str, *args: Any, timeout: float | None = None) -> Any:
+    def call(self, function: Callable[..., Any], *args: Any, timeout: float | None = None) -> Any:
         self.submit(function, *args)
         return self.result(timeout)
 
@@ -123,8 +120,7 @@ def _answer(request: bytes) -> bytes:
     reply = io.BytesIO()
     try:
         function, args = pickle.loads(request)
-        module, name = function.split(":")
-        result = getattr(importlib.import_module(f"{_PACKAGE}.{module}"), name)(*args)
+        result = function(*args)
         _Spiller(reply, pickle.HIGHEST_PROTOCOL).dump((True, result))
         return reply.getvalue()
     except (ShapefixError, OSError) as error:
@@ -132,8 +128,7 @@ def _answer(request: bytes) -> bytes:
         return pickle.dumps((False, error))
     except (Exception, SystemExit) as error:
         traceback.print_exc()
-        failure = importlib.import_module(f"{__package__}.worker").WorkerError  # not __main__'s
-        return pickle.dumps((False, failure(brief(getattr(error, "message", None) or error, 2000))))
+        return pickle.dumps((False, WorkerError(brief(getattr(error, "message", None) or error, 2000))))
 
 
 def _serve(descriptor: int, parent: int, preload: list[str]) -> None:
@@ -141,9 +136,9 @@ def _serve(descriptor: int, parent: int, preload: list[str]) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         return
-    for module in preload:
+    for reference in preload:
         with contextlib.suppress(Exception):  # the call that needs it reports the failure
-            importlib.import_module(f"{_PACKAGE}.{module}")
+            Deferred(reference).load()
     connection = Connection(descriptor)
     with contextlib.suppress(EOFError, ConnectionError):
         while True:

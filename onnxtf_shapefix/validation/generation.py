@@ -6,11 +6,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..errors import BadInputError, brief
+from ..errors import BadInputError, WorkerError, brief
 from ..formats.running import Tensors
 from ..results import Generation
 from ..shapes import expr as ex
-from ..system.worker import WorkerError
 from .compare import Tolerance, typical_magnitude
 from .probes.planning import Scenario
 from .probes.sizing import Choice

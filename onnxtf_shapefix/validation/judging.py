@@ -8,12 +8,11 @@ from typing import Protocol
 
 import numpy as np
 
-from ..errors import brief
+from ..errors import WorkerDiedError, WorkerError, brief
 from ..formats.running import Tensors
 from ..ir.weights import release_pages
 from ..options import Options
 from ..results import ArtifactCheck, OutputCheck, ProbeCheck
-from ..system.worker import WorkerError
 from .compare import FLOAT16, FLOAT32, Tolerance, compare, quality
 from .probes.planning import Probe
 from .reference.expectations import Expectations
@@ -53,14 +52,13 @@ def judge(
     """
     logits = next((name for name, port in expectations.outputs.items() if port.dtype.startswith("float")), None)
     reference = {_key(probe): probe.expected for probe in (exact.probes if exact else ()) if probe.expected}
-    pairs, deaths, check.probes = [], 0, []
+    pairs, deaths, check.probes = [], list[WorkerDiedError](), []
     for number, probe in enumerate(expectations.probes, 1):
         say(f"{check.format}: probe {number} of {len(expectations.probes)}")
-        if deaths == _MOST_CRASHES:
+        if len(deaths) == _MOST_CRASHES:
             probe = replace(probe, skipped="the artifact kept crashing or hanging")
-        result, outputs = _run_probe(runner, probe, tolerance, expectations.scales)
+        result, outputs = _run_probe(runner, probe, tolerance, expectations.scales, deaths)
         check.probes.append(result)
-        deaths += result.status == "crash" and _is_fatal(result.message)
         if logits in outputs and logits in reference.get(_key(probe), ()) and not probe.undefined:
             if outputs[logits].size <= _QUALITY_ELEMENTS:
                 pairs.append((outputs[logits], reference[_key(probe)][logits]))
@@ -78,12 +76,8 @@ def _key(probe: Probe) -> tuple[object, ...]:
     return tuple(probe.sizes.items()), probe.label, probe.evidence
 
 
-def _is_fatal(message: str) -> bool:
-    return message.startswith(("its process died", "it did not answer"))
-
-
 def _run_probe(
-    runner: Runnable, probe: Probe, tolerance: Tolerance, scales: dict[str, float]
+    runner: Runnable, probe: Probe, tolerance: Tolerance, scales: dict[str, float], deaths: list[WorkerDiedError]
 ) -> tuple[ProbeCheck, Tensors]:
     shapes = {name: list(values.shape) for name, values in probe.feed.items()}
     result = ProbeCheck(probe.sizes, probe.label, shapes, probe.evidence, "match")
@@ -94,7 +88,8 @@ def _run_probe(
         outputs = runner.run(probe.feed)
     except WorkerError as error:
         result.message = brief(error, 600)
-        result.status = "raised" if probe.expected is None and not _is_fatal(result.message) else "crash"
+        deaths += [error] if isinstance(error, WorkerDiedError) else []
+        result.status = "raised" if probe.expected is None and not isinstance(error, WorkerDiedError) else "crash"
         return result, {}
     if probe.expected is None:
         result.status, result.message = "mismatch", "it answers past the bound, where the original refuses"

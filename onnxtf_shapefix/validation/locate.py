@@ -9,14 +9,13 @@ from pathlib import Path
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from ..errors import ShapefixError, brief
+from ..errors import ShapefixError, WorkerError, brief
 from ..formats.running import Tensors
 from ..ir.editing import cut
 from ..ir.model import Model, all_nodes, subgraphs
 from ..onnx_io.exporting import clone, save
 from ..results import Fault
 from ..shapes.analysis import analyse
-from ..system.worker import WorkerError
 from .compare import Tolerance, compare
 from .probes.planning import Probe
 

@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from ..errors import ShapefixError, brief
+from ..errors import ShapefixError, WorkerError, brief
+from ..formats import format_named
 from ..formats.job import Artifact
 from ..formats.running import RemoteRunner, Tensors
 from ..ir.model import Model
@@ -16,13 +17,15 @@ from ..ir.signature import Signature
 from ..options import Options
 from ..results import ArtifactCheck
 from ..shapes.analysis import Analysis
-from ..system.worker import Worker, WorkerError
+from ..system.deferred import Deferred
+from ..system.worker import Worker
 from .adapting import AdaptedRunner, InterfaceError
 from .compare import COARSE, Tolerance
 from .generation import Decoder, compare_generation
 from .judging import judge, tolerance_for
 from .locate import Opener, locate
 from .probes.planning import Probe, check_requests, plan_probes, scenarios
+from .quantised.float_forms import write_unrounded
 from .quantised.piecewise import check_pieces, quantised_activations
 from .quantised.rounding import find_rounding, is_quantised_file
 from .reference.expectations import Expectations, expect
@@ -50,10 +53,10 @@ def open_artifact(
     options: Options,
 ) -> AdaptedRunner | None:
     """None if it cannot be loaded or has the wrong interface; `check` then has the reason."""
-    settings = {"browser": options.browser} if artifact.format == "tfjs" else {}
+    format = format_named(artifact.format)
     try:
-        remote = RemoteRunner(worker, artifact.format, artifact.path.absolute(), options.timeout, **settings)
-        runner = AdaptedRunner(remote, expectations.inputs, expectations.outputs, signature, artifact.format == "tfjs")
+        remote = RemoteRunner(worker, format.runner, artifact.path, options)
+        runner = AdaptedRunner(remote, expectations.inputs, expectations.outputs, signature, format.narrows_types)
     except (WorkerError, InterfaceError) as error:
         check.reason = f"it cannot be used: {brief(error, 600)}"
         return None
@@ -77,7 +80,7 @@ class Validator:
 
     @cached_property
     def expectations(self) -> Expectations:
-        return self._expect(Oracle(self.subject, self.scratch, self.options.timeout))
+        return self._expect(Oracle(self.subject, self.scratch, self.options))
 
     def consult_oracle(self) -> None:
         """Work out the expectations now, while something else is being waited for."""
@@ -94,14 +97,15 @@ class Validator:
         exact = expectations = self.expectations
         if exact.problem:
             return replace(check, verdict="unverified", reason=exact.problem)
-        oracle = Oracle(self.subject, self.scratch, options.timeout, find_rounding(artifact.format, artifact.path))
+        format = format_named(artifact.format)
+        oracle = Oracle(self.subject, self.scratch, options, find_rounding(format, artifact.path))
         if oracle.rounding:
             expectations = self._expect(oracle)
             check.notes.append("compared with the original after rounding its weights the same way")
-        own_signature = conversion.signature if conversion and artifact.format != "onnx" else None
+        own_signature = conversion.signature if conversion and format.capabilities is not None else None
         if not (runner := open_artifact(check, worker, artifact, expectations, own_signature, options)):
             return check
-        pieces, quantised = quantised_activations(self.analysis), is_quantised_file(artifact.format, artifact.path)
+        pieces, quantised = quantised_activations(self.analysis), is_quantised_file(format, artifact.path)
         reference = exact if oracle.rounding or quantised or pieces else None
         tolerance = COARSE if quantised else tolerance_for(expectations, options)
         if own_floor := bool(quantised and artifact.unquantised and options.min_agreement is not None):
@@ -142,7 +146,7 @@ class Validator:
 
     def _in_onnxruntime(self, worker: Worker) -> Opener:
         def open_model(model: Model) -> Callable[[Tensors], Tensors]:
-            session = start_session(worker, model, self.options.timeout)
+            session = start_session(worker, model, self.options)
             return lambda feed: session.run({name: feed[name] for name in session.interface.inputs})
 
         return open_model
@@ -186,16 +190,23 @@ class Validator:
         expectations, options = self.expectations, self.options
         unrounded, check = self.scratch / "unrounded.tflite", ArtifactCheck(artifact.format, "", "failed")
 
-        def opened(kind: str, path: Path) -> AdaptedRunner:
-            remote = RemoteRunner(worker, kind, path.absolute(), options.timeout)
+        def opened(runner: Deferred, path: Path) -> AdaptedRunner:
+            remote = RemoteRunner(worker, runner, path, options)
             return AdaptedRunner(remote, expectations.inputs, expectations.outputs, signature, False)
 
-        worker.call("validation.quantised.float_forms:write_unrounded", artifact.path, artifact.unquantised, unrounded)
-        tolerance, oracle = tolerance_for(expectations, options), Oracle(self.subject, self.scratch, options.timeout)
-        judge(check, opened("tflite", unrounded), expectations, tolerance, options.say, oracle=oracle)
+        worker.call(write_unrounded, artifact.path, artifact.unquantised, unrounded)
+        tolerance, oracle = tolerance_for(expectations, options), Oracle(self.subject, self.scratch, options)
+        judge(
+            check,
+            opened(format_named(artifact.format).runner, unrounded),
+            expectations,
+            tolerance,
+            options.say,
+            oracle=oracle,
+        )
         if check.verdict != "passed":
             return f"with its rounding undone, {check.reason}"
-        operators = opened("tflite_operators", artifact.path)
+        operators = opened(Deferred("validation.quantised.operator_runner:Runner"), artifact.path)
         for probe in self._small_probes():
             operators.run(probe.feed)
         return None

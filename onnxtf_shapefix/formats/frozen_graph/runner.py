@@ -7,12 +7,13 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
+from ...options import Options
 from ..running import Interface, Tensors
 from ..saved_model.runner import ports
 
 
 class Runner:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, options: Options) -> None:
         graph = tf.Graph()
         with graph.as_default():
             tf.import_graph_def(tf.compat.v1.GraphDef.FromString(path.read_bytes()), name="")

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import onnxruntime
 
+from ...options import Options
 from ..running import Interface, Port, Tensors
 from .exact_products import with_exact_products
 
@@ -15,16 +16,16 @@ _DTYPES = {"float": "float32", "double": "float64"}
 
 
 class Runner:
-    def __init__(self, path: Path) -> None:
-        options = onnxruntime.SessionOptions()
+    def __init__(self, path: Path, options: Options) -> None:
+        settings = onnxruntime.SessionOptions()
         # Its fusions change results, most of all in quantised models.
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.enable_mem_pattern = False
-        options.log_severity_level = 4
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        options.add_session_config_entry("session.disable_prepacking", "1")
+        settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        settings.enable_mem_pattern = False
+        settings.log_severity_level = 4
+        settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        settings.add_session_config_entry("session.disable_prepacking", "1")
         path = with_exact_products(path)
-        self.session = onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+        self.session = onnxruntime.InferenceSession(str(path), settings, providers=["CPUExecutionProvider"])
         self.interface = Interface(_ports(self.session.get_inputs()), _ports(self.session.get_outputs()))
 
     def run(self, feed: Tensors) -> Tensors:

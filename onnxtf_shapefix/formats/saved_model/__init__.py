@@ -1,1 +1,20 @@
-"""The saved_model format."""
+"""TensorFlow's SavedModel."""
+
+from __future__ import annotations
+
+from ...ir.capabilities import Can
+from ...system.deferred import Deferred
+from ..record import Format, Writer, folder_holding
+
+CAPABILITIES = ~(Can.GELU | Can.PACK_WEIGHTS)
+
+FORMAT = Format(
+    name="saved_model",
+    position=10,
+    description="a SavedModel folder",
+    writers=[Writer(Deferred("formats.saved_model.writer:write"))],
+    runners={"TensorFlow": Deferred("formats.saved_model.runner:Runner")},
+    detect=folder_holding("saved_model.pb"),
+    capabilities=CAPABILITIES,
+    runs_in_tensorflow=True,
+)

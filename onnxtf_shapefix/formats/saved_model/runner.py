@@ -9,11 +9,12 @@ import numpy as np
 import tensorflow as tf
 
 from ...ir.signature import keyword
+from ...options import Options
 from ..running import Interface, Port, Tensors
 
 
 class Runner:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, options: Options) -> None:
         self.loaded = tf.saved_model.load(str(path))
         if "serving_default" not in self.loaded.signatures:
             raise ValueError("it has no serving_default signature")

@@ -7,18 +7,20 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from ...ir.packed import PackedWeight
 from ...ir.weights import release_pages
 from ...lowering.building import GraphBuilder
 from ...lowering.target import Target
 from ...onnx_io.exporting import unpack
 from ..job import Artifact, Job
 from ..precision import contiguous
+from . import CAPABILITIES
 
 
 def write(job: Job) -> list[Artifact]:
     variables: dict[str, tf.Variable] = {}
 
-    def bind(name: str, values: np.ndarray) -> tf.Tensor:
+    def bind(name: str, values: np.ndarray | PackedWeight) -> tf.Tensor:
         if name not in variables:
             with tf.init_scope(), tf.name_scope(""):
                 variables[name] = tf.Variable(contiguous(values), trainable=False, name=f"weight_{len(variables)}")
@@ -26,7 +28,9 @@ def write(job: Job) -> list[Artifact]:
         # Gathering straight from a variable would make every later read of it a copy.
         return tf.convert_to_tensor(variables[name])
 
-    builder = GraphBuilder(unpack(job.model), job.signature, Target("saved_model", bind, job.handler_options))
+    builder = GraphBuilder(
+        unpack(job.model), job.signature, Target(CAPABILITIES, bind, dict(job.options.handler_options))
+    )
     specs = builder.input_specs()
 
     @tf.function(autograph=False, input_signature=list(specs.values()))

@@ -1,1 +1,24 @@
-"""The tfjs format."""
+"""A TF.js graph model."""
+
+from __future__ import annotations
+
+from ...ir.capabilities import Can
+from ...system.deferred import Deferred
+from ...system.javascript import require_javascript
+from ..record import Format, Writer, folder_holding
+
+CAPABILITIES = Can.WIDEST_INTEGER_KERNELS | Can.ERF | Can.INVERSE_AND_HYPERBOLIC | Can.KEEP_TILES | Can.FAST_SELECT
+
+FORMAT = Format(
+    name="tfjs",
+    position=30,
+    description="a TF.js folder",
+    writers=[Writer(Deferred("formats.tfjs.writer:write"))],
+    runners={"TF.js": Deferred("formats.tfjs.runner:Runner")},
+    detect=folder_holding("model.json", "tfjs"),
+    capabilities=CAPABILITIES,
+    require_runtime=lambda options: require_javascript(options.browser),
+    rounds_weights=lambda options: options.tfjs_weights != "float32",
+    rounded_weights=Deferred("formats.tfjs.reading:reduced_weights"),
+    superseded="tfjs/group1-shard*of*.bin",
+)

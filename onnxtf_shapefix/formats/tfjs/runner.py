@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from ...options import Options
 from ...system.javascript import SCRIPTS, find_chromium, find_node, find_packages
 from ..running import Interface, Port, Tensors
 
@@ -19,7 +20,8 @@ from ..running import Interface, Port, Tensors
 class Runner:
     """Tensors travel as files in a folder; one line of JSON each way says what they are."""
 
-    def __init__(self, path: Path, browser: str | None = None) -> None:
+    def __init__(self, path: Path, options: Options) -> None:
+        browser = options.browser
         self._folder = tempfile.TemporaryDirectory()
         self.folder = Path(self._folder.name)
         command = [find_node(), str(SCRIPTS / "runner.cjs"), str(path), str(self.folder)]

@@ -17,6 +17,7 @@ from ...ir.weights import release_pages
 from ..job import Artifact, Job
 from ..precision import affine_range, contiguous, encode, fingerprint
 from ..tracing import trace
+from . import CAPABILITIES
 from .graph import legalise
 
 _SHARD_BYTES = 4 << 20
@@ -24,7 +25,7 @@ _DTYPES = {"float32": "DT_FLOAT", "int32": "DT_INT32", "bool": "DT_BOOL"}
 
 
 def write(job: Job) -> list[Artifact]:
-    traced = trace(job, "tfjs")
+    traced = trace(job, CAPABILITIES)
     ends = [*traced.inputs.values(), *traced.outputs.values()]
     graph = ends[-1].graph.as_graph_def()
     weights = legalise(graph, traced.model, [tensor.op.name for tensor in ends])
@@ -35,7 +36,9 @@ def write(job: Job) -> list[Artifact]:
     folder = job.folder / "tfjs"
     folder.mkdir()
     entries: list[dict[str, Any]] = []
-    shards = _write_shards(folder, (_stored(job, name, values, entries) for name, values in weights.items()))
+    shards = _write_shards(
+        folder, (_stored(job, name, np.asarray(values), entries) for name, values in weights.items())
+    )
     topology = MessageToDict(graph)
     for function in topology.get("library", {}).get("function", ()):
         function["signature"].setdefault("inputArg", [])  # JSON leaves an empty list out, and TF.js expects it
@@ -70,15 +73,15 @@ def _stored(job: Job, name: str, values: np.ndarray, entries: list[dict[str, Any
         entry |= {"dtype": "int32", "quantization": {"dtype": "uint8", "min": low, "scale": 1}}
         values = values.view(np.uint8) + np.uint8(-low)
     elif (
-        job.tfjs_storage != "float32"
+        job.options.tfjs_weights != "float32"
         and values.dtype == np.float32
         and values.size
         and fingerprint(values) in job.reducible
     ):
-        entry["quantization"] = {"dtype": job.tfjs_storage, "original_dtype": "float32"}
-        if job.tfjs_storage == "uint8":
+        entry["quantization"] = {"dtype": job.options.tfjs_weights, "original_dtype": "float32"}
+        if job.options.tfjs_weights == "uint8":
             entry["quantization"] |= dict(zip(("min", "scale"), affine_range(values), strict=True))
-        values = encode(values, job.tfjs_storage)
+        values = encode(values, job.options.tfjs_weights)
     entries.append(entry)
     return contiguous(values)
 

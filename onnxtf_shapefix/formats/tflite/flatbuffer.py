@@ -85,9 +85,12 @@ class LiteModel:
                 for branch in {operator.builtinOptions.thenSubgraphIndex, operator.builtinOptions.elseSubgraphIndex}:
                     self.make_constant(branch, operand - 1, buffer)
 
-    def set_signature(self, inputs: list[str], outputs: list[str]) -> None:
-        main, signature = self.model.subgraphs[0], schema.SignatureDefT()
-        signature.signatureKey, signature.subgraphIndex = "serving_default", 0
+    def set_signature(
+        self, inputs: list[str], outputs: list[str], key: str = "serving_default", graph: int = 0
+    ) -> None:
+        """A file may have one for each subgraph. They share the weights, whose buffers belong to the file."""
+        main, signature = self.model.subgraphs[graph], schema.SignatureDefT()
+        signature.signatureKey, signature.subgraphIndex = key, graph
 
         def entries(names: list[str], indices: list[int]) -> list[Any]:
             made = []
@@ -97,7 +100,8 @@ class LiteModel:
             return made
 
         signature.outputs, signature.inputs = entries(outputs, main.outputs), entries(inputs, main.inputs)
-        self.model.signatureDefs = [signature]
+        others = [other for other in self.model.signatureDefs or [] if other.subgraphIndex != graph]
+        self.model.signatureDefs = [*others, signature]
 
     def write(self, path: Path) -> None:
         """Past 2 GB a buffer is an offset into the file; below, an ordinary vector, which old runtimes read too."""

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
+from ...options import Options
 from ..running import Interface, Port, Tensors
 
 
 class Runner:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, options: Options) -> None:
         self.interpreter = Interpreter(model_path=str(path), num_threads=min(os.cpu_count() or 1, 8))
         self.signature = self.interpreter.get_signature_runner() if self.interpreter.get_signature_list() else None
         if self.signature:

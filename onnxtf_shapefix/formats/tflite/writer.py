@@ -22,6 +22,7 @@ from ...lowering.dispatch import node_number
 from ..job import Artifact, Job
 from ..precision import encode, fingerprint
 from ..tracing import Trace, trace
+from . import CAPABILITIES
 from .flatbuffer import LiteModel, Operator
 
 _BINARY = {getattr(Operator, name) for name in "ADD SUB MUL DIV MAXIMUM MINIMUM SQUARED_DIFFERENCE PRELU".split()}
@@ -40,12 +41,12 @@ def write_float32(job: Job) -> list[Artifact]:
 
 
 def write_dynamic_range(job: Job) -> list[Artifact]:
-    traced = trace(job, "tflite", inline_weights=True)
+    traced = trace(job, CAPABILITIES, inline_weights=True, quantised=True)
     return [_save(job, _quantised(traced), "dynamic_range_quant", _unquantised(job, traced))]
 
 
 def write_integer(job: Job) -> list[Artifact]:
-    traced = trace(job, "tflite", inline_weights=True)
+    traced = trace(job, CAPABILITIES, inline_weights=True, quantised=True)
 
     def samples() -> Iterator[list[np.ndarray]]:
         return ([feed[name] for name in traced.inputs] for feed in job.calibration)
@@ -100,7 +101,7 @@ def _explain(traced: Trace, message: str) -> str:
 
 
 def _float_model(job: Job) -> LiteModel:
-    traced = trace(job, "tflite")
+    traced = trace(job, CAPABILITIES)
     lite = _convert(traced)
     for values in traced.weights.values():
         lite.make_constant(0, len(traced.inputs), lite.add_buffer(values.nbytes, lambda values=values: values))  # type: ignore[misc]
@@ -189,7 +190,7 @@ def _halve_weights(job: Job, lite: LiteModel) -> None:
 def _halve_buffer(job: Job, lite: LiteModel, index: int) -> int | None:
     inline = lite.model.buffers[index].data
     if index in lite.streamed:
-        values = lite.streamed[index][1]()
+        values = np.asarray(lite.streamed[index][1]())
     elif inline is not None and len(inline):
         values = np.frombuffer(bytes(inline), np.float32)
     else:

@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from ...ir.capabilities import Can
 from .. import portable, sizes
 from ..op import Op, UnsupportedError, lowers
 from ..sizes import dims_of
@@ -52,7 +53,7 @@ def attention(op: Op) -> Any:
 def _masked(op: Op, scores: tf.Tensor, past: sizes.Size) -> tf.Tensor:
     _, _, queries, total = dims_of(scores)
     # A finite floor keeps a fully masked row finite, as in onnxruntime.
-    floor = -1e9 if op.target.is_tfjs else scores.dtype.min
+    floor = -1e9 if not op.target.can(Can.LOWEST_FLOAT_MASKS) else scores.dtype.min
     if op.has(3):
         mask = op.input(3)
         scores = scores + (

@@ -8,6 +8,7 @@ from typing import Any
 import onnx_graphsurgeon as gs
 import tensorflow as tf
 
+from ...ir.capabilities import Can
 from ...shapes import expr as ex
 from ...shapes.context import UnknownError
 from ...shapes.info import Info
@@ -54,10 +55,10 @@ def iterate(
     row_shapes = [sizes.vector([*dims, 0]) for _, dims in rows]  # the 0 keeps a scalar row's shape from being empty
     stacks = [
         tf.TensorArray(dtype, 0, dynamic_size=True, infer_shape=False, element_shape=[None])
-        if target.is_full_tensorflow else tf.zeros([1], dtype)
+        if target.can(Can.TENSOR_LISTS) else tf.zeros([1], dtype)
         for dtype, _ in rows
     ]  # fmt: skip
-    if target.is_full_tensorflow:
+    if target.can(Can.TENSOR_LISTS):
         stacks = [stack.write(0, tf.zeros([1], stack.dtype)) for stack in stacks]
 
     def body(
@@ -66,12 +67,12 @@ def iterate(
         going, state, made = step(counter, list(state))
         flat = [tf.reshape(row, [-1]) for row in made]
         grown = [
-            s.write(counter + 1, r) if target.is_full_tensorflow else tf.concat([s, r], 0)
+            s.write(counter + 1, r) if target.can(Can.TENSOR_LISTS) else tf.concat([s, r], 0)
             for s, r in zip(stacks, flat, strict=True)
         ]
         return counter + 1, tf.reshape(going, []), state, grown, [sizes.vector([*dims_of(row), 0]) for row in made]
 
-    scalar, growing = tf.TensorShape([]), tf.TensorShape(None if target.is_full_tensorflow else [None])
+    scalar, growing = tf.TensorShape([]), tf.TensorShape(None if target.can(Can.TENSOR_LISTS) else [None])
     steps, _, state, stacks, row_shapes = tf.while_loop(
         lambda counter, going, *_: going & (counter < count),
         body,
@@ -86,7 +87,7 @@ def iterate(
     )
     results = []
     for stack, shape, (_, dims) in zip(stacks, row_shapes, rows, strict=True):
-        flat = stack.concat() if target.is_full_tensorflow else stack
+        flat = stack.concat() if target.can(Can.TENSOR_LISTS) else stack
         results.append(
             portable.reshape(tf.slice(flat, [1], [-1]), [steps, *(shape[axis] for axis in range(len(dims)))])
         )

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from ...ir.capabilities import Can
 from ...ir.model import is_float
 from .. import portable
 from ..handlers import call_handler, lower_with_handler
@@ -40,7 +41,7 @@ def mean(op: Op) -> Any:
 
 def _integer(op: Op, function: Callable[[tf.Tensor, tf.Tensor], tf.Tensor]) -> tf.Tensor:
     """LiteRT divides only 32-bit integers; a larger one raises an error there."""
-    if op.target.runtime != "tflite":
+    if op.target.can(Can.WIDEST_INTEGER_KERNELS):
         return _fold(op, function)
     return _fold(op, lambda a, b: portable.cast(function(_narrowed(a), _narrowed(b)), a.dtype))
 
@@ -93,7 +94,7 @@ def power(op: Op) -> Any:
             return tf.sqrt(base)
     if base.dtype.is_floating:
         return portable.elementwise(op.target, tf.pow, base, portable.cast(op.input(1), base.dtype))
-    wide = tf.float64 if op.target.is_full_tensorflow else tf.float32
+    wide = tf.float64 if op.target.can(Can.FLOAT64) else tf.float32
     result = portable.elementwise(op.target, tf.pow, tf.cast(base, wide), tf.cast(op.input(1), wide))
     return result if op.input(1).dtype.is_floating else tf.round(result)
 
@@ -101,7 +102,7 @@ def power(op: Op) -> Any:
 @lowers("Where")
 def where(op: Op) -> Any:
     condition, chosen, otherwise = op.inputs()
-    for position in (1, 2) if op.target.runtime == "tflite" and op.context.info().shape != op.result.shape else ():
+    for position in (1, 2) if not op.target.can(Can.FAST_SELECT) and op.context.info().shape != op.result.shape else ():
         fill = op.context.info(position).constant
         if (
             fill is not None
@@ -196,7 +197,7 @@ def inverse_or_hyperbolic(op: Op) -> Any:
     pseudo = op.node.op.lower() in op.target.handler_options.get("replace_to_pseudo_operators", ())
     return (
         _WITHOUT_LITERT_KERNEL[op.node.op](op.input())
-        if op.target.runtime == "tflite" and not pseudo
+        if not op.target.can(Can.INVERSE_AND_HYPERBOLIC) and not pseudo
         else lower_with_handler(op)
     )
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from ...shapes.rules.fourier import dft_axis
 from .. import portable, sizes
 from ..op import Op, UnsupportedError, lowers
 from ..sizes import Size, dims_of
@@ -44,7 +45,7 @@ def dft(op: Op) -> Any:
     rank, inverse = op.rank(), op.attr("inverse", 0)
     if inverse and op.attr("onesided"):
         raise UnsupportedError("an inverse transform of half a spectrum is not supported")
-    axis = (op.context.static_ints(2)[0] if op.has(2) else op.attr("axis", 1 if op.context.opset < 20 else -2)) % rank
+    axis = dft_axis(op.context)
     order = [*(other for other in range(rank - 1) if other != axis), axis, rank - 1]
     *outer, samples, parts = (op.dims()[other] for other in order)
     length = op.ints(1)[0] if op.has(1) else samples

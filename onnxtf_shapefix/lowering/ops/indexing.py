@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from ...ir.capabilities import Can
 from ...ir.limits import WEIGHT_BYTES
 from ...shapes import expr as ex
 from ...shapes.context import UnknownError
@@ -60,7 +61,7 @@ def _indices(op: Op, dim: Size) -> tf.Tensor:
     indices = portable.cast(indices, tf.int32)
     if not extremes or not op.context.facts.at_least(extremes[0]):
         indices = portable.elementwise(op.target, _from_start, indices, tf.convert_to_tensor(dim))
-    if (extremes and all(map(ex.is_known, extremes))) or (not op.target.is_tfjs and op.node.op == "Gather"):
+    if (extremes and all(map(ex.is_known, extremes))) or (op.target.can(Can.CHECKED_GATHER) and op.node.op == "Gather"):
         return indices  # the guard or the kernel checks them
     outside = portable.elementwise(op.target, lambda i, n: (i < 0) | (i >= n), indices, tf.convert_to_tensor(dim))
     return indices + portable.zero_unless_any(outside)
@@ -71,7 +72,13 @@ def gather(op: Op) -> Any:
     axis, table = op.axis(), op.value()
     indices = _indices(op, op.dims()[axis])
     tied = any(node.op == "Transpose" for node in op.node.inputs[0].outputs)
-    if op.target.is_tfjs and tied and table.array is not None and table.array.ndim == 2 and axis == 0:
+    if (
+        not op.target.can(Can.FAST_TRANSPOSED_MATMUL)
+        and tied
+        and table.array is not None
+        and table.array.ndim == 2
+        and axis == 0
+    ):
         if table.array.nbytes >= WEIGHT_BYTES:
             # TF.js multiplies fast only by [width, vocabulary], so that is the one copy stored.
             columns = portable.gather(op.target, op.scope.tensor(table.transposed((1, 0))), indices, 1)
@@ -123,7 +130,7 @@ def gather_nd(op: Op) -> Any:
 
 def _scatter(op: Op, matrix: tf.Tensor, rows: tf.Tensor, updates: tf.Tensor) -> tf.Tensor:
     reduction, indices = op.attr("reduction", "none"), tf.reshape(rows, [-1, 1])
-    if op.target.is_full_tensorflow and reduction in ("none", "min", "max"):
+    if op.target.can(Can.SCATTER_UPDATE) and reduction in ("none", "min", "max"):
         scatter = {
             "none": tf.tensor_scatter_nd_update,
             "min": tf.tensor_scatter_nd_min,

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from ...ir.capabilities import Can
 from ...shapes import expr as ex
 from ...shapes.context import UnknownError
 from ...shapes.rules.layout import permutation
@@ -91,7 +92,7 @@ def tile(op: Op) -> Any:
     # LiteRT's converter drops a Tile straight before a binary operator, taking it for a broadcast.
     return (
         tiled
-        if op.target.runtime != "tflite"
+        if op.target.can(Can.KEEP_TILES)
         else tf.reshape(tiled, vector([a * b for a, b in zip(op.dims(), op.ints(1), strict=True)]))
     )
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from ...ir.capabilities import Can
 from ...shapes.rules.layers import einsum_labels
 from .. import portable, sizes
 from ..op import Op, UnsupportedError, lowers
@@ -18,10 +19,10 @@ _SWAP = (1, 0)
 def project(scope: Scope, rows: tf.Tensor, weights: Value) -> tf.Tensor:
     """A matrix times a matrix, with a constant one stored the way that the runtime multiplies fastest."""
     embedding = weights.array is not None and any(node.op == "Gather" for node in weights.source.outputs)
-    if embedding and scope.target.is_full_tensorflow and weights.order == _SWAP:
+    if embedding and scope.target.can(Can.FAST_LEFT_WEIGHTS) and weights.order == _SWAP:
         # A tied weight is stored once. Without oneDNN, transposing it as the right operand takes three times as long.
         return tf.transpose(tf.matmul(scope.tensor(Value(weights.source)), rows, transpose_b=True))
-    flip = weights.order == _SWAP if weights.array is None else scope.target.runtime == "tflite"
+    flip = weights.order == _SWAP if weights.array is None else scope.target.can(Can.PACK_WEIGHTS)
     return portable.matmul(scope.target, rows, scope.tensor(weights.transposed(_SWAP) if flip else weights), flip)
 
 
@@ -32,7 +33,7 @@ def multiply(op: Op, left: tf.Tensor, right: Value) -> tf.Tensor:
         product = project(op.scope, rows, right)
         return product if len(left_dims) == 2 else portable.reshape(product, [*left_dims[:-1], right_dims[1]])
     rank = len(right_dims)
-    flip = right.order == (*range(rank - 2), rank - 1, rank - 2) and not op.target.is_tfjs
+    flip = right.order == (*range(rank - 2), rank - 1, rank - 2) and op.target.can(Can.FAST_TRANSPOSED_MATMUL)
     b = op.scope.tensor(Value(right.source) if flip else right)
     a, b = tf.expand_dims(left, 0) if len(left_dims) == 1 else left, tf.expand_dims(b, 1) if rank == 1 else b
     shapes = op.context.info().shape, op.context.info(1).shape
@@ -71,7 +72,7 @@ def einsum(op: Op) -> Any:
     """Spelled out as transposes and products: only full TensorFlow has Einsum."""
     terms, wanted = einsum_labels(op.context)
     if any(len(set(term)) < len(term) for term in terms):
-        if not op.target.is_full_tensorflow:
+        if not op.target.can(Can.EINSUM):
             raise UnsupportedError("an Einsum that takes a diagonal runs only in a SavedModel")
         return tf.einsum(f"{','.join(terms)}->{wanted}", *op.inputs())
     operands = list(zip(op.inputs(), terms, strict=True))

@@ -7,6 +7,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from ...ir.limits import WEIGHT_BYTES
+from ...ir.model import bit_width
+from ...ir.packed import PackedConstant, PackedWeight
 from .. import portable
 from ..op import Op, UnsupportedError, lowers
 from ..scope import Value
@@ -29,7 +32,7 @@ def _parameter(op: Op, index: int) -> tf.Tensor:
 def _integer_range(dtype: Any) -> tuple[int, int]:
     if "int" not in dtype.name:
         raise UnsupportedError(f"TensorFlow's runtimes have no {dtype}")
-    bits = 4 if dtype.name.endswith("int4") else 8 * np.dtype(dtype).itemsize
+    bits = bit_width(dtype)
     return (0, 2**bits - 1) if dtype.name.startswith("u") else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
 
 
@@ -45,9 +48,28 @@ def quantize(op: Op) -> Any:
     )
 
 
+def _packed(op: Op) -> PackedWeight | None:
+    """The result as a weight, if it is a large constant matrix in blocks."""
+    codes, scales = (op.context.info(index).constant for index in (0, 1))
+    zero_points = op.context.info(2).constant if op.has(2) else np.zeros((1, 1))
+    if codes is None or scales is None or zero_points is None or not op.attr("block_size"):
+        return None
+    if codes.ndim != 2 or 4 * codes.size < WEIGHT_BYTES:
+        return None
+    down_columns = op.axis(1) == 0
+    by_row, scales, zero_points = (part.T if down_columns else part for part in (codes, scales, zero_points))
+    rows, columns = by_row.shape
+    return PackedWeight(
+        lambda: by_row.astype(np.int32), rows, columns, bit_width(codes.dtype), op.attr("block_size"),
+        scales.astype(np.float32), zero_points.astype(np.float32), down_columns,
+    )  # fmt: skip
+
+
 @lowers("DequantizeLinear")
 def dequantize(op: Op) -> Any:
     _integer_range(op.context.info().dtype)
+    if weight := _packed(op):
+        return Value(PackedConstant(op.node.outputs[0].name, weight))
     centred = portable.elementwise(op.target, tf.subtract, tf.cast(op.input(), tf.float32), _parameter(op, 2))
     return portable.elementwise(op.target, tf.multiply, centred, _parameter(op, 1))
 

@@ -7,8 +7,10 @@ from typing import Any
 
 import tensorflow as tf
 
+from ...ir.capabilities import Can
+from ...ir.operators import Trait, names_with
 from ...shapes import expr as ex
-from ...shapes.rules.reductions import REDUCTIONS, reduced_axes
+from ...shapes.rules.reductions import reduced_axes
 from .. import portable, sizes
 from ..op import Op, lowers
 from ..scope import Value
@@ -24,7 +26,7 @@ def _log_sum_exp(target: Target, x: tf.Tensor, axes: list[int]) -> tf.Tensor:
 
 def _reduced(op: Op, x: tf.Tensor, axes: list[int], count: sizes.Size) -> tf.Tensor:
     kind, target = op.node.op.removeprefix("Reduce"), op.target
-    if not target.is_full_tensorflow and not op.context.facts.at_least(
+    if not target.can(Can.EMPTY_REDUCTIONS) and not op.context.facts.at_least(
         ex.product(op.context.shape()[a] for a in reduced_axes(op.context)), 1
     ):
         # Over an empty axis the other runtimes leave the result unwritten, so add an element that changes nothing.
@@ -56,7 +58,7 @@ def _reduced(op: Op, x: tf.Tensor, axes: list[int], count: sizes.Size) -> tf.Ten
     return tf.sqrt(summed) if kind == "L2" else tf.math.log(summed) if kind == "LogSum" else summed
 
 
-@lowers(*REDUCTIONS)
+@lowers(*names_with(Trait.REDUCES))
 def reduction(op: Op) -> Any:
     axes, dims, value = reduced_axes(op.context), op.dims(), op.value()
     # A pending transpose stays pending: reduce the axes where they now are.
@@ -88,7 +90,7 @@ def _arg_extreme(op: Op, axis: int, largest: bool, last: bool = False) -> tf.Ten
 
     def find(x: tf.Tensor, at: int) -> tf.Tensor:
         x = portable.cut(op.target, x, at, length - 1, length, -1) if last else x
-        x = tf.cast(x, tf.int32) if x.dtype == tf.int64 and op.target.runtime == "tflite" else x
+        x = tf.cast(x, tf.int32) if x.dtype == tf.int64 and not op.target.can(Can.WIDEST_INTEGER_KERNELS) else x
         index = tf.expand_dims((tf.argmax if largest else tf.argmin)(x, at, tf.int32), at)
         return length - 1 - index if last else index
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from ...ir.capabilities import Can
 from ...ir.model import producer
 from ...ir.signature import to_channels_last
 from ...shapes import expr as ex
@@ -66,7 +67,7 @@ def _pads(op: Op, windows: list[Window]) -> list[tuple[Size, Size]]:
 def _kernel(op: Op, value: Value, windows: list[Window], dilate: bool) -> tf.Tensor:
     """Spatial axes first. With `dilate`, zeros are put between the taps."""
     order = (*range(2, op.rank()), 1, 0)
-    kernel = op.scope.tensor(value.transposed(order), inline=op.target.runtime == "tflite")
+    kernel = op.scope.tensor(value.transposed(order), inline=op.target.can(Can.PACK_WEIGHTS))
     kernel = tf.expand_dims(kernel, 0) if op.rank() == 3 else kernel
     for axis, window in enumerate(windows):
         if dilate and window.dilation > 1:
@@ -84,7 +85,9 @@ def conv(op: Op) -> Any:
     )
     x, same = _image(op, data), _is_same_padding(op, windows)
     # TensorFlow cannot stride and dilate at once, and dilates by reshaping, which needs static sizes elsewhere.
-    dilate = any(w.stride > 1 for w in windows) or not (op.target.is_full_tensorflow or x.shape.is_fully_defined())
+    dilate = any(w.stride > 1 for w in windows) or not (
+        op.target.can(Can.DYNAMIC_DILATION) or x.shape.is_fully_defined()
+    )
     attrs = {
         "auto_pad": "SAME_UPPER" if same else "VALID",
         "kernel_shape": [w.reach if dilate else w.kernel for w in windows],
@@ -119,7 +122,7 @@ def conv_transpose(op: Op) -> Any:
 
 
 def _pool(op: Op, kind: str, x: tf.Tensor, windows: list[Window], same: bool = False) -> tf.Tensor:
-    if all(w.dilation == 1 for w in windows) and (len(windows) == 2 or op.target.is_full_tensorflow):
+    if all(w.dilation == 1 for w in windows) and (len(windows) == 2 or op.target.can(Can.VOLUME_POOLING)):
         kernel, strides = [w.kernel for w in windows], [w.stride for w in windows]
         if not x.shape[1:].is_fully_defined():  # the handlers of onnx2tf 1.29 crash on these
             function = tf.nn.max_pool if kind == "MaxPool" else tf.nn.avg_pool

@@ -10,28 +10,18 @@ from functools import cached_property
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from ...ir.model import Model
+from ...ir.model import Model, subgraphs
+from ...ir.operators import operator_of
 from ...shapes import expr as ex
 from ...shapes.analysis import Analyser
-from ...shapes.context import RULES, NodeContext, Result
+from ...shapes.context import NodeContext, Result
 from ...shapes.dims import InputDims
 from ...shapes.expr import Dim
 from ...shapes.facts import Facts
 from ...shapes.info import Info, of_elements
-from ...shapes.rules.elementwise import BROADCASTING
 from ...shapes.rules.indexing import ENDLESS
 from .equations import Equations, Origin
 from .forms import is_generated
-
-# operator: the operand that holds sizes
-_SIZE_OPERANDS = {"Expand": 1, "Tile": 1, "Pad": 1, "ConstantOfShape": 0, "Resize": 3, "Range": 1}
-# operator: how many of its operands, from the first, are data
-_DATA_OPERANDS = dict.fromkeys(
-    [*BROADCASTING, "Concat", "Einsum", "Attention", "RotaryEmbedding", "ScatterND", "ScatterElements"], 1 << 20
-)
-_DATA_OPERANDS |= dict.fromkeys(["MatMul", "Gather", "GatherElements", "GatherND"], 2) | {"Gemm": 3}
-_DATA_OPERANDS |= dict.fromkeys(["ConstantOfShape", "Range", "Shape", "Size", "If", "Loop"], 0)
-_STATE_OPERANDS = {"LSTM": (4, 5, 6), "GRU": (4, 5), "RNN": (4, 5), "Loop": range(2, 64)}
 
 
 @dataclass
@@ -101,8 +91,8 @@ class Tracer(Analyser):
         if (result := self._shape_arithmetic(context)) is not None:
             return result
         self.contexts.append(context)
-        op = context.node.op
-        for index in (*range(min(_DATA_OPERANDS.get(op, 1), len(context.inputs))), *_STATE_OPERANDS.get(op, ())):
+        op, operator = context.node.op, operator_of(context.node)
+        for index in (*range(min(operator.data_operands, len(context.inputs))), *operator.state_operands):
             if (
                 context.has(index)
                 and (values := context.info(index).constant) is not None
@@ -120,16 +110,17 @@ class Tracer(Analyser):
         special: dict[str, Callable[[NodeContext], Result | None]] = {
             "Reshape": self._reshape, "Slice": self._slice, "Split": self._split, "ScatterND": self._scatter,
         }  # fmt: skip
-        if op in _SIZE_OPERANDS:
-            self._lift(context, _SIZE_OPERANDS[op], Origin.GENERATED)
+        if operator.size_operand is not None:
+            self._lift(context, operator.size_operand, Origin.GENERATED)
         result = special[op](context) if op in special else None
         return super().apply_rule(context) if result is None else result
 
     def _shape_arithmetic(self, context: NodeContext) -> Result | None:
         """Scalars and short integer lists are worked out as usual; their literals are lifted where they are used."""
-        if context.node.op not in RULES or any(info and info.value is None for info in context.inputs):
+        rule = operator_of(context.node).rule
+        if rule is None or subgraphs(context.node) or any(info and info.value is None for info in context.inputs):
             return None
-        result = RULES[context.node.op](context)
+        result = rule(context)
         first = result[0] if isinstance(result, list) else result
         info = self._complete(context, 0, first if isinstance(first, Info) else Info(shape=first))
         self._folded.clear()  # it was only a look: data is followed, not folded

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ...ir.model import producer
+from ...ir.operators import Trait, names_with
 from ...shapes import expr as ex
 from ...shapes.context import NodeContext, UnknownError
 from ...shapes.expr import Dim
-from ...shapes.rules.elementwise import COMPARISONS
 from ...shapes.rules.reductions import reduced_axes
 from .lifting import Tracer
 
@@ -29,7 +29,7 @@ _ARITHMETIC = {
     "OneHot",
     "Loop",
     "Range",
-    *COMPARISONS,
+    *names_with(Trait.COMPARES),
 }
 _POWERS = {1.0: "{}", -1.0: "1 / ({})", 0.5: "sqrt({})", -0.5: "1 / sqrt({})"}
 

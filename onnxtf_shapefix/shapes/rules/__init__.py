@@ -1,5 +1,5 @@
-"""One function per operator. Importing this package fills `context.RULES`."""
+"""One function per operator. Importing this package puts them into the table of operators."""
 
-from . import elementwise, indexing, layers, layout, reductions, windows
+from . import control_flow, elementwise, fourier, indexing, layers, layout, reductions, windows
 
-__all__ = ["elementwise", "indexing", "layers", "layout", "reductions", "windows"]
+__all__ = ["control_flow", "elementwise", "fourier", "indexing", "layers", "layout", "reductions", "windows"]

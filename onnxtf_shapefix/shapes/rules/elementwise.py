@@ -9,23 +9,16 @@ from functools import reduce
 import numpy as np
 
 from ...ir.model import is_float, numpy_type, producer
+from ...ir.operators import Trait, has, names_with
 from .. import expr as ex
 from ..context import NodeContext, Result, rule
 from ..expr import Dim
 from ..info import MAX_SYMBOLIC_ELEMENTS, Info, Shape, of_constant, of_elements
 
-UNARY = """Acos Acosh Asin Asinh Atan Atanh BitwiseNot Celu Cos Cosh Elu Erf Exp Gelu HardSigmoid HardSwish IsInf IsNaN
-LeakyRelu Log Mish Reciprocal Relu Round Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Swish Tan Tanh
-ThresholdedRelu""".split()
-COMPARISONS = ["Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"]
-BROADCASTING = [
-    *COMPARISONS,
-    *"Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Max Mean Min Mod Mul Or Pow PRelu Sub Sum Where Xor".split(),
-]
 _EXACT_DENOMINATOR = 1 << 10
 
 
-@rule(*UNARY)
+@rule(*names_with(Trait.UNARY))
 def unary(context: NodeContext) -> Result:
     return context.shape()
 
@@ -44,7 +37,7 @@ def cast(context: NodeContext) -> Result:
     if source.constant is not None and context.may_fold(source.shape, dtype):
         with np.errstate(all="ignore"):  # T5 casts log(0), in a branch of a Where that is not taken
             return of_constant(source.constant.astype(dtype))
-    if dtype.itemsize < 4 and dtype.kind != "b" or dtype.kind == "u":
+    if not _holds_any_size(dtype):
         return Info(dtype, source.shape)
     elements = source.elements()
     if elements is None or source.value is None:
@@ -56,6 +49,11 @@ def cast(context: NodeContext) -> Result:
     return _known_only(
         context, [_truncate(context, e, source.denominator) for e in elements], source.value.shape, dtype
     )
+
+
+def _holds_any_size(dtype: np.dtype) -> bool:
+    """Narrow and unsigned types wrap around, which an expression cannot follow."""
+    return dtype.kind == "b" or (dtype.itemsize >= 4 and dtype.kind != "u")
 
 
 @rule("Neg", "Abs", "Floor", "Ceil", "Not")
@@ -87,12 +85,12 @@ def clip(context: NodeContext) -> Result:
     return of_elements(elements, source.value.shape, source.dtype)
 
 
-@rule(*BROADCASTING)
+@rule(*names_with(Trait.BROADCASTS))
 def broadcasting(context: NodeContext) -> Result:
     shape, op = context.broadcast(*context.shapes()), context.node.op
     infos = [context.info(index) for index in range(len(context.inputs))]
-    dtype = np.dtype(bool) if op in COMPARISONS else infos[-1 if op == "Where" else 0].dtype
-    if op in COMPARISONS:
+    dtype = np.dtype(bool) if has(context.node, Trait.COMPARES) else infos[-1 if op == "Where" else 0].dtype
+    if has(context.node, Trait.COMPARES):
         _note_comparison(context, *infos)
     if is_float(dtype):
         return _rational(context, infos, shape) or shape

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from functools import reduce
 
+from ...ir.operators import Trait, names_with
 from .. import expr as ex
 from ..context import NodeContext, Result, UnknownError, rule, with_dim
 from ..info import of_elements
-
-REDUCTIONS = [f"Reduce{kind}" for kind in "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare".split()]
 
 
 def reduced_axes(context: NodeContext) -> list[int]:
@@ -17,7 +16,7 @@ def reduced_axes(context: NodeContext) -> list[int]:
     return axes or ([] if context.attr("noop_with_empty_axes") else list(range(rank)))
 
 
-@rule(*REDUCTIONS)
+@rule(*names_with(Trait.REDUCES))
 def reduction(context: NodeContext) -> Result:
     keep = context.attr("keepdims", 1)
     try:

@@ -11,24 +11,13 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from ...ir.model import is_float
+from ...ir.operators import Trait, names_with, operator_of
 from ...shapes import expr as ex
 from ...shapes.analysis import Analysis
 
 Kind = Literal["ids", "positions", "mask", "bias", "flag", "count", "cache", "integers", "reals"]
-_MOVES = {
-    "Cast",
-    "Identity",
-    "Reshape",
-    "Flatten",
-    "Squeeze",
-    "Unsqueeze",
-    "Transpose",
-    "Expand",
-    "Tile",
-    "Slice",
-    "Pad",
-}
-_POINTWISE = {"Add", "Sub", "Mul", "Where", "Not", "And", "Or", "Equal", "Greater", "Less", "Min", "Max"}
+_MOVES = set(names_with(Trait.REARRANGES))
+_POINTWISE = set(names_with(Trait.COMBINES_MASKS))
 _SEARCH_LIMIT = 400
 
 
@@ -61,9 +50,9 @@ def _table_sizes(analysis: Analysis, tensor: gs.Tensor) -> list[int]:
     sizes = []
     for node, index in _uses(tensor, {*_MOVES, "Concat", "Gather", "Add"}):
         shape = analysis.info(node.inputs[0]).shape
-        if node.op in ("Gather", "GatherElements", "GatherND") and index == 1 and shape:
+        if operator_of(node).roles.get(index) == "indices" and shape:
             sizes.append(shape[node.attrs.get("axis", 0)])
-        elif node.op == "RotaryEmbedding" and index == 3:
+        elif operator_of(node).roles.get(index) == "positions":
             sizes += (analysis.info(node.inputs[1]).shape or ())[:1]
         elif node.op == "OneHot" and index == 0 and (depth := analysis.info(node.inputs[1]).constant) is not None:
             sizes.append(int(depth.item()))
@@ -80,7 +69,7 @@ def _offset(analysis: Analysis, tensor: gs.Tensor) -> int:
 
 def _role(analysis: Analysis, tensor: gs.Variable) -> Role:
     name, shape = tensor.name.lower(), analysis.dims.shapes[tensor.name]
-    direct = {(node.op, index) for node, index in _uses(tensor, _MOVES)}
+    direct = {operator_of(node).roles.get(index, node.op) for node, index in _uses(tensor, _MOVES)}
     reached = {
         node.op for node, _ in _uses(tensor, {*_MOVES, *_POINTWISE, "Gather", "GatherND", "Concat", "ScatterND"})
     }
@@ -91,7 +80,7 @@ def _role(analysis: Analysis, tensor: gs.Variable) -> Role:
         if empty_dims(analysis, tensor):
             return Role("cache")
         if "mask" in name and len(shape) > 1:
-            return Role("bias" if direct & {("Add", 0), ("Add", 1), ("Attention", 3)} else "mask", inverted=inverted)
+            return Role("bias" if direct & {"Add", "mask"} else "mask", inverted=inverted)
         return Role("reals")
     if sizes := _table_sizes(analysis, tensor):
         if not min(sizes):
@@ -102,14 +91,14 @@ def _role(analysis: Analysis, tensor: gs.Variable) -> Role:
             t is not tensor and max(_table_sizes(analysis, t), default=0) > min(sizes)
             for t in analysis.model.graph.inputs
         )
-        positional = ("RotaryEmbedding", 3) in direct or (several and min(sizes) in bounds) or "position" in name
+        positional = "positions" in direct or (several and min(sizes) in bounds) or "position" in name
         return Role("positions" if positional else "ids", max(min(sizes) - _offset(analysis, tensor), 1))
     if (
         any(node.op in ("Cos", "Sin") for node, _ in _uses(tensor, {*_MOVES, "MatMul", "Mul", "Concat", "Einsum"}))
         and shape
     ):
         return Role("positions", 2**31 - 1)
-    if len(shape) > 1 and (reached & {"Softmax", "Attention"} or "mask" in name):
+    if len(shape) > 1 and (reached.intersection(names_with(Trait.ATTENDS)) or "mask" in name):
         return Role("mask", inverted=inverted)
     if "position" in name and shape:
         return Role("positions", 2**31 - 1)
@@ -124,13 +113,9 @@ def empty_dims(analysis: Analysis, tensor: gs.Variable) -> set[str]:
     """The dims of a cache: the model appends to the input along them, so they start at 0."""
     shape, found = analysis.dims.shapes[tensor.name], set()
     for node, index in _uses(tensor, {"Identity", "Cast"}):
-        axis = (
-            node.attrs["axis"]
-            if (node.op, index) == ("Concat", 0)
-            else 2
-            if node.op == "Attention" and index > 3
-            else None
-        )
+        axis = 2 if operator_of(node).roles.get(index) == "cache" else None
+        if (node.op, index) == ("Concat", 0):
+            axis = node.attrs["axis"]
         if axis is not None and len(shape) > 2 and -len(shape) <= axis < len(shape):
             found |= ex.symbols(shape[axis])
     return found

@@ -11,6 +11,7 @@ import numpy as np
 from ...formats.running import Tensors
 from ...formats.tflite import runner as tflite
 from ...formats.tflite.flatbuffer import Operator
+from ...options import Options
 from ..compare import COARSE, FLOAT32, Tolerance, compare
 from . import float_forms
 
@@ -22,12 +23,12 @@ _STEPS = 2.5
 class Runner:
     """`run` raises at the first operator that is out by more than its own rounding."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, options: Options) -> None:
         folder, self.lite = Path(tempfile.mkdtemp()), float_forms.read(path)
         float_forms.expose_all(float_forms.read(path)).write(folder / "exposed.tflite")
         float_forms.cut_apart(float_forms.in_floats(float_forms.read(path))).write(folder / "apart.tflite")
-        self.exposed, self.apart = (tflite.Runner(folder / f"{name}.tflite") for name in ("exposed", "apart"))
-        self.interface, self.main = tflite.Runner(path).interface, self.lite.model.subgraphs[0]
+        self.exposed, self.apart = (tflite.Runner(folder / f"{name}.tflite", options) for name in ("exposed", "apart"))
+        self.interface, self.main = tflite.Runner(path, options).interface, self.lite.model.subgraphs[0]
 
     def run(self, feed: Tensors) -> Tensors:
         actual = self.exposed.run(feed)

@@ -8,15 +8,15 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from ...errors import brief
+from ...errors import WorkerError, brief
 from ...formats.running import Port
 from ...shapes.analysis import Analysis
-from ...system.worker import WorkerError
 from ..compare import typical_magnitude
 from ..probes.planning import Probe, Scenario
 from ..probes.sizing import Choice
 from .oracle import NoOracleError, Oracle
-from .padding import mark_undefined, padded_evidence, row_evidence
+from .padding import mark_undefined
+from .repair_evidence import padded_evidence, row_evidence
 
 
 @dataclass

@@ -10,11 +10,13 @@ from pathlib import Path
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from ...errors import BadInputError, brief
+from ...errors import BadInputError, WorkerError, brief
+from ...formats.onnx import FORMAT as ONNX
 from ...formats.running import RemoteRunner, Tensors
 from ...ir.model import Model
 from ...onnx_io.exporting import clone, save
-from ...system.worker import Worker, WorkerError
+from ...options import Options
+from ...system.worker import Worker
 from ..probes.sizing import Sizes
 
 Rounding = Callable[[gs.Constant], np.ndarray]
@@ -37,18 +39,18 @@ class Subject:
     last_token: bool = False
 
 
-def start_session(worker: Worker, model: Model, timeout: float, rounding: Rounding | None = None) -> RemoteRunner:
+def start_session(worker: Worker, model: Model, options: Options, rounding: Rounding | None = None) -> RemoteRunner:
     """Run a model that is in memory."""
     copy = clone(model)
     copy.header.ir_version = min(copy.header.ir_version, _READABLE_IR_VERSION)
     path = Path(tempfile.mkdtemp(dir=worker.scratch)) / "model.onnx"
     save(copy, path, external=True, values=rounding)
-    return RemoteRunner(worker, "onnx", path, timeout)
+    return RemoteRunner(worker, ONNX.runner, path, options)
 
 
 class Oracle:
-    def __init__(self, subject: Subject, scratch: Path, timeout: float, rounding: Rounding | None = None) -> None:
-        self.subject, self.scratch, self.timeout, self.rounding = subject, scratch, timeout, rounding
+    def __init__(self, subject: Subject, scratch: Path, options: Options, rounding: Rounding | None = None) -> None:
+        self.subject, self.scratch, self.options, self.rounding = subject, scratch, options, rounding
         self._runners: dict[str, RemoteRunner] = {}
         self._workers: list[Worker] = []
 
@@ -80,12 +82,12 @@ class Oracle:
         self._workers.append(worker)
         if source == "original" and subject.path and not self.rounding:
             try:
-                return RemoteRunner(worker, "onnx", subject.path, self.timeout)
+                return RemoteRunner(worker, ONNX.runner, subject.path, self.options)
             except WorkerError:
                 pass  # a newer IR version, linked data files, repeated node names: a tidy copy cures those
         try:
             return start_session(
-                worker, subject.original if source == "original" else subject.model, self.timeout, self.rounding
+                worker, subject.original if source == "original" else subject.model, self.options, self.rounding
             )
         except WorkerError as error:
             if source == "original" and any(sign in str(error) for sign in _INVALID):

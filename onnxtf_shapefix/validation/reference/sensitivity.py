@@ -11,8 +11,8 @@ from functools import partial
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from ...errors import WorkerError
 from ...results import ArtifactCheck, OutputCheck
-from ...system.worker import WorkerError
 from ..compare import FLOAT32, compare
 from ..probes.planning import Probe
 from .oracle import NoOracleError, Oracle
@@ -40,7 +40,7 @@ def measure_sensitivity(probes: Sequence[Probe], oracle: Oracle) -> None:
     """Fills in each probe's `sensitivity`, unless it has one."""
     pending = [probe for probe in probes if probe.expected and not probe.sensitivity]
     for trial in range(_TRIALS if pending else 0):
-        nudged = Oracle(oracle.subject, oracle.scratch, oracle.timeout, partial(_nudged_weight, oracle, trial))
+        nudged = Oracle(oracle.subject, oracle.scratch, oracle.options, partial(_nudged_weight, oracle, trial))
         try:
             for probe in pending:
                 feed = {name: _nudged(values, trial) for name, values in probe.feed.items()}

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from . import expr as ex
-from .context import NodeContext, Result, positive_axis, with_dim
-from .expr import Dim
-from .info import Info, of_elements
+from .. import expr as ex
+from ..context import NodeContext, Result, positive_axis, rule, with_dim
+from ..expr import Dim
+from ..info import Info, of_elements
 
 if TYPE_CHECKING:
-    from .analysis import Analyser
+    from ..analysis import Analyser
 
 _RANK = -1  # stands for "even the rank varies" among the varying axes
 
 
-def branch(walk: Analyser, context: NodeContext) -> Result:
+@rule("If")
+def branch(context: NodeContext) -> Result:
+    walk = context.analyser
     branches = context.attr("then_branch"), context.attr("else_branch")
     if (condition := context.info().constant) is not None:
         return walk.visit(branches[0 if condition.item() else 1], [], context.facts)
@@ -32,7 +33,9 @@ def branch(walk: Analyser, context: NodeContext) -> Result:
     return [merge(a, b) for a, b in zip(first, second, strict=True)]
 
 
-def loop(walk: Analyser, context: NodeContext) -> Result:
+@rule("Loop")
+def loop(context: NodeContext) -> Result:
+    walk = context.analyser
     body = context.attr("body")
     facts = walk.inner_facts(body, context.facts)
     counter = context.unknown()
@@ -54,7 +57,9 @@ def _is_true(info: Info) -> bool:
     return info.constant is not None and bool(info.constant.all())
 
 
-def scan(walk: Analyser, context: NodeContext) -> Result:
+@rule("Scan")
+def scan(context: NodeContext) -> Result:
+    walk = context.analyser
     body, scanned = context.attr("body"), context.attr("num_scan_inputs")
     states = len(context.inputs) - scanned
     rows, lengths = list[Info](), list[Dim]()
@@ -109,6 +114,3 @@ def _stacked(context: NodeContext, row: Info, axis: int, count: Dim) -> Info:
     dims = [dim if ex.is_known(dim) else context.unknown() for dim in row.shape]
     dims.insert(positive_axis(axis, len(dims) + 1), count)
     return Info(row.dtype, tuple(dims))
-
-
-CONTROL_FLOW: dict[str, Callable[[Analyser, NodeContext], Result]] = {"If": branch, "Loop": loop, "Scan": scan}

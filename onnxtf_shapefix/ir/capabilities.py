@@ -1,0 +1,42 @@
+"""What a runtime may be able to do. Lowerings ask for these, never for a runtime's name."""
+
+from __future__ import annotations
+
+from enum import Flag, auto
+
+
+class Can(Flag):
+    # Types
+    FLOAT64 = auto()
+    INT64 = auto()
+    ANY_INTERFACE_TYPE = auto()  # inputs and outputs need not be float32, int32 or bool
+    BYTE_ARITHMETIC = auto()
+    WIDEST_INTEGER_KERNELS = auto()  # division and ArgMax work on the widest integer that it has
+    INTEGER_MATMUL = auto()
+    LOWEST_FLOAT_MASKS = auto()  # a mask of the lowest float32 does not overflow
+
+    # Kernels that it has
+    HIGH_RANKS = auto()  # past four axes
+    ASSERT = auto()
+    BROADCAST_TO = auto()
+    DYNAMIC_PAD = auto()
+    DYNAMIC_DILATION = auto()
+    EINSUM = auto()
+    ERF = auto()
+    GELU = auto()
+    INVERSE_AND_HYPERBOLIC = auto()
+    SCATTER_UPDATE = auto()
+    TENSOR_LISTS = auto()
+    VOLUME_POOLING = auto()
+
+    # What it gets right
+    BROADCAST_MATMUL = auto()
+    CHECKED_GATHER = auto()  # an index out of range is an error, and an empty result has the right shape
+    EMPTY_REDUCTIONS = auto()
+    KEEP_TILES = auto()  # a Tile before a binary operator is not taken for a broadcast
+
+    # What it does quickly
+    FAST_SELECT = auto()
+    FAST_TRANSPOSED_MATMUL = auto()
+    PACK_WEIGHTS = auto()  # once, on loading, from constants with a row for each output channel
+    FAST_LEFT_WEIGHTS = auto()  # a weight as the left operand is faster than transposed on the right

@@ -1,0 +1,131 @@
+"""What is known of each operator, in one table keyed by (domain, op). It is read without TensorFlow.
+
+The rows below give the traits that passes ask about. `shapes.context.rule` adds an operator's shape rule, and with it
+the row, so an operator with no trait needs no line here.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Flag, auto
+from typing import Any, Literal, Protocol
+
+MICROSOFT = "com.microsoft"
+OperandRole = Literal["mask", "cache", "positions", "indices"]
+EVERY_OPERAND = 1 << 20
+
+
+class Trait(Flag):
+    NONE = 0
+    UNARY = auto()  # a function of each element of its one operand
+    BROADCASTS = auto()  # a function of the elements of several operands, broadcast together
+    COMPARES = auto()
+    REDUCES = auto()
+    ELEMENTWISE = auto()  # no element sees another position
+    REARRANGES = auto()  # its result holds the values of its first operand, moved or retyped
+    COMBINES_MASKS = auto()  # masks are built from it
+    KEEPS_AXES = auto()  # each axis of its operand is the same axis of its result
+    ANY_LAYOUT = auto()  # it works as well on transposed operands
+    FOLDS = auto()  # onnx's reference implementation may compute it from constants
+    RANDOM = auto()
+    ATTENDS = auto()  # it takes a softmax, under which any very negative mask is as good as another
+    CONTRACTS = auto()  # it sums products of two operands
+    CONVOLVES = auto()
+    LEFT_TO_ONNX2TF = auto()  # it has a shape rule but no lowering: onnx2tf's handler or its ONNX function serves
+
+
+@dataclass
+class Operator:
+    traits: Trait = Trait.NONE
+    rule: Callable[..., Any] | None = None
+    data_operands: int = 1  # how many operands, from the first, are data and not settings
+    state_operands: Sequence[int] = ()  # later operands that have an axis of the data
+    size_operand: int | None = None  # the operand that holds the sizes of its result
+    roles: Mapping[int, OperandRole] = field(default_factory=dict)
+
+    @property
+    def is_lowered(self) -> bool:
+        """Whether `lowering.ops` has a function for it."""
+        return self.rule is not None and Trait.LEFT_TO_ONNX2TF not in self.traits
+
+
+class Node(Protocol):
+    op: str
+    domain: str | None
+
+
+OPERATORS: dict[tuple[str, str], Operator] = {}
+_UNLISTED = Operator()
+
+
+def key_of(node: Node) -> tuple[str, str]:
+    return node.domain or "", node.op
+
+
+def operator_of(node: Node) -> Operator:
+    return OPERATORS.get(key_of(node), _UNLISTED)
+
+
+def has(node: Node, traits: Trait) -> bool:
+    """Whether the node's operator has any of these traits."""
+    return bool(operator_of(node).traits & traits)
+
+
+def names_with(traits: Trait) -> list[str]:
+    """The standard operators that have any of these traits."""
+    return [op for (domain, op), operator in OPERATORS.items() if not domain and operator.traits & traits]
+
+
+def declare(ops: str | Iterable[str], traits: Trait = Trait.NONE, domain: str = "", **facts: Any) -> None:
+    for op in ops.split() if isinstance(ops, str) else ops:
+        operator = OPERATORS.setdefault((domain, op), Operator())
+        operator.traits |= traits
+        vars(operator).update(facts)
+
+
+_PLAIN = Trait.ELEMENTWISE | Trait.KEEPS_AXES | Trait.ANY_LAYOUT | Trait.FOLDS
+declare("Abs Acos Acosh Asin Asinh Atan Atanh Cosh Erf Gelu IsInf IsNaN Relu Shrink Sign Sinh", Trait.UNARY | _PLAIN)
+declare("Softsign Tan", Trait.UNARY | _PLAIN)
+declare(
+    """BitwiseNot Ceil Celu Cos Elu Exp Floor HardSigmoid HardSwish LeakyRelu Log Mish Neg Not Reciprocal Round Selu
+    Sigmoid Sin Softplus Sqrt Swish Tanh ThresholdedRelu""",
+    Trait.UNARY | _PLAIN | Trait.LEFT_TO_ONNX2TF,
+)
+declare("Equal Greater GreaterOrEqual Less LessOrEqual", Trait.COMPARES | Trait.BROADCASTS)
+declare("Add And Div Max Mean Min Mod Mul Or Pow PRelu Sub Sum Where Xor", Trait.BROADCASTS)
+declare("BitShift BitwiseAnd BitwiseOr BitwiseXor", Trait.BROADCASTS | Trait.LEFT_TO_ONNX2TF)
+declare(names_with(Trait.BROADCASTS), _PLAIN, data_operands=EVERY_OPERAND)
+declare("Clip", _PLAIN)
+declare("Cast Identity", Trait.ELEMENTWISE | Trait.KEEPS_AXES)
+declare("Cast BatchNormalization Concat Split", Trait.ANY_LAYOUT)
+declare("Add And Equal Greater Less Max Min Mul Not Or Sub Where", Trait.COMBINES_MASKS)
+declare("Cast Expand Flatten Identity Pad Reshape Slice Squeeze Tile Transpose Unsqueeze", Trait.REARRANGES)
+declare(
+    [f"Reduce{kind}" for kind in "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare".split()],
+    Trait.REDUCES | Trait.FOLDS,
+)
+declare("CumSum EyeLike GatherElements GatherND MatMul NonZero Pad Range ScatterElements ScatterND Trilu", Trait.FOLDS)
+declare("Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike", Trait.RANDOM)
+declare("Conv Einsum Gemm MatMul", Trait.CONTRACTS)
+declare("Conv ConvInteger ConvTranspose QLinearConv", Trait.CONVOLVES | Trait.KEEPS_AXES)
+declare(
+    """AveragePool BatchNormalization Concat DepthToSpace DequantizeLinear Dropout GlobalAveragePool GlobalMaxPool
+    GridSample GroupNormalization InstanceNormalization LRN LogSoftmax MaxPool Pad QuantizeLinear ReduceMean Resize
+    Slice Softmax SpaceToDepth Split""",
+    Trait.KEEPS_AXES,
+)
+declare("Softmax", Trait.ATTENDS)
+declare("Attention", Trait.ATTENDS, data_operands=EVERY_OPERAND, roles={3: "mask", 4: "cache", 5: "cache"})
+declare("RotaryEmbedding", data_operands=EVERY_OPERAND, roles={3: "positions"})
+declare("Gather GatherElements GatherND", data_operands=2, roles={1: "indices"})
+declare("Concat Einsum ScatterElements ScatterND", data_operands=EVERY_OPERAND)
+declare("MatMul", data_operands=2)
+declare("Gemm", data_operands=3)
+declare("ConstantOfShape If Loop Range Shape Size", data_operands=0)
+declare("Expand Pad Range Tile", size_operand=1)
+declare("ConstantOfShape", size_operand=0)
+declare("Resize", size_operand=3)
+declare("GRU RNN", state_operands=(4, 5))
+declare("LSTM", state_operands=(4, 5, 6))
+declare("Loop", state_operands=range(2, 64))
