@@ -33,6 +33,7 @@ class Can(Flag):
     BROADCAST_MATMUL = auto()
     CHECKED_GATHER = auto()  # an index out of range is an error, and an empty result has the right shape
     EMPTY_REDUCTIONS = auto()
+    SEEDED_STREAMS = auto()  # a seeded generator goes on from one call to the next
     KEEP_TILES = auto()  # a Tile before a binary operator is not taken for a broadcast
 
     # What it does quickly

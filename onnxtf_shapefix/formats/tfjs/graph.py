@@ -21,6 +21,7 @@ _SUPPORTED = frozenset(
     Identity IsFinite IsInf IsNan LeakyRelu Less LessEqual Log Log1p LogSoftmax LogicalAnd LogicalNot
     LogicalOr MatMul Max MaxPool Maximum Mean Min Minimum MirrorPad Mul Neg NonMaxSuppressionV3
     NonMaxSuppressionV4 NonMaxSuppressionV5 NotEqual OnesLike Pack Pad PadV2 Placeholder Pow Prod Range Rank
+    RandomStandardNormal RandomUniform
     RealDiv Reciprocal Relu Relu6 Reshape ResizeBilinear ResizeNearestNeighbor ReverseV2 Round Rsqrt
     ScatterNd Select SelectV2 Selu Shape Sigmoid Sign Sin Sinh Size Slice Softmax Softplus SpaceToBatchND
     Split SplitV Sqrt Square SquaredDifference Squeeze StatelessIf StatelessWhile StridedSlice Sub Sum Tan

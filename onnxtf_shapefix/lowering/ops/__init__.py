@@ -1,23 +1,10 @@
-"""One function for each operator whose onnx2tf handler guesses the layout or needs static dims."""
+"""One function for each operator whose onnx2tf handler guesses the layout, needs static dims or errs at the edges.
 
-from . import (
-    attention,
-    control_flow,
-    detection,
-    elementwise,
-    fourier,
-    indexing,
-    layout,
-    linear,
-    normalisation,
-    quantisation,
-    recurrent,
-    reductions,
-    resize,
-    windows,
-)
+Importing this package imports every module in it, which registers their lowerings.
+"""
 
-__all__ = [
-    "attention", "control_flow", "detection", "elementwise", "fourier", "indexing", "layout", "linear",
-    "normalisation", "quantisation", "recurrent", "reductions", "resize", "windows",
-]  # fmt: skip
+import importlib
+import pkgutil
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f".{_module.name}", __name__)
