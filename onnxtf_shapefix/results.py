@@ -9,6 +9,8 @@ REPORT_VERSION = 1
 Verdict = Literal["passed", "failed", "unverified", "not validated"]
 # refused: the original fails on this probe.  raised: past a bound the artifact fails too, as it should.
 Status = Literal["match", "mismatch", "crash", "refused", "raised", "skipped"]
+# values: some elements are out of tolerance.  overall: the output as a whole is.
+Mismatch = Literal["missing", "shape", "dtype", "not finite", "values", "overall"]
 
 
 @dataclass
@@ -72,6 +74,8 @@ class OutputCheck:
     atol: float = 0.0
     passing_atol: float = 0.0  # the least atol that passes, at this rtol
     undefined_positions: int = 0  # fully masked, so only required to be finite
+    mismatch: Mismatch | None = None  # the kind of the problem
+    ties: int = 0  # values that differ as the original's own do when its rounding changes
 
 
 @dataclass
@@ -83,6 +87,30 @@ class ProbeCheck:
     status: Status
     message: str = ""
     outputs: list[OutputCheck] = field(default_factory=list)
+    length: int | None = None  # the entry of --lengths that it was made for
+    runner: str = ""  # named where it is not the format's usual one
+    seconds: float = field(default=0.0, compare=False)  # wall time of one run of the artifact
+    reference_seconds: float = field(default=0.0, compare=False)  # and of the original, in unoptimised onnxruntime
+
+
+@dataclass(frozen=True)
+class Objection:
+    """A reason not to pass an artifact: a fault fails it, and a doubt leaves it unverified."""
+
+    kind: Literal["fault", "doubt"]
+    topic: str  # the check that raised it
+    reason: str
+    probe: int | None = None  # an index into the artifact's probes, if it concerns that one alone
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """One thing that the probes have to reach, and whether they did."""
+
+    kind: Literal["output", "branch", "loop", "comparison", "size"]
+    name: str  # of the output or the node
+    case: str  # as in "then", "true" or "empty"
+    reached: Literal["by probes", "cut out", "no"]
 
 
 @dataclass
@@ -128,6 +156,8 @@ class ArtifactCheck:
     quality: Quality | None = None
     generation: Generation | None = None
     fault: Fault | None = None
+    objections: list[Objection] = field(default_factory=list)  # all that the verdict rests on
+    coverage: list[Coverage] = field(default_factory=list)
 
 
 @dataclass

@@ -34,6 +34,9 @@ class Format:
     rounds_weights: Callable[[Options], bool] = lambda options: False
     rounded_weights: Deferred | None = None  # from an artifact's path to the weights that it stores in fewer bits
     has_integer_kernels: Deferred | None = None  # from an artifact's path to whether it rounds activations too
+    # Both are given a validation.trial.Trial.
+    own_probes: Deferred | None = None  # gives the probes to judge it on, if it serves only some sizes
+    own_checks: Sequence[Deferred] = ()  # each gives Objections, once the artifact's outputs have matched
     superseded: str | None = (
         None  # a glob, in the output folder, for files of an earlier artifact that may be left over
     )
