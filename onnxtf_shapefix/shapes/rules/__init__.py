@@ -1,5 +1,7 @@
-"""One function per operator. Importing this package puts them into the table of operators."""
+"""One function per operator. Importing this package imports every module in it, which fills the table of operators."""
 
-from . import control_flow, elementwise, fourier, indexing, layers, layout, reductions, windows
+import importlib
+import pkgutil
 
-__all__ = ["control_flow", "elementwise", "fourier", "indexing", "layers", "layout", "reductions", "windows"]
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f".{_module.name}", __name__)
