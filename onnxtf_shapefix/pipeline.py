@@ -168,10 +168,11 @@ class Pipeline:
 
     def _check(self, artifact: Artifact, validator: Validator | None, conversion: Conversion) -> ArtifactCheck:
         if validator is None:
-            return ArtifactCheck(artifact.format, str(artifact.path), "not validated")
+            return ArtifactCheck(artifact.format, str(artifact.path), "not validated", notes=list(artifact.notes))
         name = artifact.format if artifact.path.is_dir() else artifact.path.name
         with self._stage(f"validation of {name}", f"Validating {name}"):
-            return validator.check(artifact, self.worker, conversion)
+            check = validator.check(artifact, self.worker, conversion)
+        return replace(check, notes=[*artifact.notes, *check.notes])
 
     def _converter(self, kind: str) -> Opener:
         """Converts and opens the small models that locate a fault."""

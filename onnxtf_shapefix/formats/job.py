@@ -33,6 +33,8 @@ class Artifact:
     path: Path  # what a user loads
     files: tuple[Path, ...]  # the file that names the others comes last
     unquantised: Path | None = None  # for a file whose activations are rounded too: the same graph before that
+    source_weights: Path | None = None  # for a file with integer weights: a folder of the floats that they stand for
+    notes: tuple[str, ...] = ()  # what the writer has to tell the user
 
 
 def write_all(job: Job, writers: list[Deferred]) -> list[Artifact]:

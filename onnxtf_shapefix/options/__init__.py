@@ -27,6 +27,7 @@ from .kinds import (
 )  # fmt: skip
 
 PathLike = str | os.PathLike[str]
+WIDTHS = ("float32", "float16", "int8", "int4")
 
 _model = group("the model", EVERY_COMMAND, changes_output=True)
 _output = group("what to write", ("convert",), changes_output=True)
@@ -59,6 +60,10 @@ class Options:
     to: Sequence[str] = _output(("saved_model", "tflite"), WORDS, "--to LIST", "(default: saved_model,tflite)")
     channels_last: bool = _output(False, SWITCH, "--channels-last", "NHWC images in and out, as onnx2tf gives")
     keep_layout: Sequence[str] = _output((), NAMES, "-k -kt -kat NAME", "inputs that keep their axis order")
+    weights: Sequence[str] = _output(
+        (), WORDS, "--weights LIST", "TFLite files (default: float32,float16 and a quantised model's width)",
+        Rule(lambda widths: set(widths) <= set(WIDTHS), f"takes a list from {', '.join(WIDTHS)}"),
+    )  # fmt: skip
     tfjs_weights: Literal["float32", "float16", "uint8"] = _output(
         "float32",
         TEXT,
@@ -95,6 +100,7 @@ class Options:
         None, NUMBER, "--min-agreement SHARE", "least top-1 agreement after rounding",
         Rule(lambda share: 0 <= share <= 1, "is a share between 0 and 1"),
     )  # fmt: skip
+    text: PathLike | None = _check(None, PATH, "--text FILE", "measure the loss from fewer bits on this text")
     every_node: bool = _check(False, SWITCH, "-cotof", "also compare every intermediate tensor", commands=("convert",))
     browser: str | None = _check(
         None,
