@@ -5,22 +5,27 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from .errors import BadInputError, ConversionError, ShapefixError, ValidationError
+from .system.deferred import Deferred
 
 if TYPE_CHECKING:
     from .api import convert, fix, inspect, validate
+    from .decoding.generator import Generator
     from .results import FixResult, Inspection, Report
 
 __version__ = "0.1.0"
 __all__ = [
-    "BadInputError", "ConversionError", "FixResult", "Inspection", "Report", "ShapefixError", "ValidationError",
-    "convert", "fix", "inspect", "validate",
+    "BadInputError", "ConversionError", "FixResult", "Generator", "Inspection", "Report", "ShapefixError",
+    "ValidationError", "convert", "fix", "inspect", "validate",
 ]  # fmt: skip
+_HOMES = {
+    **dict.fromkeys(["convert", "fix", "inspect", "validate"], "api"),
+    **dict.fromkeys(["FixResult", "Inspection", "Report"], "results"),
+    "Generator": "decoding.generator",
+}
 
 
 def __getattr__(name: str) -> Any:
     """Loaded on first use, so that `--help` and the pytest plugin start at once."""
-    if name not in __all__:
+    if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from importlib import import_module
-
-    return getattr(import_module(".results" if name[0].isupper() else ".api", __name__), name)
+    return Deferred(f"{_HOMES[name]}:{name}").load()

@@ -27,7 +27,7 @@ from .preparing import Prepared, prepare
 from .report.as_html import to_html
 from .report.as_json import to_json
 from .report.text import format_failure
-from .results import ArtifactCheck, Report
+from .results import REPORT_NAME, ArtifactCheck, Report
 from .system.atomic_output import Staging, staging_in, write_file
 from .system.worker import Worker
 from .validation.adapting import AdaptedRunner
@@ -35,7 +35,6 @@ from .validation.locate import Opener
 from .validation.reference.oracle import Subject
 from .validation.validator import Conversion, Validator
 
-REPORT_NAME = "shapefix_report.json"
 FAILED_FOLDER = "shapefix_failed"
 # Up to this many bytes of weights, onnxruntime runs while TensorFlow converts.
 _OVERLAP_BYTES = 1 << 30

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 REPORT_VERSION = 1
+REPORT_NAME = "shapefix_report.json"
 Verdict = Literal["passed", "failed", "unverified", "not validated"]
 # refused: the original fails on this probe.  raised: past a bound the artifact fails too, as it should.
 Status = Literal["match", "mismatch", "crash", "refused", "raised", "skipped"]
@@ -18,6 +19,7 @@ class TensorSpec:
     name: str
     dtype: str
     shape: list[int | str] | None  # "?" for a dim that only run time knows
+    purpose: str | None = None  # of a decoder's input: "tokens", "mask", "cache" and so on
 
 
 @dataclass

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import BadInputError, InternalError, ShapefixError, ValidationError, brief
+from .generating import generate
 from .parser import parse
 from .translating import options_from
 
@@ -64,6 +65,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         given = vars(parse(sys.argv[1:] if arguments is None else arguments))
         console = Console(given)
+        if given["command"] == "generate":
+            return generate(given)
         options, model = options_from(given) | {"progress": console.progress}, Path(given["-i"])
         if given["command"] == "convert" and model.is_dir():
             return _convert_folder(model, given, options, console)

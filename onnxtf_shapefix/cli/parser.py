@@ -11,14 +11,17 @@ from ..errors import BadInputError
 from ..formats import selectable_names
 from ..options import DECLARATIONS
 from ..options.declaring import Declaration
+from . import generating
 from .onnx2tf_flags import CHOICES, FLAGS
 
-COMMANDS = ("inspect", "fix", "validate")
+COMMANDS = ("inspect", "fix", "validate", "generate")
 _USAGE = {
     "convert": """%(prog)s -i MODEL.onnx [-o DIR] [--to LIST] [options] [onnx2tf's flags]
        %(prog)s inspect  -i MODEL.onnx [--json]
        %(prog)s fix      -i MODEL.onnx -o FIXED.onnx
-       %(prog)s validate -i MODEL.onnx -m ARTIFACT [--json]""",
+       %(prog)s validate -i MODEL.onnx -m ARTIFACT [--json]
+       %(prog)s generate -m ARTIFACT --tokenizer tokenizer.json PROMPT""",
+    "generate": "%(prog)s generate -m ARTIFACT --tokenizer tokenizer.json [options] PROMPT",
     "inspect": "%(prog)s inspect -i MODEL.onnx [options]",
     "fix": "%(prog)s fix -i MODEL.onnx -o FIXED.onnx [options]",
     "validate": "%(prog)s validate -i MODEL.onnx -m ARTIFACT [options]",
@@ -27,6 +30,7 @@ _DESCRIPTIONS = {
     "convert": "Convert an ONNX model to TensorFlow formats, and check each at many sizes.",
     "inspect": "List the nodes that depend on a dynamic dim, the bounds, and what is frozen.",
     "fix": "Rewrite a model's shapes, check it, and write it as standard ONNX.",
+    "generate": "Continue a text with a converted decoder.",
     "validate": "Check a SavedModel, .tflite file or TF.js folder against the ONNX model.",
 }
 _EXIT_CODES = "exit: 0 all matched, 1 wrong or unchecked, 2 bad input, 3 cannot be converted"
@@ -53,6 +57,9 @@ def build_parser(command: str) -> argparse.ArgumentParser:
         "onnxtf-shapefix", _USAGE[command], _DESCRIPTIONS[command], others * (command == "convert") + _EXIT_CODES,
         allow_abbrev=False, argument_default=argparse.SUPPRESS,
     )  # fmt: skip
+    if command == "generate":
+        generating.add_arguments(parser)
+        return parser
     add = parser.add_argument
     add(
         "-i",

@@ -100,7 +100,11 @@ class Options:
         None, NUMBER, "--min-agreement SHARE", "least top-1 agreement after rounding",
         Rule(lambda share: 0 <= share <= 1, "is a share between 0 and 1"),
     )  # fmt: skip
+<<<<<<< HEAD
     text: PathLike | None = _check(None, PATH, "--text FILE", "measure the loss from fewer bits on this text")
+=======
+    tokenizer: PathLike | None = _check(None, PATH, "--tokenizer FILE", "the model's tokenizer.json")
+>>>>>>> bb4d5ec (Generate text from a converted decoder, in Python and with a command)
     every_node: bool = _check(False, SWITCH, "-cotof", "also compare every intermediate tensor", commands=("convert",))
     browser: str | None = _check(
         None,

@@ -17,10 +17,13 @@ from ..shapes.context import UnknownError
 from ..shapes.expr import Dim
 from ..shapes.facts import Constraint
 from ..shapes.rules.indexing import slice_cuts
+from ..validation.generation import purposes_from_graph
+from ..validation.probes.roles import find_roles
 
 
 def describe_model(path: Path, nodes: int, analysis: Analysis, repair: Repair) -> Inspection:
     graph, dependent = analysis.model.graph, analysis.dependent_dims()
+    purposes = purposes_from_graph(analysis, find_roles(analysis))
 
     def show(dim: Dim) -> int | str:
         try:
@@ -32,7 +35,10 @@ def describe_model(path: Path, nodes: int, analysis: Analysis, repair: Repair) -
     def spec(tensor: gs.Tensor) -> TensorSpec:
         info = analysis.info(tensor)
         return TensorSpec(
-            tensor.name, str(info.dtype), None if info.shape is None else [show(dim) for dim in info.shape]
+            tensor.name,
+            str(info.dtype),
+            None if info.shape is None else [show(dim) for dim in info.shape],
+            purposes.get(tensor.name) if "tokens" in purposes.values() else None,
         )
 
     relations = [f"{name} == {value}" for name, value in dependent.items()]

@@ -11,9 +11,9 @@ from ..results import ArtifactCheck, Finding, Inspection, ProbeCheck, Report, Te
 _ROWS = 8
 
 
-def printable(text: str) -> str:
+def printable(text: str, keep: str = "\n") -> str:
     """Names come from the model: a control character in one must not reach the terminal."""
-    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
+    return "".join(char if char.isprintable() or char in keep else ascii(char)[1:-1] for char in text)
 
 
 def _pattern(name: str) -> str:

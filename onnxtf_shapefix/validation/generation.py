@@ -2,77 +2,94 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from ..errors import BadInputError, WorkerError, brief
-from ..formats.running import Tensors
+from ..decoding.layout import Purpose, lay_out
+from ..decoding.session import GrowingSession
+from ..errors import WorkerError, brief
+from ..formats.running import Port, Tensors
 from ..results import Generation
 from ..shapes import expr as ex
+from ..shapes.analysis import Analysis
 from .compare import Tolerance, typical_magnitude
+from .probes.feeds import sizes_of
 from .probes.planning import Scenario
+from .probes.roles import Role
 from .probes.sizing import Choice
 
 Run = Callable[[Tensors, dict[str, int]], Tensors]
+_SAME_PURPOSE: dict[str, Purpose] = {"positions": "positions", "cache": "cache", "flag": "use_cache"}
+
+
+def purposes_from_graph(analysis: Analysis, roles: Mapping[str, Role]) -> dict[str, Purpose]:
+    """All are "other" unless the model maps token ids to logits over the same vocabulary."""
+    shapes, logits = analysis.dims.shapes, analysis.info(analysis.model.graph.outputs[0]).shape or ()
+    vocabulary = logits[-1] if len(logits) == 3 else None
+    if len(logits) == 3 and not isinstance(vocabulary, int):  # the branches of a merged decoder may hide it
+        vocabulary = (analysis.model.graph.outputs[0].shape or [None])[-1]
+    tokens = [
+        name
+        for name, role in roles.items()
+        if role.kind == "ids" and role.limit == vocabulary and len(shapes[name]) == 2 and ex.symbols(shapes[name][1])
+    ]
+    if not tokens:
+        return dict.fromkeys(roles, "other")
+    own = min(tokens, key=lambda name: shapes[name][1] != logits[1])
+    dependent = analysis.dependent_dims()
+    source_lengths = {
+        shapes[name][-2] for name, role in roles.items() if role.kind == "reals" and len(shapes[name]) > 2
+    }
+
+    def purpose(name: str, role: Role) -> Purpose:
+        if role.kind == "mask":
+            length = ex.substitute(shapes[name][-1], dependent)
+            is_source = any(length == ex.substitute(other, dependent) for other in source_lengths)
+            return "encoder_mask" if is_source or "encoder" in name else "mask"
+        if role.kind == "reals" and len(shapes[name]) > 2:
+            return "encoder_states" if len(shapes[name]) == 3 else "encoder_cache"
+        return "tokens" if name == own else _SAME_PURPOSE.get(role.kind, "other")
+
+    return {name: purpose(name, role) for name, role in roles.items()}
+
+
+class _PastTheBoundError(Exception):
+    """The text has become as long as the model allows."""
 
 
 class Decoder:
-    """How to drive a causal decoder: which input takes tokens, and which outputs become its cache."""
+    """Decodes from a probe: its tokens are the prompt, and it supplies an encoder's states."""
 
     def __init__(self, cases: list[Scenario]) -> None:
         # A merged decoder reads its prompt with the flag off, and goes on with it on.
         self.first, self.later = cases[0], cases[-1]
-        analysis, roles = self.later.analysis, self.later.roles
-        outputs = analysis.model.graph.outputs
-        self.logits, shape = outputs[0].name, analysis.info(outputs[0]).shape or ()
-        tokens = [
-            name for name, role in roles.items()
-            if role.kind == "ids" and len(shape) == 3 and role.limit == shape[2]
-            and len(analysis.dims.shapes[name]) == 2
-        ]  # fmt: skip
-        tokens.sort(key=lambda name: analysis.dims.shapes[name][1] != shape[1])
-        if not tokens or not isinstance(analysis.dims.shapes[tokens[0]][1], ex.Expr):
-            raise BadInputError(
-                "--generate needs a decoder: token ids of dynamic length in, and [batch, length, vocabulary] logits "
-                "as the first output. Leave the flag out for this model."
-            )
-        self.tokens, self.length = tokens[0], str(analysis.dims.shapes[tokens[0]][1])
-        self.caches = {}
-        spare = [tensor for tensor in outputs[1:] if len(analysis.info(tensor).shape or ()) > 2]
-        for name in (name for name, role in roles.items() if role.kind == "cache"):
-            named = [t for t in spare if t.name.partition(".")[2] == name.partition(".")[2] != ""]
-            if not (candidates := named or spare):
-                raise BadInputError(f"--generate found no output that continues the cache {name!r}.")
-            self.caches[name] = candidates[0].name
-            spare.remove(candidates[0])
+        analysis, graph = self.later.analysis, self.later.analysis.model.graph
+        ports = {t.name: Port(str(t.dtype), tuple(analysis.info(t).static_shape or ())) for t in graph.inputs}
+        outputs = [tensor.name for tensor in graph.outputs if len(analysis.info(tensor).shape or ()) > 2]
+        self.layout = lay_out(ports, outputs, purposes_from_graph(analysis, self.later.roles))
 
     def generate(self, run: Run, steps: int) -> tuple[list[int], list[np.ndarray]]:
-        planner = self.first.planner
-        base = (planner.nearest(planner.with_companions()) or planner.smallest()) | dict.fromkeys(planner.caches, 0)
-        start = self.first.probe(Choice(base, ""))
-        history, cache, chosen, rows = start.feed[self.tokens], dict[str, np.ndarray](), [], []
-        for step in range(steps):
-            fresh = history[:, -1:] if self.caches and step else history
-            sizes = (
-                base | {self.length: fresh.shape[1]} | dict.fromkeys(planner.caches, history.shape[1] - fresh.shape[1])
-            )
-            scenario = self.later if step else self.first
-            if not scenario.planner.allowed(sizes):
-                break  # the model's bound
-            probe = scenario.probe(Choice({name: sizes.get(name, 0) for name in scenario.planner.free}, ""))
-            # What does not grow, an encoder's states say, stays as it was.
-            kept = {
-                k: v
-                for k, v in start.feed.items()
-                if v.shape == probe.feed[k].shape and scenario.roles[k].kind == "reals"
-            }
-            outputs = run(probe.feed | kept | cache | {self.tokens: fresh}, probe.sizes)
-            cache = {name: outputs[source] for name, source in self.caches.items()}
-            following = outputs[self.logits][:, -1].argmax(-1).astype(history.dtype)
-            history = np.concatenate([history, following[:, None]], 1)
-            chosen.append(int(following[0]))
-            rows.append(np.array(outputs[self.logits][0, -1], np.float64))
+        planner, analysis = self.later.planner, self.later.analysis
+        sizes = (planner.nearest(planner.with_companions()) or planner.smallest()) | dict.fromkeys(planner.caches, 0)
+        start = self.later.probe(Choice({name: sizes[name] for name in planner.free}, "")).feed
+        chosen, rows = list[int](), list[np.ndarray]()
+
+        def run_within_bounds(feed: Tensors) -> Tensors:
+            sizes = sizes_of(analysis, {name: values.shape for name, values in feed.items()})
+            rules = (self.later if chosen else self.first).planner.rules
+            if any(rule.is_upper_bound and not rule.holds(sizes) for rule in rules):
+                raise _PastTheBoundError
+            return run(feed, sizes)
+
+        session = GrowingSession(self.layout, run_within_bounds, start)
+        prompt = start[self.layout.names("tokens")[0]][0].tolist()
+        for _ in range(steps):
+            try:
+                rows.append(session.read(chosen[-1:] or prompt))
+            except _PastTheBoundError:
+                break
+            chosen.append(int(rows[-1].argmax()))
         return chosen, rows
 
 

@@ -1,0 +1,1 @@
+"""Drive a causal decoder: the loop that `--generate` checks, and that users generate text with."""

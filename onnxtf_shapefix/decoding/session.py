@@ -1,0 +1,64 @@
+"""One text being read by a decoder, with the cache, the mask and the positions that go with it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import numpy as np
+
+from ..formats.running import Tensors
+from .layout import CACHES, Layout
+
+
+class Session(Protocol):
+    def read(self, ids: Sequence[int]) -> np.ndarray:
+        """Append these tokens to the text, and give the logits of the next one."""
+
+
+class GrowingSession:
+    """For a model with dynamic lengths. Without a cache, it reads the whole text again at each step."""
+
+    def __init__(self, layout: Layout, run: Callable[[Tensors], Tensors], given: Tensors) -> None:
+        """`given` has what the loop cannot make up: an encoder's states and mask, or caches of an unusual shape."""
+        self.layout, self.run, self.held = layout, run, dict(given)
+        self.text: list[int] = []
+        self.cached = 0
+        # A model that was exported for a fixed batch gets the text in every row.
+        self.batch = (layout.inputs[layout.names("tokens")[0]].shape or (1,))[0] or 1
+
+    def read(self, ids: Sequence[int]) -> np.ndarray:
+        is_first = not self.text
+        self.text += ids
+        outputs = self.run({name: self._input(name) for name in self.layout.inputs})
+        for name, source in self.layout.continuations.items():
+            if is_first or self.layout.purposes[name] == "cache":
+                self.held[name] = outputs[source]
+        if self.layout.names("cache"):
+            self.cached = len(self.text)
+        logits = outputs[self.layout.logits][0]
+        return np.array(logits[-1] if logits.ndim > 1 else logits, np.float64)
+
+    def _input(self, name: str) -> np.ndarray:
+        port, purpose = self.layout.inputs[name], self.layout.purposes[name]
+        shape = port.shape or ()
+        rows: dict[str, Sequence[int]] = {
+            "tokens": self.text[self.cached :],
+            "mask": [1] * len(self.text),
+            "positions": range(self.cached, len(self.text)),
+        }
+        if purpose in rows:
+            row = np.array(rows[purpose], port.dtype)
+            return np.tile(row, (self.batch, 1)) if len(shape) > 1 else row
+        if purpose == "use_cache":
+            return np.full([1] * len(shape), self.cached > 0, port.dtype)
+        held = self.held.get(name)
+        if held is not None and purpose != "other":
+            return np.asarray(held, port.dtype)
+        # The last dynamic axis is the length: of the cache, which starts empty, or of the new tokens.
+        dynamic = [axis for axis, size in enumerate(shape) if size is None]
+        sizes = [self.batch if size is None else size for size in shape]
+        for axis in dynamic[-1:]:
+            if purpose in CACHES or axis > 0:
+                sizes[axis] = 0 if purpose in CACHES else len(rows["tokens"])
+        return held if held is not None and list(held.shape) == sizes else np.zeros(sizes, port.dtype)
