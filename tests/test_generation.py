@@ -17,7 +17,8 @@ ENCODER = """g (int64[n, m] input_ids, int64[n, m] attention_mask) => (float[n, 
     e = Gather(words, input_ids) f = Cast<to=1>(attention_mask) u = Unsqueeze(f, two) states = Mul(e, u) }"""
 # No name follows a convention, so only the graph can tell what each input is for.
 DECODER = """g (int64[n, seq] a, float[n, m, 8] b, float[n, past, 8] c) => (float[n, seq, 20] d, float[n, ?, 8] e) {
-    x = Gather(words, a) e = Concat<axis=1>(c, x) all = Concat<axis=1>(b, e) t = Transpose<perm=[0, 2, 1]>(all)
+    x = Gather(words, a) e = Concat<axis=1>(c, x) mean = ReduceMean(b, one) all = Add(e, mean)
+    t = Transpose<perm=[0, 2, 1]>(all)
     s = MatMul(x, t) p = Softmax(s) o = MatMul(p, all) d = MatMul(o, head) }"""
 
 
@@ -56,7 +57,7 @@ def test_top_p_keeps_the_fewest_tokens_that_reach_it():
 
 def test_an_encoder_and_a_decoder_with_unconventional_names(tmp_path):
     encoder = write(tmp_path, ENCODER, words=normal(30, 8), two=[2]).rename(tmp_path / "encoder.onnx")
-    decoder = write(tmp_path, DECODER, words=normal(20, 8), head=(8, 20))
+    decoder = write(tmp_path, DECODER, words=normal(20, 8), head=(8, 20), one=[1])
     [artifact] = convert(decoder, tmp_path / "out", to="onnx", validate=False).artifacts
     source, expected, cache = np.array([[4, 9, 2]]), [0], np.zeros((1, 0, 8), np.float32)
     states = session(encoder)({"input_ids": source, "attention_mask": np.ones_like(source)})["states"]
@@ -78,6 +79,6 @@ def test_the_command(lite, tmp_path):
     tokenizer.decoder = decoders.Fuse()
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     done = command("generate", "-m", lite, "--tokenizer", tmp_path / "tokenizer.json", "--max-tokens", 5, "HH")
-    assert done.stdout == tokenizer.decode(greedy(*open_onnx(GPT2_CACHE), b"HH", 5)) + "\n", done.stderr
+    assert done.stdout == tokenizer.compile().decode(greedy(*open_onnx(GPT2_CACHE), b"HH", 5)) + "\n", done.stderr
     done = command("generate", "-m", lite, "--tokenizer", lite, "HH")
     assert done.returncode == 2 and "Give the model's tokenizer.json" in done.stderr

@@ -40,24 +40,20 @@ def generate(given: Mapping[str, Any]) -> int:
 
     tokenizer, settings = load_tokenizer(Path(given["tokenizer"])), generation_settings(Path(given["tokenizer"]))
     prompt = tokenizer.encode(given["prompt"], add_special_tokens="feed" not in given).ids
-    source = _read_arrays(Path(given["feed"])) if "feed" in given else None
+    source: Any = _read_arrays(Path(given["feed"])) if "feed" in given else None
     if "encoder" in given and source is None:
         prompt, source = [_start_token(given, tokenizer, settings)], prompt
     tokens = Generator(given["artifact"], given.get("encoder")).generate(
         prompt, given["max_tokens"], source=source, temperature=given["temperature"], top_p=given["top_p"],
         stop=_stop_tokens(given, tokenizer, settings), seed=given.get("seed"),
     )  # fmt: skip
-    ids, shown, times = list(prompt), tokenizer.decode(prompt), []
+    stream, times = tokenizer.decode_stream(prompt, skip_special_tokens=True), []
     try:
         for token in tokens:
-            ids.append(token)
             times.append(time.perf_counter())
-            # A character may span tokens, so the text is held back while it ends in half of one.
-            if not (text := tokenizer.decode(ids)).endswith("\ufffd"):
-                print(printable(text[len(shown) :], keep="\n\t"), end="", flush=True)
-                shown = text
+            print(printable(stream.step(token) or "", keep="\n\t"), end="", flush=True)
     finally:
-        print(printable(tokenizer.decode(ids)[len(shown) :], keep="\n\t"), flush=True)
+        print()
     if len(times) > 1:
         print(f"{len(times)} tokens, {(len(times) - 1) / (times[-1] - times[0]):.1f} per second", file=sys.stderr)
     return 0

@@ -33,13 +33,13 @@ def layout_of(artifact: Path, runner: Runner) -> Layout:
         return lay_out({name: inputs[name] for name in stored_inputs}, list(stored_outputs), stored_inputs)
     logits_first = sorted(outputs, key=lambda name: "logits" not in name)
     purposes = purposes_from_names(inputs)
-    if len(outputs) > 1 and "logits" not in logits_first[0]:
+    if "logits" not in logits_first[0]:
         purposes = dict.fromkeys(purposes, "other")
     return lay_out(inputs, logits_first, purposes)
 
 
 def _reported(artifact: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The purpose of each input and output, in the model's order. The artifact may have travelled without its report."""
+    """The purpose of each input and output, in the model's order. Empty without a report."""
     for folder in (artifact, artifact.parent):
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
             report = json.loads((folder / REPORT_NAME).read_bytes())

@@ -11,11 +11,11 @@ from ..errors import BadInputError, brief
 
 def load_tokenizer(path: Path) -> Any:
     try:
-        import tokenizers
+        from tokenizers import CompiledTokenizer, Tokenizer  # noqa: F401  (only version 1 has the first)
     except ImportError:
-        raise BadInputError("reading text needs the tokenizers library. Run: pip install tokenizers") from None
+        raise BadInputError("reading text needs the tokenizers library. Run: pip install 'tokenizers>=1'") from None
     try:
-        return tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
+        return Tokenizer.from_str(path.read_text("utf-8-sig")).compile()
     except Exception as error:  # the library raises plain Exceptions
         raise BadInputError(f"{path} cannot be read: {brief(error)}. Give the model's tokenizer.json.") from None
 

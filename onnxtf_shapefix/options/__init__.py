@@ -71,6 +71,16 @@ class Options:
         "store them as float32, float16 or uint8",
         one_of("float32", "float16", "uint8"),
     )
+    static_lengths: Sequence[int] = _output(
+        (), INTEGERS, "--static-lengths 32,128", "the signatures of the static formats",
+        Rule(lambda lengths: min(lengths, default=1) >= 1, "takes lengths of 1 or more"),
+    )  # fmt: skip
+    cache_length: int | None = _output(
+        None, INTEGER, "--cache-length N", "how many tokens a static decoder holds",
+        Rule(lambda length: length >= 2, "must be at least 2"),
+    )  # fmt: skip
+    gpu_delegate: bool = _output(False, SWITCH, "-ofgd", "also write a static file, in forms that the GPU delegate takes")
+    check_gpu_delegate: bool = _output(False, SWITCH, "-cgdc", "list the operators that the GPU delegate would not take")
     frozen_graph: bool = _output(False, SWITCH, "-otfv1pb", "also write a TensorFlow 1 graph")
     dynamic_range_quant: bool = _output(False, SWITCH, "-odrqt", "also write a TFLite file with int8 weights")
     integer_quant: bool = _output(False, SWITCH, "-oiqt", "also write TFLite files with int8 activations")
@@ -100,11 +110,8 @@ class Options:
         None, NUMBER, "--min-agreement SHARE", "least top-1 agreement after rounding",
         Rule(lambda share: 0 <= share <= 1, "is a share between 0 and 1"),
     )  # fmt: skip
-<<<<<<< HEAD
     text: PathLike | None = _check(None, PATH, "--text FILE", "measure the loss from fewer bits on this text")
-=======
     tokenizer: PathLike | None = _check(None, PATH, "--tokenizer FILE", "the model's tokenizer.json")
->>>>>>> bb4d5ec (Generate text from a converted decoder, in Python and with a command)
     every_node: bool = _check(False, SWITCH, "-cotof", "also compare every intermediate tensor", commands=("convert",))
     browser: str | None = _check(
         None,
