@@ -150,7 +150,7 @@ class Pipeline:
         job = Job(
             pack(fixed), self.signature, staging.files, stem, options.for_worker(),
             reducible_weights(self.prepared.original) if rounds else frozenset(),
-            tuple(for_artifact(feed, self.signature) for feed in self.samples), onnx_name,
+            tuple(for_artifact(feed, self.signature) for feed in self.samples), onnx_name, self.prepared.decoder,
         )  # fmt: skip
         artifacts = []
         with self._stage("conversion", f"Writing {', '.join(format.name for format in self.formats)}"):

@@ -9,6 +9,7 @@ import onnx_graphsurgeon as gs
 
 from .errors import BadInputError, ConversionError
 from .ir import editing
+from .ir.decoder import DecoderPlan
 from .ir.model import Model
 from .onnx_io.exporting import clone
 from .onnx_io.reading import load
@@ -20,6 +21,8 @@ from .report.inspection import describe_model
 from .results import Change, Inspection
 from .shapes import expr as ex
 from .shapes.analysis import Analysis, analyse
+from .validation.generation import plan_from_graph
+from .validation.probes.roles import find_roles
 
 
 @dataclass
@@ -31,6 +34,13 @@ class Prepared:
     analysis: Analysis
     repair: Repair
     inspection: Inspection
+
+    @property
+    def decoder(self) -> DecoderPlan | None:
+        try:
+            return plan_from_graph(self.analysis, find_roles(self.analysis))
+        except BadInputError:
+            return None
 
     def require_other_file(self, path: Path, flag: str) -> None:
         """A path that is to be written must not be a folder, nor one of the model's files."""

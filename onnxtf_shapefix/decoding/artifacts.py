@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ..errors import BadInputError, ShapefixError, brief
 from ..formats import detect_format
-from ..formats.running import Runner
+from ..formats.running import Port, Runner
+from ..ir.decoder import DecoderPlan, Purpose, plan_decoder
 from ..options import Options
 from ..results import REPORT_NAME
-from .layout import Layout, lay_out, purposes_from_names
 
 
 def open_runner(artifact: Path) -> Runner:
@@ -26,16 +27,16 @@ def open_runner(artifact: Path) -> Runner:
         raise BadInputError(f"{artifact} cannot be loaded: {brief(error)}. Convert the model again.") from None
 
 
-def layout_of(artifact: Path, runner: Runner) -> Layout:
+def plan_of(artifact: Path, runner: Runner) -> DecoderPlan:
     inputs, outputs = runner.interface.inputs, runner.interface.outputs
     stored_inputs, stored_outputs = _reported(artifact)
     if set(stored_inputs) == set(inputs) and set(stored_outputs) == set(outputs) and all(stored_inputs.values()):
-        return lay_out({name: inputs[name] for name in stored_inputs}, list(stored_outputs), stored_inputs)
+        return plan_decoder(list(stored_outputs), stored_inputs)
     logits_first = sorted(outputs, key=lambda name: "logits" not in name)
     purposes = purposes_from_names(inputs)
     if "logits" not in logits_first[0]:
         purposes = dict.fromkeys(purposes, "other")
-    return lay_out(inputs, logits_first, purposes)
+    return plan_decoder(logits_first, purposes)
 
 
 def _reported(artifact: Path) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -49,3 +50,23 @@ def _reported(artifact: Path) -> tuple[dict[str, Any], dict[str, Any]]:
             )
             return inputs, outputs
     return {}, {}
+
+
+def purposes_from_names(inputs: Mapping[str, Port]) -> dict[str, Purpose]:
+    """For an artifact without its report, where the graph's word is not to be had: Hugging Face's conventions."""
+
+    def purpose(name: str, port: Port) -> Purpose:
+        of_encoder = "encoder" in name
+        if "mask" in name:
+            return "encoder_mask" if of_encoder else "mask"
+        if port.dtype == "bool":
+            return "use_cache"
+        if "position" in name:
+            return "positions"
+        if "past" in name or "cache" in name:
+            return "encoder_cache" if of_encoder else "cache"
+        if port.dtype.startswith("float"):
+            return "encoder_states"
+        return "other" if "type" in name else "tokens"
+
+    return {name: purpose(name.lower(), port) for name, port in inputs.items()}

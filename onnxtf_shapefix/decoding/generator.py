@@ -12,8 +12,7 @@ import numpy as np
 from ..errors import BadInputError, ShapefixError, brief
 from ..formats.running import Tensors
 from ..options import PathLike
-from .artifacts import layout_of, open_runner
-from .layout import purposes_from_names
+from .artifacts import open_runner, plan_of, purposes_from_names
 from .sampling import sample
 from .session import GrowingSession, Session
 
@@ -23,13 +22,13 @@ class Generator:
 
     def __init__(self, decoder: PathLike, encoder: PathLike | None = None) -> None:
         self._decoder = open_runner(Path(decoder))
-        self._layout = layout = layout_of(Path(decoder), self._decoder)
+        self._plan = plan = plan_of(Path(decoder), self._decoder)
         self._encoder = None if encoder is None else open_runner(Path(encoder))
-        if layout.names("encoder_cache") and not layout.names("use_cache"):
+        if plan.names("encoder_cache") and not plan.names("use_cache"):
             raise BadInputError(
                 f"{decoder} takes only the steps after the first. Use the merged decoder, or the one without a cache."
             )
-        if bool(layout.names("encoder_states")) != (encoder is not None):
+        if bool(plan.names("encoder_states")) != (encoder is not None):
             problem = "reads an encoder's states. Give the encoder too" if encoder is None else "takes no encoder"
             raise BadInputError(f"{decoder} {problem}.")
 
@@ -55,7 +54,12 @@ class Generator:
         if (source is None) != (self._encoder is None):
             raise BadInputError("an encoder needs a source, and a source an encoder. Give both or neither.")
         random = np.random.default_rng(seed)
-        session = GrowingSession(self._layout, self._decoder.run, {} if source is None else self._encode(source))
+        session = GrowingSession(
+            self._plan,
+            self._decoder.interface.inputs,
+            self._decoder.run,
+            {} if source is None else self._encode(source),
+        )
 
         def tokens() -> Iterator[int]:
             fresh, length = [int(token) for token in prompt], len(prompt)
@@ -83,8 +87,8 @@ class Generator:
         except Exception as error:
             raise BadInputError(f"the encoder refuses its input: {brief(error)}. Check its shapes.") from None
         mask = next((feed[name] for name in ports if purposes[name] == "mask"), np.ones(states.shape[:2]))
-        return dict.fromkeys(self._layout.names("encoder_states"), states) | dict.fromkeys(
-            self._layout.names("encoder_mask"), mask
+        return dict.fromkeys(self._plan.names("encoder_states"), states) | dict.fromkeys(
+            self._plan.names("encoder_mask"), mask
         )
 
 

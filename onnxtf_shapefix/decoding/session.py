@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
 
-from ..formats.running import Tensors
-from .layout import CACHES, Layout
+from ..formats.running import Port, Tensors
+from ..ir.decoder import CACHES, DecoderPlan
 
 
 class Session(Protocol):
@@ -19,28 +19,30 @@ class Session(Protocol):
 class GrowingSession:
     """For a model with dynamic lengths. Without a cache, it reads the whole text again at each step."""
 
-    def __init__(self, layout: Layout, run: Callable[[Tensors], Tensors], given: Tensors) -> None:
+    def __init__(
+        self, plan: DecoderPlan, ports: Mapping[str, Port], run: Callable[[Tensors], Tensors], given: Tensors
+    ) -> None:
         """`given` has what the loop cannot make up: an encoder's states and mask, or caches of an unusual shape."""
-        self.layout, self.run, self.held = layout, run, dict(given)
+        self.plan, self.ports, self.run, self.held = plan, ports, run, dict(given)
         self.text: list[int] = []
         self.cached = 0
         # A model that was exported for a fixed batch gets the text in every row.
-        self.batch = (layout.inputs[layout.names("tokens")[0]].shape or (1,))[0] or 1
+        self.batch = (ports[plan.names("tokens")[0]].shape or (1,))[0] or 1
 
     def read(self, ids: Sequence[int]) -> np.ndarray:
         is_first = not self.text
         self.text += ids
-        outputs = self.run({name: self._input(name) for name in self.layout.inputs})
-        for name, source in self.layout.continuations.items():
-            if is_first or self.layout.purposes[name] == "cache":
+        outputs = self.run({name: self._input(name) for name in self.ports})
+        for name, source in self.plan.continuations.items():
+            if is_first or self.plan.purposes[name] == "cache":
                 self.held[name] = outputs[source]
-        if self.layout.names("cache"):
+        if self.plan.names("cache"):
             self.cached = len(self.text)
-        logits = outputs[self.layout.logits][0]
+        logits = outputs[self.plan.logits][0]
         return np.array(logits[-1] if logits.ndim > 1 else logits, np.float64)
 
     def _input(self, name: str) -> np.ndarray:
-        port, purpose = self.layout.inputs[name], self.layout.purposes[name]
+        port, purpose = self.ports[name], self.plan.purposes[name]
         shape = port.shape or ()
         rows: dict[str, Sequence[int]] = {
             "tokens": self.text[self.cached :],

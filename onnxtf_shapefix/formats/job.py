@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ..ir.decoder import DecoderPlan
 from ..ir.signature import Signature
 from ..options import Options
 from ..system.deferred import Deferred
@@ -25,6 +26,7 @@ class Job:
     reducible: frozenset[Fingerprint] = frozenset()
     calibration: tuple[dict[str, np.ndarray], ...] = ()
     file_name: str | None = None  # the user's choice, where the artifact is one file
+    decoder: DecoderPlan | None = None
 
 
 @dataclass(frozen=True)

@@ -79,8 +79,12 @@ class Options:
         None, INTEGER, "--cache-length N", "how many tokens a static decoder holds",
         Rule(lambda length: length >= 2, "must be at least 2"),
     )  # fmt: skip
-    gpu_delegate: bool = _output(False, SWITCH, "-ofgd", "also write a static file, in forms that the GPU delegate takes")
-    check_gpu_delegate: bool = _output(False, SWITCH, "-cgdc", "list the operators that the GPU delegate would not take")
+    gpu_delegate: bool = _output(
+        False, SWITCH, "-ofgd", "also write a static file, in forms that the GPU delegate takes"
+    )
+    check_gpu_delegate: bool = _output(
+        False, SWITCH, "-cgdc", "list the operators that the GPU delegate would not take"
+    )
     frozen_graph: bool = _output(False, SWITCH, "-otfv1pb", "also write a TensorFlow 1 graph")
     dynamic_range_quant: bool = _output(False, SWITCH, "-odrqt", "also write a TFLite file with int8 weights")
     integer_quant: bool = _output(False, SWITCH, "-oiqt", "also write TFLite files with int8 activations")

@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from ..decoding.layout import Purpose, lay_out
 from ..decoding.session import GrowingSession
 from ..errors import WorkerError, brief
 from ..formats.running import Port, Tensors
+from ..ir.decoder import DecoderPlan, Purpose, plan_decoder
 from ..results import Generation
 from ..shapes import expr as ex
 from ..shapes.analysis import Analysis
@@ -54,6 +54,12 @@ def purposes_from_graph(analysis: Analysis, roles: Mapping[str, Role]) -> dict[s
     return {name: purpose(name, role) for name, role in roles.items()}
 
 
+def plan_from_graph(analysis: Analysis, roles: Mapping[str, Role]) -> DecoderPlan:
+    """Raises BadInputError unless the model is a decoder."""
+    outputs = [t.name for t in analysis.model.graph.outputs if len(analysis.info(t).shape or t.shape or ()) > 2]
+    return plan_decoder(outputs, purposes_from_graph(analysis, roles))
+
+
 class _PastTheBoundError(Exception):
     """The text has become as long as the model allows."""
 
@@ -65,9 +71,8 @@ class Decoder:
         # A merged decoder reads its prompt with the flag off, and goes on with it on.
         self.first, self.later = cases[0], cases[-1]
         analysis, graph = self.later.analysis, self.later.analysis.model.graph
-        ports = {t.name: Port(str(t.dtype), tuple(analysis.info(t).static_shape or ())) for t in graph.inputs}
-        outputs = [tensor.name for tensor in graph.outputs if len(analysis.info(tensor).shape or ()) > 2]
-        self.layout = lay_out(ports, outputs, purposes_from_graph(analysis, self.later.roles))
+        self.ports = {t.name: Port(str(t.dtype), tuple(analysis.info(t).static_shape or ())) for t in graph.inputs}
+        self.plan = plan_from_graph(analysis, self.later.roles)
 
     def generate(self, run: Run, steps: int) -> tuple[list[int], list[np.ndarray]]:
         planner, analysis = self.later.planner, self.later.analysis
@@ -82,8 +87,8 @@ class Decoder:
                 raise _PastTheBoundError
             return run(feed, sizes)
 
-        session = GrowingSession(self.layout, run_within_bounds, start)
-        prompt = start[self.layout.names("tokens")[0]][0].tolist()
+        session = GrowingSession(self.plan, self.ports, run_within_bounds, start)
+        prompt = start[self.plan.names("tokens")[0]][0].tolist()
         for _ in range(steps):
             try:
                 rows.append(session.read(chosen[-1:] or prompt))
