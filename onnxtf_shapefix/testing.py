@@ -13,7 +13,6 @@ import hashlib
 import json
 import os
 import tempfile
-from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -25,7 +24,6 @@ from . import __version__
 from .api import convert, validate
 from .errors import ValidationError
 from .formats import detect_format
-from .formats.job import Artifact
 from .onnx_io.reading import load
 from .options import DECLARATIONS, PathLike, make_options
 from .pipeline import REPORT_NAME, clear_errors, make_validator
@@ -35,11 +33,12 @@ from .report.text import format_artifact, printable
 from .results import ArtifactCheck
 from .system.atomic_output import write_file
 from .system.worker import Worker
-from .validation.judging import judge, tolerance_for
+from .validation.judging import Standard, tolerance_for
 from .validation.reference.golden import load_golden, save_golden
 from .validation.reference.oracle import Oracle
 from .validation.reference.sensitivity import measure_sensitivity
-from .validation.validator import open_artifact
+from .validation.runners import Candidate
+from .validation.verdict import at_length, decide
 
 __all__ = ["assert_matches", "assert_matches_golden", "converted", "each_length", "write_golden"]
 
@@ -103,19 +102,7 @@ def assert_matches(
     ]
     if (key := repr((stamps, lengths, options))) not in _checked_lengths:
         _checked_lengths[key] = [validate(model, path, **options | {"lengths": lengths}).artifacts[0] for path in paths]
-    return _require_passed([_at_length(check, length) for check in _checked_lengths[key]])
-
-
-def _at_length(check: ArtifactCheck, length: int) -> ArtifactCheck:
-    probes = [probe for probe in check.probes if probe.label.split(",")[0] == f"length {length}"]
-    bad = [probe for probe in probes if probe.status not in ("match", "raised")]
-    if not check.probes or (check.generation and check.generation.outcome == "fault"):
-        return check
-    if bad or not probes:
-        return replace(
-            check, probes=probes, verdict="failed", reason=bad[0].message if bad else "the model has no dynamic length"
-        )
-    return replace(check, verdict="passed")
+    return _require_passed([at_length(check, length) for check in _checked_lengths[key]])
 
 
 def write_golden(model: PathLike, golden: PathLike, **options: Any) -> None:
@@ -141,11 +128,11 @@ def assert_matches_golden(golden: PathLike, artifact: PathLike, **options: Any) 
     with tempfile.TemporaryDirectory() as scratch:
         worker = Worker(Path(scratch), settings.verbose)
         try:
-            if runner := open_artifact(check, worker, Artifact(format.name, path, ()), expectations, None, settings):
-                judge(check, runner, expectations, tolerance_for(expectations, settings), settings.say)
+            standard = Standard(expectations, tolerance_for(expectations, settings))
+            objections = Candidate(format, path, None, worker, settings).judge(check, standard)
         finally:
             worker.stop()
-    _require_passed([check])
+    _require_passed([decide(check, objections)])
 
 
 def _require_passed(checks: list[ArtifactCheck]) -> None:

@@ -48,6 +48,16 @@ def test_a_failure_is_readable(tmp_path):
         assert_matches(write(tmp_path, RELU), wrong, length=7)
 
 
+def test_one_length_keeps_the_doubts_about_the_whole_artifact(tmp_path):
+    graph = """g (float[n, seq, 4] x) => (float[n, seq, 4] y) {
+        q = QuantizeLinear(x, step) d = DequantizeLinear(q, step) y = Mul(d, gain) }"""
+    step = np.float32(0.02)
+    rough = write(tmp_path, graph, step=step, gain=np.float32(1.1)).rename(tmp_path / "rough.onnx")
+    model = write(tmp_path, graph, step=step, gain=np.float32(1))
+    with pytest.raises(AssertionError, match="(?s)UNVERIFIED.*only roughly"):
+        assert_matches(model, rough, length=7)
+
+
 def test_a_golden_file_needs_no_onnx_file(tmp_path):
     right = converted(write(tmp_path, RELU), to="onnx")[0]
     write_golden(tmp_path / "model.onnx", tmp_path / "golden.npz")

@@ -17,8 +17,9 @@ from onnxtf_shapefix.results import ArtifactCheck
 from onnxtf_shapefix.validation.adapting import AdaptedRunner, InterfaceError
 from onnxtf_shapefix.validation.compare import FLOAT32
 from onnxtf_shapefix.validation.generation import compare_generation
-from onnxtf_shapefix.validation.judging import judge
+from onnxtf_shapefix.validation.judging import Standard, judge
 from onnxtf_shapefix.validation.reference.oracle import Oracle
+from onnxtf_shapefix.validation.verdict import decide
 
 # A decoder with every feature that a fault can hide behind: width 24, 3 heads of 8, 300 positions, a window of 40.
 DECODER = """g (int64[batch, seq] ids, int64[batch, total] mask, int64[batch, seq] places,
@@ -159,8 +160,8 @@ def verdict(decoder, folder):
         )
     except InterfaceError as error:
         return replace(check, verdict="failed", reason=str(error))
-    judge(check, runner, expected, FLOAT32, lambda _: None)
-    return check
+    judgement = judge(runner, Standard(expected, FLOAT32))
+    return decide(replace(check, probes=judgement.probes), judgement.objections)
 
 
 @pytest.mark.parametrize("name", FAULTS)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
+from ..errors import ShapefixError
 from ..options import Options
 from ..system.deferred import Deferred
 from ..system.worker import Worker
@@ -27,6 +29,10 @@ class Interface:
     outputs: dict[str, Port]
 
 
+class NotInstalledError(ShapefixError):
+    """Raised by a format's further runner, as it loads, if this installation lacks it."""
+
+
 class Runner(Protocol):
     interface: Interface
 
@@ -38,6 +44,7 @@ class RemoteRunner:
 
     def __init__(self, worker: Worker, runner: Deferred, path: Path, options: Options) -> None:
         self.worker, self.timeout = worker, options.timeout
+        self.seconds = 0.0  # of the last run, without the time to send its inputs and outputs
         self._request = runner, path.absolute(), options.for_worker()
         self.interface: Interface = self._load()
 
@@ -47,7 +54,9 @@ class RemoteRunner:
     def run(self, feed: Tensors) -> Tensors:
         if not self.worker.is_running:
             self._load()
-        return self.worker.call(_run_here, feed, timeout=self.timeout)
+        outputs: Tensors
+        outputs, self.seconds = self.worker.call(_run_here, feed, timeout=self.timeout)
+        return outputs
 
 
 # The worker's side: it holds one artifact at a time.
@@ -60,5 +69,7 @@ def _load_here(runner: Deferred, path: Path, options: Options) -> Interface:
     return _loaded[0].interface
 
 
-def _run_here(feed: Tensors) -> Tensors:
-    return _loaded[0].run(feed)
+def _run_here(feed: Tensors) -> tuple[Tensors, float]:
+    start = time.perf_counter()
+    outputs = _loaded[0].run(feed)
+    return outputs, round(time.perf_counter() - start, 6)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..results import OutputCheck, Quality
+from ..results import Mismatch, OutputCheck, Quality
 
 _CHUNK = 1 << 20
 _SAMPLE = 1 << 14
@@ -27,6 +27,10 @@ class Tolerance:
     share: float = 1.5e-4
     atol: float | None = None
     rms: float | None = None  # a limit on the relative error of the output as a whole
+
+    @property
+    def is_coarse(self) -> bool:
+        return self.share == np.inf
 
 
 FLOAT32 = Tolerance()
@@ -63,22 +67,22 @@ def compare(
     """`scale` is the output's typical magnitude over all probes: one probe's few values may be small by chance."""
     check = OutputCheck(name)
     if actual.shape != expected.shape:
-        check.problem = f"shape {list(actual.shape)}, expected {list(expected.shape)}"
+        check.mismatch, check.problem = "shape", f"shape {list(actual.shape)}, expected {list(expected.shape)}"
     elif actual.dtype != expected.dtype:
-        check.problem = f"dtype {actual.dtype}, expected {expected.dtype}"
+        check.mismatch, check.problem = "dtype", f"dtype {actual.dtype}, expected {expected.dtype}"
     if check.problem:
         return check
     if undefined is not None:
         check.undefined_positions = int(undefined.sum())
         if expected.dtype.kind == "f" and (np.isfinite(expected) & ~np.isfinite(actual) & undefined).any():
-            check.problem = "NaN or Inf at a masked position where the original is finite"
+            check.mismatch, check.problem = "not finite", "NaN or Inf at a masked position where the original is finite"
             return check
         defined = ~np.broadcast_to(undefined, expected.shape)
         actual, expected = actual[defined], expected[defined]
     if expected.dtype.kind != "f":
         wrong = int((actual != expected).sum())
-        if wrong > (_COARSE_LIMIT * expected.size if tolerance.share == np.inf else 0):
-            check.problem = f"{wrong} of {expected.size} values differ"
+        if wrong > (_COARSE_LIMIT * expected.size if tolerance.is_coarse else 0):
+            check.mismatch, check.problem = "values", f"{wrong} of {expected.size} values differ"
             check.error = check.passing_atol = (
                 float(np.abs(actual.astype(float) - expected).max()) if expected.dtype.kind in "iub" else 0.0
             )
@@ -86,14 +90,14 @@ def compare(
     magnitude = max(typical_magnitude(expected) or 0.0, scale)
     check.rtol = tolerance.rtol
     check.atol = tolerance.atol if tolerance.atol is not None else tolerance.share * magnitude if magnitude else 1e-6
-    check.problem = _compare_floats(check, actual, expected, tolerance.rms)
+    check.mismatch, check.problem = _compare_floats(check, actual, expected, tolerance.rms) or (None, None)
     check.atol = check.atol if np.isfinite(check.atol) else 0.0  # judged as a whole, not by element
     return check
 
 
 def _compare_floats(
     check: OutputCheck, actual: np.ndarray, expected: np.ndarray, rms_limit: float | None
-) -> str | None:
+) -> tuple[Mismatch, str] | None:
     squared_error = squared_size = 0.0
     for have, want in _chunks(actual, expected):
         have, want = (part.astype(np.promote_types(part.dtype, np.float32), copy=False) for part in (have, want))
@@ -102,7 +106,7 @@ def _compare_floats(
         if not np.isfinite(difference.max()):
             special = ~(np.isfinite(have) & np.isfinite(want))
             if not np.array_equal(have[special], want[special], equal_nan=True):
-                return "NaN or Inf where the original differs"
+                return "not finite", "NaN or Inf where the original differs"
             difference, want = np.minimum(difference[~special], 1e38), want[~special]
         check.error = max(check.error, float(difference.max(initial=0)))
         check.passing_atol = max(check.passing_atol, float((difference - check.rtol * np.abs(want)).max(initial=0)))
@@ -112,9 +116,10 @@ def _compare_floats(
             squared_size += float(np.square(want[ordinary], dtype=np.float64).sum())
     if check.passing_atol > check.atol:
         used = f"atol {check.atol:.2g} with rtol {check.rtol:g}"
-        return f"off by {check.error:.3g} ({used}; atol {check.passing_atol:.2g} would pass)"
+        return "values", f"off by {check.error:.3g} ({used}; atol {check.passing_atol:.2g} would pass)"
     if rms_limit and squared_error > rms_limit**2 * squared_size:
-        return f"off by {np.sqrt(squared_error / max(squared_size, 1e-300)):.1%} overall (the limit is {rms_limit:.1%})"
+        share = np.sqrt(squared_error / max(squared_size, 1e-300))
+        return "overall", f"off by {share:.1%} overall (the limit is {rms_limit:.1%})"
     return None
 
 

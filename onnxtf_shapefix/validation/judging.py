@@ -1,23 +1,24 @@
-"""Run the probes on one artifact, and reach a verdict."""
+"""Run the probes on one artifact in one runner, and object to what differs."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import numpy as np
 
 from ..errors import WorkerDiedError, WorkerError, brief
-from ..formats.running import Tensors
+from ..formats.running import RemoteRunner, Tensors
 from ..ir.weights import release_pages
 from ..options import Options
-from ..results import ArtifactCheck, OutputCheck, ProbeCheck
+from ..results import Objection, OutputCheck, ProbeCheck, Quality
 from .compare import FLOAT16, FLOAT32, Tolerance, compare, quality
 from .probes.planning import Probe
 from .reference.expectations import Expectations
 from .reference.oracle import Oracle
 from .reference.sensitivity import allow_for_sensitivity, measure_sensitivity, near_misses
+from .verdict import SIZES, doubt, fault
 
 _STATIC_EVIDENCE = 2
 _MOST_CRASHES = 2
@@ -26,6 +27,24 @@ _QUALITY_ELEMENTS = 1 << 22
 
 class Runnable(Protocol):
     def run(self, feed: Tensors) -> Tensors: ...
+
+
+@dataclass(frozen=True)
+class Standard:
+    """What an artifact is held to."""
+
+    expectations: Expectations
+    tolerance: Tolerance
+    oracle: Oracle | None = None  # the one that gave the expectations; it is asked whether rounding explains a miss
+    exact: Expectations | None = None  # the full-precision answers, against which a loss of quality is measured
+
+
+@dataclass
+class Judgement:
+    probes: list[ProbeCheck] = field(default_factory=list)  # one for each of the standard's
+    quality: Quality | None = None
+    notes: list[str] = field(default_factory=list)
+    objections: list[Objection] = field(default_factory=list)
 
 
 def tolerance_for(expectations: Expectations, options: Options) -> Tolerance:
@@ -37,39 +56,29 @@ def tolerance_for(expectations: Expectations, options: Options) -> Tolerance:
     )
 
 
-def judge(
-    check: ArtifactCheck,
-    runner: Runnable,
-    expectations: Expectations,
-    tolerance: Tolerance,
-    say: Callable[[str], None],
-    exact: Expectations | None = None,
-    oracle: Oracle | None = None,
-) -> None:
-    """Fills in `check`. `exact` has the full-precision answers, against which a loss of quality is measured.
-
-    `oracle` is the one that gave the expectations. It is asked whether rounding explains a near miss.
-    """
+def judge(runner: Runnable, standard: Standard, say: Callable[[str], None] = lambda message: None) -> Judgement:
+    expectations, exact, judgement = standard.expectations, standard.exact, Judgement()
     logits = next((name for name, port in expectations.outputs.items() if port.dtype.startswith("float")), None)
     reference = {_key(probe): probe.expected for probe in (exact.probes if exact else ()) if probe.expected}
-    pairs, deaths, check.probes = [], list[WorkerDiedError](), []
+    pairs, deaths = [], list[WorkerDiedError]()
     for number, probe in enumerate(expectations.probes, 1):
-        say(f"{check.format}: probe {number} of {len(expectations.probes)}")
+        say(f"probe {number} of {len(expectations.probes)}")
         if len(deaths) == _MOST_CRASHES:
             probe = replace(probe, skipped="the artifact kept crashing or hanging")
-        result, outputs = _run_probe(runner, probe, tolerance, expectations.scales, deaths)
-        check.probes.append(result)
+        result, outputs = _run_probe(runner, probe, standard.tolerance, expectations.scales, deaths)
+        judgement.probes.append(result)
         if logits in outputs and logits in reference.get(_key(probe), ()) and not probe.undefined:
             if outputs[logits].size <= _QUALITY_ELEMENTS:
                 pairs.append((outputs[logits], reference[_key(probe)][logits]))
         release_pages()
-    check.quality = quality(logits, pairs) if logits else None
-    if tolerance == FLOAT32 and (near := near_misses(check)):
-        if oracle:
-            say(f"{check.format}: measuring how the original amplifies rounding errors")
-            measure_sensitivity([expectations.probes[index] for index in near], oracle)
-        allow_for_sensitivity(check, expectations.probes)
-    _conclude(check, expectations)
+    judgement.quality = quality(logits, pairs) if logits else None
+    if standard.tolerance == FLOAT32 and (near := near_misses(judgement.probes)):
+        if standard.oracle:
+            say("measuring how the original amplifies rounding errors")
+            measure_sensitivity([expectations.probes[index] for index in near], standard.oracle)
+        judgement.notes += allow_for_sensitivity(judgement.probes, expectations.probes)
+    judgement.objections = [*probe_faults(judgement.probes), *_doubts(judgement.probes, expectations)]
+    return judgement
 
 
 def _key(probe: Probe) -> tuple[object, ...]:
@@ -80,7 +89,7 @@ def _run_probe(
     runner: Runnable, probe: Probe, tolerance: Tolerance, scales: dict[str, float], deaths: list[WorkerDiedError]
 ) -> tuple[ProbeCheck, Tensors]:
     shapes = {name: list(values.shape) for name, values in probe.feed.items()}
-    result = ProbeCheck(probe.sizes, probe.label, shapes, probe.evidence, "match")
+    result = ProbeCheck(probe.sizes, probe.label, shapes, probe.evidence, "match", length=probe.length)
     if probe.skipped or (probe.expected is None and not probe.past_bound):
         result.status, result.message = ("skipped", probe.skipped) if probe.skipped else ("refused", probe.refusal)
         return result, {}
@@ -91,6 +100,7 @@ def _run_probe(
         deaths += [error] if isinstance(error, WorkerDiedError) else []
         result.status = "raised" if probe.expected is None and not isinstance(error, WorkerDiedError) else "crash"
         return result, {}
+    result.seconds, result.reference_seconds = _last_seconds(runner), probe.seconds
     if probe.expected is None:
         result.status, result.message = "mismatch", "it answers past the bound, where the original refuses"
         return result, {}
@@ -100,7 +110,7 @@ def _run_probe(
                 compare(name, outputs[name], expected, tolerance, scales.get(name, 0), probe.undefined.get(name))
             )
         else:
-            result.outputs.append(OutputCheck(name, "it is missing"))
+            result.outputs.append(OutputCheck(name, "it is missing", mismatch="missing"))
     if wrong := next((output for output in result.outputs if output.problem), None):
         result.status, result.message = "mismatch", f"{wrong.name}: {wrong.problem}"
     elif any(values.size for values in probe.expected.values()) and not any(
@@ -108,6 +118,12 @@ def _run_probe(
     ):
         result.status, result.message = "refused", "the original gives only NaN or Inf here"
     return result, outputs
+
+
+def _last_seconds(runner: object) -> float:
+    """From the runner in the worker, under whatever adapts it."""
+    remote = getattr(runner, "runner", runner)
+    return remote.seconds if isinstance(remote, RemoteRunner) else 0.0
 
 
 def _says_something(values: np.ndarray) -> bool:
@@ -118,30 +134,33 @@ def _says_something(values: np.ndarray) -> bool:
 
 def describe_probe(probe: ProbeCheck) -> str:
     sizes = ", ".join(f"{name}={size}" for name, size in probe.sizes.items())
-    return f"{sizes} ({probe.label})" if sizes and probe.label else sizes or probe.label
+    place = f"{sizes} ({probe.label})" if sizes and probe.label else sizes or probe.label
+    return f"{place}, under {probe.runner}" if probe.runner else place
 
 
-def _conclude(check: ArtifactCheck, expectations: Expectations) -> None:
-    failed = [probe for probe in check.probes if probe.status in ("mismatch", "crash")]
-    matched = [
-        probe for probe, result in zip(expectations.probes, check.probes, strict=True) if result.status == "match"
+def probe_faults(results: Sequence[ProbeCheck], first: int = 0) -> list[Objection]:
+    """`first` is the index of the first of these among the artifact's probes."""
+    return [
+        fault("outputs", f"at {describe_probe(result)}: {result.message}", index)
+        for index, result in enumerate(results, first)
+        if result.status in ("mismatch", "crash")
     ]
-    unvaried = [name for name in expectations.dims if len({probe.sizes.get(name) for probe in matched}) < 2]
-    untried = [probe.flags for probe in expectations.probes if not any(other.flags == probe.flags for other in matched)]
-    refusal = next((f" The original said: {p.message}" for p in check.probes if p.status == "refused"), "")
+
+
+def _doubts(results: Sequence[ProbeCheck], expectations: Expectations) -> list[Objection]:
+    if expectations.problem:
+        return [doubt("oracle", expectations.problem)]
+    pairs = zip(expectations.probes, results, strict=True)
+    compared = [probe for probe, result in pairs if result.status in ("match", "mismatch", "crash")]
+    unvaried = [name for name in expectations.dims if len({probe.sizes.get(name) for probe in compared}) < 2]
+    untried = [p.flags for p in expectations.probes if not any(other.flags == p.flags for other in compared)]
+    refusal = next((f" The original said: {result.message}" for result in results if result.status == "refused"), "")
     advice = f"Give inputs that the model accepts, with --lengths, --dim or --feed.{refusal}"
-    check.verdict, check.reason = "unverified", ""
-    if failed:
-        check.verdict, check.reason = "failed", f"at {describe_probe(failed[0])}: {failed[0].message}"
-    elif expectations.problem:
-        check.reason = expectations.problem
-    elif unvaried:
-        check.reason = f"{', '.join(unvaried)} could not be tried at two sizes. {advice}"
-    elif len(matched) < _STATIC_EVIDENCE or untried:
-        check.reason = (
-            f"too few inputs could be compared{f' with {untried[0]}' if untried and untried[0] else ''}. {advice}"
-        )
-    elif not any(probe.evidence == "original" for probe in matched):
-        check.reason = f"it could not be compared with the original at the traced size. {advice}"
-    else:
-        check.verdict = "passed"
+    if unvaried:
+        return [doubt(SIZES, f"{', '.join(unvaried)} could not be tried at two sizes. {advice}")]
+    if len(compared) < _STATIC_EVIDENCE or untried:
+        setting = f" with {untried[0]}" if untried and untried[0] else ""
+        return [doubt(SIZES, f"too few inputs could be compared{setting}. {advice}")]
+    if not any(probe.evidence == "original" for probe in compared):
+        return [doubt(SIZES, f"it could not be compared with the original at the traced size. {advice}")]
+    return []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -36,6 +37,7 @@ class Probe:
     long_dim: str | None = None
     skipped: str = ""
     flags: dict[str, bool] = field(default_factory=dict)
+    length: int | None = None  # the entry of --lengths that it serves
     # Filled in by the oracle.
     evidence: str = "original"
     expected: Tensors | None = None
@@ -43,6 +45,11 @@ class Probe:
     undefined: Tensors = field(default_factory=dict)  # where an output has no defined value
     partial: bool = False  # only some outputs have an expected value
     sensitivity: dict[str, float] = field(default_factory=dict)  # by output; measured only when it matters
+    seconds: float = 0.0
+
+    @property
+    def volume(self) -> int:
+        return math.prod(size + 1 for size in self.sizes.values())
 
 
 class Scenario:
@@ -64,6 +71,7 @@ class Scenario:
             *(f"{k}={v}" for k, v in self.flags.items()),
         ]
         probe = Probe(sizes, ", ".join(filter(None, notes)), {}, choice.past_bound, choice.long_dim, flags=self.flags)
+        probe.length = choice.length
         needed, room = (
             self.planner.memory_needed(choice.sizes),
             min(psutil.virtual_memory().available // 2, _MOST_BYTES),

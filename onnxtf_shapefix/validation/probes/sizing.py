@@ -31,6 +31,7 @@ class Choice:
     label: str
     past_bound: bool = False
     long_dim: str | None = None
+    length: int | None = None  # the entry of --lengths that it serves
 
 
 class SizePlanner:
@@ -147,7 +148,8 @@ class SizePlanner:
             rest |= {name: (self.floor(name), *_COMPANIONS)[(turn + i) % 6] for i, name in enumerate(self.lengths)}
             sizes = (self.nearest(rest | given, list(given)) or rest) | given
             beyond = any(rule.is_upper_bound and not rule.holds(sizes) for rule in self.rules)
-            choices.append(Choice(sizes, f"length {lengths[turn % len(lengths)]}" if lengths else "requested", beyond))
+            length = lengths[turn % len(lengths)] if lengths else None
+            choices.append(Choice(sizes, f"length {length}" if lengths else "requested", beyond, length=length))
         return _distinct(choices)
 
     def _candidates(self, name: str, least: int) -> tuple[list[int], dict[int, str]]:

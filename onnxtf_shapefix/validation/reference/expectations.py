@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -33,7 +32,7 @@ class Expectations:
 
 
 def expect(
-    analysis: Analysis, cases: list[Scenario], probes: list[Probe], oracle: Oracle, say: Callable[[str], None]
+    analysis: Analysis, cases: list[Scenario], probes: list[Probe], oracle: Oracle, only_these: bool = False
 ) -> Expectations:
     def ports(tensors: list[gs.Tensor]) -> dict[str, Port]:
         infos = {tensor.name: analysis.info(tensor) for tensor in tensors}
@@ -49,13 +48,14 @@ def expect(
     result = Expectations(ports(graph.inputs), ports(graph.outputs), dims, [], half)
     try:
         for number, probe in enumerate(probes, 1):
-            say(f"onnxruntime: probe {number} of {len(probes)}")
+            oracle.options.say(f"onnxruntime: probe {number} of {len(probes)}")
             result.probes.append(_answered(probe, oracle))
         for scenario in cases:
             own = [probe for probe in result.probes if probe.flags == scenario.flags or not probe.flags]
-            result.probes += _replacements(scenario, own, oracle)
+            result.probes += [] if only_these else _replacements(scenario, own, oracle)
             mark_undefined(scenario, own, oracle)
-            result.probes += padded_evidence(scenario, own, oracle) + row_evidence(scenario, oracle)
+            result.probes += padded_evidence(scenario, own, oracle)
+            result.probes += [] if only_these else row_evidence(scenario, oracle)
     except NoOracleError as error:
         result.probes, result.problem = [], str(error)
     for probe in result.probes:
@@ -74,6 +74,7 @@ def _answered(probe: Probe, oracle: Oracle) -> Probe:
     probe = replace(probe, evidence=oracle.source_for(probe.sizes), undefined={}, sensitivity={})
     try:
         probe.expected = oracle.run(probe.feed, probe.evidence)
+        probe.seconds = oracle.seconds
     except WorkerError as error:
         probe.refusal = brief(error)
     return probe

@@ -53,6 +53,7 @@ class Oracle:
         self.subject, self.scratch, self.options, self.rounding = subject, scratch, options, rounding
         self._runners: dict[str, RemoteRunner] = {}
         self._workers: list[Worker] = []
+        self.seconds = 0.0  # of the last run
 
     def source_for(self, sizes: Sizes) -> str:
         return (
@@ -66,7 +67,9 @@ class Oracle:
         if source not in self._runners:
             self._runners[source] = self._open(source)
         runner = self._runners[source]
-        return runner.run({name: value for name, value in feed.items() if name in runner.interface.inputs})
+        outputs = runner.run({name: value for name, value in feed.items() if name in runner.interface.inputs})
+        self.seconds = runner.seconds
+        return outputs
 
     def as_delivered(self, outputs: Tensors) -> Tensors:
         first = self.subject.model.graph.outputs[0].name

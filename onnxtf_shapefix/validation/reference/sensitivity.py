@@ -12,7 +12,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from ...errors import WorkerError
-from ...results import ArtifactCheck, OutputCheck
+from ...results import OutputCheck, ProbeCheck
 from ..compare import FLOAT32, compare
 from ..probes.planning import Probe
 from .oracle import NoOracleError, Oracle
@@ -55,28 +55,29 @@ def measure_sensitivity(probes: Sequence[Probe], oracle: Oracle) -> None:
 
 
 def _is_near(output: OutputCheck) -> bool:
-    return str(output.problem).startswith("off by") and output.atol < output.passing_atol <= _MOST_GROWTH * output.atol
+    return output.mismatch == "values" and output.atol < output.passing_atol <= _MOST_GROWTH * output.atol
 
 
-def near_misses(check: ArtifactCheck) -> list[int]:
+def near_misses(results: Sequence[ProbeCheck]) -> list[int]:
     """The probes that failed, if rounding could explain every one of them."""
-    failed = {index: probe for index, probe in enumerate(check.probes) if probe.status in ("mismatch", "crash")}
+    failed = {index: probe for index, probe in enumerate(results) if probe.status in ("mismatch", "crash")}
     near = all(p.outputs and all(_is_near(o) for o in p.outputs if o.problem) for p in failed.values())
     return list(failed) if near else []
 
 
-def allow_for_sensitivity(check: ArtifactCheck, probes: Sequence[Probe]) -> None:
+def allow_for_sensitivity(results: Sequence[ProbeCheck], probes: Sequence[Probe]) -> list[str]:
+    """Returns notes on what it allowed."""
     allowed = 0
-    for index in near_misses(check):
-        result, sensitivity = check.probes[index], probes[index].sensitivity
+    for index in near_misses(results):
+        result, sensitivity = results[index], probes[index].sensitivity
         wrong = {output.name: output for output in result.outputs if output.problem}
         limits = {name: min(_MULTIPLE * sensitivity.get(name, 0), _MOST_GROWTH * o.atol) for name, o in wrong.items()}
         if all(output.passing_atol <= limits[name] for name, output in wrong.items()):
             for name, output in wrong.items():
-                output.problem, output.atol = None, limits[name]
+                output.mismatch, output.problem, output.atol = None, None, limits[name]
             result.status, result.message, allowed = "match", "the original amplifies rounding errors here", allowed + 1
-    if allowed:
-        check.notes.append(
-            f"at {allowed} of the probes the original itself moves when its weights change in their last bit, "
-            f"so atol there is up to {_MULTIPLE} times that movement"
-        )
+    note = (
+        f"at {allowed} of the probes the original itself moves when its weights change in their last bit, "
+        f"so atol there is up to {_MULTIPLE} times that movement"
+    )
+    return [note] if allowed else []

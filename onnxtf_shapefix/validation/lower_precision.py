@@ -1,0 +1,107 @@
+"""Hold an artifact to the standard that its precision allows, and tell a loss from rounding apart from a fault."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from ..errors import ShapefixError, WorkerError, brief
+from ..results import Objection
+from ..system.deferred import Deferred
+from ..system.worker import Worker
+from .adapting import InterfaceError
+from .compare import COARSE
+from .judging import Standard, judge, tolerance_for
+from .quantised.float_forms import write_unrounded
+from .quantised.piecewise import check_pieces, quantised_activations
+from .quantised.rounding import find_rounding, is_quantised_file
+from .trial import Trial
+from .verdict import doubt, fault, has_fault
+
+_FLOOR_ADVICE = ". To accept that much loss from quantising, set a floor of your own with --min-agreement."
+
+
+def check_outputs(trial: Trial) -> list[Objection]:
+    options, exact = trial.options, trial.expectations
+    oracle = trial.oracle(find_rounding(trial.format, trial.artifact.path))
+    expectations = trial.expect(oracle) if oracle.rounding else exact
+    if oracle.rounding:
+        trial.check.notes.append("compared with the original after rounding its weights the same way")
+    pieces = quantised_activations(trial.validator.analysis)
+    has_integer_kernels = is_quantised_file(trial.format, trial.artifact.path)
+    if not has_integer_kernels:
+        tight = Standard(
+            expectations, tolerance_for(expectations, options),
+            None if pieces else oracle, exact if oracle.rounding or pieces else None,
+        )  # fmt: skip
+        objections = trial.hold_to(tight, oracle)
+        if not (pieces and has_fault(objections)):
+            return [*objections, *_floor(trial)]
+    own_floor = bool(has_integer_kernels and trial.artifact.unquantised and options.min_agreement is not None)
+    tolerance = replace(COARSE, rms=math.inf) if own_floor else COARSE  # the user's floor takes the place of ours
+    objections = trial.hold_to(Standard(expectations, tolerance, exact=exact), oracle)
+    trial.worker.stop()
+    if trial.conversion is None:
+        objections += _without_a_twin(trial)
+    elif not has_fault(objections):
+        objections += _piece_by_piece(trial, pieces)
+    if own_floor and trial.check.quality is None:
+        objections.append(doubt("quality", "no output has a top-1 to measure. Leave --min-agreement out."))
+    return [*(_with_advice(trial, objection) for objection in objections), *_floor(trial)]
+
+
+def _with_advice(trial: Trial, objection: Objection) -> Objection:
+    outputs = [] if objection.probe is None else trial.check.probes[objection.probe].outputs
+    is_loss = trial.artifact.unquantised and any(output.mismatch == "overall" for output in outputs)
+    return replace(objection, reason=objection.reason + _FLOOR_ADVICE) if is_loss else objection
+
+
+def _floor(trial: Trial) -> list[Objection]:
+    floor, quality = trial.options.min_agreement, trial.check.quality
+    if not (floor and quality and quality.top1_agreement < floor):
+        return []
+    return [fault("quality", f"its top-1 agreement is {quality.top1_agreement:.1%}, under --min-agreement {floor:g}")]
+
+
+def _without_a_twin(trial: Trial) -> list[Objection]:
+    reason = (
+        "its activations are quantised, so outputs agree only roughly. Convert it with this tool, "
+        "which checks it piece by piece, or accept it on its quality with --min-agreement."
+    )
+    return [doubt("pieces", reason)] if trial.options.min_agreement is None else []
+
+
+def _piece_by_piece(trial: Trial, pieces: list[str]) -> list[Objection]:
+    assert trial.conversion
+    trial.say("checking piece by piece")
+    worker = Worker(trial.validator.scratch)
+    try:
+        if trial.artifact.unquantised:
+            problem = _check_quantised_file(trial, worker)
+        else:
+            problem = check_pieces(
+                trial.conversion.fixed, trial.validator.subject.model, pieces, trial.small_probes(),
+                tolerance_for(trial.expectations, trial.options),
+                trial.in_onnxruntime(worker), trial.conversion.converter(trial.format.name),
+            )  # fmt: skip
+    except (WorkerError, ShapefixError, InterfaceError) as error:
+        problem = brief(error)
+    finally:
+        worker.stop()
+    trial.check.notes.append("its activations are quantised: checked roughly as a whole, and tightly piece by piece")
+    return [fault("pieces", f"piece by piece, {problem}")] if problem else []
+
+
+def _check_quantised_file(trial: Trial, worker: Worker) -> str | None:
+    """With its rounding undone it must match the original tightly, and each operator must only round."""
+    expectations, unrounded = trial.expectations, trial.validator.scratch / "unrounded.tflite"
+    candidate = replace(trial.candidate, worker=worker)
+    worker.call(write_unrounded, trial.artifact.path, trial.artifact.unquantised, unrounded)
+    tight = Standard(expectations, tolerance_for(expectations, trial.options), trial.oracle())
+    judgement = judge(replace(candidate, path=unrounded).open(expectations), tight, trial.say)
+    if has_fault(judgement.objections):
+        return f"with its rounding undone, {judgement.objections[0].reason}"
+    operators = candidate.open(expectations, Deferred("validation.quantised.operator_runner:Runner"))
+    for probe in trial.small_probes():
+        operators.run(probe.feed)
+    return None
