@@ -294,3 +294,20 @@ def test_an_oracle_that_cannot_load_leaves_it_unverified(tmp_path):
     path = write(tmp_path, "g (double[n] x) => (double[n] y) { y = Atanh(x) }")
     [check] = validate(path, path).artifacts
     assert check.verdict == "unverified" and "onnxruntime cannot load" in check.reason
+
+
+def test_a_feed_may_hold_the_true_answers(relu, tmp_path):
+    x = np.random.default_rng(0).standard_normal((2, 19, 4))
+    np.savez(tmp_path / "right.npz", x=x, y=np.maximum(x, 0))
+    np.savez(tmp_path / "other.npz", x=x, y=np.abs(x))
+    [check] = validate(relu, relu, feeds=[tmp_path / "right.npz"]).artifacts
+    assert check.verdict == "passed" and check.probes[-1].evidence == "given answers"
+    [check] = validate(relu, relu, feeds=[tmp_path / "other.npz"]).artifacts
+    assert check.verdict == "failed" and "against the given answers" in check.reason
+
+
+def test_a_feed_that_the_original_refuses_is_no_pass(tmp_path):
+    path = write(tmp_path, "g (int64[n] ids) => (float[n, 4] y) { y = Gather(table, ids) }", table=(10, 4))
+    np.savez(tmp_path / "feed.npz", ids=[3, 12])
+    [check] = validate(path, path, feeds=[tmp_path / "feed.npz"]).artifacts
+    assert check.verdict == "unverified" and "feed.npz could not be compared" in check.reason

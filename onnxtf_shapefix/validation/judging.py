@@ -15,7 +15,7 @@ from ..options import Options
 from ..results import Objection, OutputCheck, ProbeCheck, Quality
 from .compare import FLOAT16, FLOAT32, Tolerance, compare, quality
 from .probes.planning import Probe
-from .reference.expectations import Expectations
+from .reference.expectations import GIVEN, Expectations
 from .reference.oracle import Oracle
 from .reference.sensitivity import allow_for_sensitivity, measure_sensitivity, near_misses
 from .verdict import SIZES, doubt, fault
@@ -78,6 +78,7 @@ def judge(runner: Runnable, standard: Standard, say: Callable[[str], None] = lam
             measure_sensitivity([expectations.probes[index] for index in near], standard.oracle)
         judgement.notes += allow_for_sensitivity(judgement.probes, expectations.probes)
     judgement.objections = [*probe_faults(judgement.probes), *_doubts(judgement.probes, expectations)]
+    judgement.objections += _refused_feeds(judgement.probes, expectations.probes)
     return judgement
 
 
@@ -135,6 +136,7 @@ def _says_something(values: np.ndarray) -> bool:
 def describe_probe(probe: ProbeCheck) -> str:
     sizes = ", ".join(f"{name}={size}" for name, size in probe.sizes.items())
     place = f"{sizes} ({probe.label})" if sizes and probe.label else sizes or probe.label
+    place += f", against the {probe.evidence}" if probe.evidence == GIVEN else ""
     return f"{place}, under {probe.runner}" if probe.runner else place
 
 
@@ -144,6 +146,15 @@ def probe_faults(results: Sequence[ProbeCheck], first: int = 0) -> list[Objectio
         fault("outputs", f"at {describe_probe(result)}: {result.message}", index)
         for index, result in enumerate(results, first)
         if result.status in ("mismatch", "crash")
+    ]
+
+
+def _refused_feeds(results: Sequence[ProbeCheck], probes: Sequence[Probe]) -> list[Objection]:
+    """The user asked for these by name, so other probes cannot stand in for them."""
+    return [
+        doubt("feeds", f"the feed {probe.label} could not be compared: {result.message}. Check its values.", index)
+        for index, (probe, result) in enumerate(zip(probes, results, strict=True))
+        if probe.is_given and result.status == "refused"
     ]
 
 

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
-from ...errors import BadInputError, brief
+from ...errors import BadInputError
 from ...formats.running import Tensors
-from ...shapes import expr as ex
+from ...onnx_io.feed_files import FeedFile, read_feed_file
 from ...shapes.analysis import Analysis
 from .roles import Role
 from .sizing import Sizes
@@ -75,25 +74,17 @@ def _kept(shape: tuple[int, ...], padding: Padding) -> np.ndarray:
     return np.broadcast_to(positions >= _padding_counts(shape, shape[-1]), shape)
 
 
-def read_feed(path: Path, analysis: Analysis) -> Tensors:
-    try:
-        with np.load(path) as archive:
-            stored = {name: archive[name] for name in archive.files}
-    except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
-        raise BadInputError(f"cannot read the feed {path}: {brief(error)}. Write it with numpy.savez.") from None
-    inputs = {tensor.name: tensor.dtype for tensor in analysis.model.graph.inputs}
-    if set(stored) != set(inputs):
-        raise BadInputError(f"the feed {path} holds {sorted(stored)}, but the model's inputs are {sorted(inputs)}.")
-    for name, values in stored.items():
+def read_feed(path: Path, analysis: Analysis) -> FeedFile:
+    given = read_feed_file(path, analysis.model)
+    for name, values in given.inputs.items():
         shape = analysis.dims.shapes[name]
-        fits = len(shape) == values.ndim and all(
-            a == b or isinstance(a, ex.Expr) for a, b in zip(shape, values.shape, strict=True)
-        )
-        if not fits or values.dtype.kind not in "fiub":
+        if len(shape) != values.ndim or any(
+            isinstance(dim, int) and dim != size for dim, size in zip(shape, values.shape, strict=True)
+        ):
             raise BadInputError(
                 f"in the feed {path}, {name!r} is {values.dtype}{list(values.shape)}; the model takes {list(shape)}."
             )
-    return {name: np.asarray(stored[name], dtype, order="C") for name, dtype in inputs.items()}
+    return given
 
 
 def sizes_of(analysis: Analysis, shapes: Mapping[str, tuple[int, ...]]) -> Sizes:

@@ -38,6 +38,8 @@ class Probe:
     skipped: str = ""
     flags: dict[str, bool] = field(default_factory=dict)
     length: int | None = None  # the entry of --lengths that it serves
+    is_given: bool = False  # by the user, with --feed
+    answers: Tensors = field(default_factory=dict)  # the true ones, where the user gave them
     # Filled in by the oracle.
     evidence: str = "original"
     expected: Tensors | None = None
@@ -154,10 +156,20 @@ def plan_probes(cases: list[Scenario], options: Options, traced: Sizes, samples:
             sizes = planner.with_companions(**{name: size for name, size in traced.items() if name in planner.free})
             extra += [Choice(planner.nearest(sizes, list(traced)) or sizes, "as traced")] * 3
         probes += scenario.probes(extra)
-    analysis = cases[0].analysis
-    given = {str(path): read_feed(Path(path), analysis) for path in options.feeds}
-    given |= {f"calibration sample {number}": feed for number, feed in enumerate(samples[:_SAMPLES], 1)}
+    probes += [_from_file(cases[0].analysis, Path(path)) for path in options.feeds]
     probes += [
-        Probe(sizes_of(analysis, {k: v.shape for k, v in feed.items()}), label, feed) for label, feed in given.items()
+        Probe(_sizes_in(cases[0].analysis, feed), f"calibration sample {number}", feed)
+        for number, feed in enumerate(samples[:_SAMPLES], 1)
     ]
     return list({(tuple(probe.sizes.items()), probe.label): probe for probe in probes}.values())
+
+
+def _sizes_in(analysis: Analysis, feed: Tensors) -> Sizes:
+    return sizes_of(analysis, {name: values.shape for name, values in feed.items()})
+
+
+def _from_file(analysis: Analysis, path: Path) -> Probe:
+    given = read_feed(path, analysis)
+    sizes = _sizes_in(analysis, given.inputs)
+    beyond = any(rule.is_upper_bound and not rule.holds(sizes) for rule in analysis.requirements)
+    return Probe(sizes, str(path), given.inputs, past_bound=beyond, is_given=True, answers=given.answers)

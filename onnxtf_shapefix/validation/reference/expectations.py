@@ -17,6 +17,8 @@ from .oracle import NoOracleError, Oracle
 from .padding import mark_undefined
 from .repair_evidence import padded_evidence, row_evidence
 
+GIVEN = "given answers"
+
 
 @dataclass
 class Expectations:
@@ -56,6 +58,7 @@ def expect(
             mark_undefined(scenario, own, oracle)
             result.probes += padded_evidence(scenario, own, oracle)
             result.probes += [] if only_these else row_evidence(scenario, oracle)
+        result.probes += [] if oracle.rounding else _given_answers(result.probes)
     except NoOracleError as error:
         result.probes, result.problem = [], str(error)
     for probe in result.probes:
@@ -80,10 +83,25 @@ def _answered(probe: Probe, oracle: Oracle) -> Probe:
     return probe
 
 
+def _given_answers(probes: list[Probe]) -> list[Probe]:
+    """The user's answers are a second oracle for their feed. They are at full precision."""
+    return [
+        replace(
+            probe, evidence=GIVEN, expected=probe.answers, partial=True, past_bound=False, refusal="", sensitivity={},
+            undefined={
+                name: positions for name, positions in probe.undefined.items()
+                if name in probe.answers and probe.expected and probe.answers[name].shape == probe.expected[name].shape
+            },
+        )
+        for probe in probes
+        if probe.answers
+    ]  # fmt: skip
+
+
 def _replacements(scenario: Scenario, probes: list[Probe], oracle: Oracle) -> list[Probe]:
     """The original has limits that the analysis could not see: look for sizes that it does accept."""
     planner, found = scenario.planner, []
-    refused = [probe for probe in probes if probe.refusal and not probe.past_bound]
+    refused = [probe for probe in probes if probe.refusal and not (probe.past_bound or probe.is_given)]
     accepted = [probe for probe in probes if probe.expected]
 
     def attempt(sizes: dict[str, int], label: str) -> Probe:

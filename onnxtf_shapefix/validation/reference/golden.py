@@ -20,7 +20,18 @@ from .expectations import Expectations
 
 GOLDEN_VERSION = 1
 _ARRAYS = ("feed", "expected", "undefined")
-_PLAIN = ("sizes", "label", "past_bound", "skipped", "flags", "evidence", "refusal", "partial", "sensitivity")
+_PLAIN = (
+    "sizes",
+    "label",
+    "past_bound",
+    "skipped",
+    "flags",
+    "evidence",
+    "refusal",
+    "partial",
+    "sensitivity",
+    "is_given",
+)
 
 
 def save_golden(expectations: Expectations, path: Path) -> None:
