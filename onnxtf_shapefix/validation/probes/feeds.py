@@ -12,7 +12,7 @@ from ...errors import BadInputError
 from ...formats.running import Tensors
 from ...onnx_io.feed_files import FeedFile, read_feed_file
 from ...shapes.analysis import Analysis
-from .roles import Role
+from ...shapes.roles import Role
 from .sizing import Sizes
 
 Padding = Literal["none", "right", "left"]

@@ -17,8 +17,8 @@ from ...formats.running import Tensors
 from ...ir.editing import find_input, unknown_name
 from ...options import Options
 from ...shapes.analysis import Analysis, analyse
+from ...shapes.roles import find_roles
 from .feeds import Padding, make_feed, read_feed, sizes_of
-from .roles import find_roles
 from .sizing import Choice, SizePlanner, Sizes
 
 _PADDINGS: tuple[Padding, ...] = ("none", "right", "left")

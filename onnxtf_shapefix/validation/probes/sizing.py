@@ -11,7 +11,7 @@ from ...ir.model import all_nodes
 from ...shapes import expr as ex
 from ...shapes.analysis import Analysis
 from ...shapes.facts import Constraint
-from .roles import batch_dims, empty_dims
+from ...shapes.roles import batch_dims, empty_dims
 
 Sizes = dict[str, int]
 _SHORT = (2, 3, 7, 8, 13, 16, 31)

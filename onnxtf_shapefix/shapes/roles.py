@@ -10,10 +10,10 @@ from typing import Literal
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from ...ir.model import is_float
-from ...ir.operators import Trait, names_with, operator_of
-from ...shapes import expr as ex
-from ...shapes.analysis import Analysis
+from ..ir.model import is_float
+from ..ir.operators import Trait, names_with, operator_of
+from . import expr as ex
+from .analysis import Analysis
 
 Kind = Literal["ids", "positions", "mask", "bias", "flag", "count", "cache", "integers", "reals"]
 _MOVES = set(names_with(Trait.REARRANGES))
