@@ -1,6 +1,7 @@
 import numpy as np
 import onnx
 import pytest
+from onnxruntime.capi.onnxruntime_pybind11_state import RuntimeException
 from support import GPT2, GPT2_STATIC, assert_same, command, fixed, normal, session, tokens, write
 
 from onnxtf_shapefix import BadInputError, ConversionError, convert, fix, inspect, validate
@@ -79,7 +80,7 @@ def test_padding_to_a_fixed_length_does_not_crop(tmp_path):
     path = write(tmp_path, graph, pads=[0, 0, 0, 3], w=(8, 2))
     run = freed(path, dynamic=FREE)
     assert_same(run({"x": normal(1, 2)}), session(path)({"x": np.pad(normal(1, 2), [(0, 0), (0, 3)])}))
-    with pytest.raises(Exception, match="Reshape"):
+    with pytest.raises(RuntimeException, match="Reshape"):
         run({"x": normal(1, 9)})
 
 

@@ -5,11 +5,12 @@ import os
 import random
 
 import onnx
-import pytest
+from onnxruntime.capi import onnxruntime_pybind11_state as runtime_errors
 from random_graphs import Chain
 from support import assert_same, fixed, in_process, normal, session
 
 from onnxtf_shapefix import ConversionError
+from onnxtf_shapefix.errors import InternalError
 from onnxtf_shapefix.onnx_io.exporting import clone, pack, to_proto
 from onnxtf_shapefix.onnx_io.importing import import_model
 from onnxtf_shapefix.onnx_io.reading import load
@@ -19,8 +20,15 @@ from onnxtf_shapefix.shapes import expr as ex
 from onnxtf_shapefix.shapes.analysis import analyse
 from onnxtf_shapefix.shapes.facts import Constraint, Facts
 
-SEEDS = int(os.environ.get("SHAPEFIX_SEEDS", 200))
+USUAL_SEEDS = 200
+SEEDS = int(os.environ.get("SHAPEFIX_SEEDS", USUAL_SEEDS))
+REFUSALS = (runtime_errors.Fail, runtime_errors.InvalidArgument, runtime_errors.RuntimeException)
 SIZES = [(1, 1), (2, 2), (1, 3), (3, 4), (2, 7), (1, 12)]
+
+
+def assert_counts(actual, expected):
+    """How many graphs went which way is known for the usual seeds."""
+    assert SEEDS != USUAL_SEEDS or actual == expected
 
 
 def answers(model, sizes=SIZES):
@@ -34,7 +42,7 @@ def answers(model, sizes=SIZES):
             continue
         try:
             outputs = run(feed := {"x": normal(batch, seq, 4)})
-        except Exception:
+        except REFUSALS:
             continue
         yield {"batch": batch, "seq": seq}, feed, outputs
 
@@ -97,13 +105,15 @@ def test_the_analysis_gives_the_shapes_that_onnxruntime_produces(tmp_path):
                 ):
                     compared, solved = compared + 1, solved + ex.is_known(dim)
                     assert not ex.is_known(dim) or ex.substitute(dim, sizes) == size, (seed, name, dim, sizes)
-    assert compared > 20 * SEEDS and solved > 0.98 * compared
+    assert_counts((solved, compared), (14734, 14734))
 
 
 def test_the_fixed_graph_equals_the_original_and_is_final(tmp_path):
+    unrunnable = 0
     for seed in range(SEEDS):
         original = Chain(seed).model()
         if not (known := list(answers(original, [*SIZES, (2, 0)]))):
+            unrunnable += 1
             continue
         model = load(saved(original, tmp_path))
         fix_model(model)
@@ -113,19 +123,23 @@ def test_the_fixed_graph_equals_the_original_and_is_final(tmp_path):
             assert_same(run(feed), outputs)
         fix_model(again := clone(model))
         assert pack(again) == pack(model), seed
+    assert_counts(unrunnable, 11)
 
 
 def test_random_graphs_convert(tmp_path, runtime):
+    converted = 0
     for seed in range(SEEDS // 20):
         original = Chain(seed, tame=True).model()
         known = [answer for answer in answers(original) if all(values.size for values in answer[2].values())]
         if len(known) > 1:
+            converted += 1
             run = in_process(fixed(saved(original, tmp_path)), runtime, tmp_path / str(seed))
             for _, feed, outputs in known:
                 assert_same(run(feed), outputs)
+    assert_counts(converted, 10)
 
 
-def test_a_frozen_graph_is_freed_or_refused_but_never_wrong(tmp_path, record_property):
+def test_a_frozen_graph_is_freed_or_refused_but_never_wrong(tmp_path):
     freed = refused = 0
     for seed in range(SEEDS):
         chain, traced = Chain(seed, tame=True), (8, 11, 12, 13)[seed % 4]
@@ -136,15 +150,11 @@ def test_a_frozen_graph_is_freed_or_refused_but_never_wrong(tmp_path, record_pro
         frozen = freeze(chain, traced)
         try:
             run = session(to_proto(fixed(saved(frozen, tmp_path), dynamic=["x:1=seq"])))
-        except ConversionError:
+        except ConversionError as error:
+            assert not isinstance(error, InternalError), seed
             refused += 1
             continue
         freed += 1
         for _, feed, outputs in answers(chain.model(), [(2, traced), (2, 5), (2, 6), (2, 17)]):
-            try:
-                assert_same(run(feed), outputs)
-            except Exception as error:
-                pytest.fail(f"seed {seed}: {error}")
-    record_property("refused", f"{refused} of {refused + freed}")
-    print(f"refused {refused} of {refused + freed}")
-    assert freed > 0.4 * (freed + refused)
+            assert_same(run(feed), outputs)
+    assert_counts((freed, refused), (105, 92))

@@ -1,4 +1,8 @@
-"""Settle the literals that the equations leave open, or list their readings. Nothing is guessed silently."""
+"""Settle the literals that the equations leave open, or list their readings. Nothing is guessed silently.
+
+x[seq] -> Slice(0, a), a = 13 of 13   becomes   a = seq
+x[seq] -> Slice(0, a), a = 6 of 13    becomes   a question: 6, seq - 7 or seq // 2
+"""
 
 from __future__ import annotations
 

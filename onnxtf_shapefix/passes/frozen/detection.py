@@ -1,47 +1,64 @@
-"""Find declared dynamic dims that the graph allows at one size only, and that size."""
+"""Find declared dynamic dims that the graph allows at one size only, and that size.
+
+x[batch, seq, 32] -> Reshape([-1, 13, 4, 8]) -> Add(x as heads)   gives   seq = 13
+x[batch, seq, 32] -> Reshape([2, 13, 4, 8])                       gives   batch = 2, seq = 13
+x[batch, seq, 32] -> Reshape([26, 32])                            gives   both frozen, at sizes to be told
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from ...ir.model import all_nodes, is_float
+from ...ir.operators import Trait, has
 from ...shapes import expr as ex
 from ...shapes.analysis import Analysis
 from ...shapes.facts import Constraint
 
 _SCAN = 4096
-_WEIGHTED = {"MatMul", "Gemm", "LayerNormalization", "LSTM", "GRU", "RNN", "Add", "Mul", "Sub", "Div", "MatMulInteger"}
-_BY_CHANNEL = {"Conv", "ConvTranspose", "ConvInteger", "BatchNormalization", "InstanceNormalization"}
+_BY_FEATURE = {"LayerNormalization", "LSTM", "GRU", "RNN", "MatMulInteger"}
+_BY_CHANNEL = {"BatchNormalization", "InstanceNormalization"}
 _SAMPLES = (37, 41, 43, 47, 53, 29, 23, 19, 17, 11, 7, 5, 3, 2)
 
 
 def pinned_dims(analysis: Analysis, given: Mapping[str, int] | None = None) -> dict[str, tuple[int | None, str]]:
     """dim: (its one size, or None if the graph leaves a few to choose from; the node that pins it)."""
     dependent = {name: value for name, value in analysis.dependent_dims().items() if not isinstance(value, int)}
-    pinned: dict[str, tuple[int | None, str]] = {}
-    sizes = dict(given or {})
-    for last_resort in (False, False, True, False):
-        for relation in analysis.relations:
+    relations, pinned, sizes = analysis.relations, dict[str, tuple[int | None, str]](), dict(given or {})
+
+    def sweep(read: Callable[[Analysis, Constraint, ex.Expr], Mapping[str, int | None]]) -> None:
+        for relation in relations:
             try:
                 excess = ex.substitute(ex.substitute(relation.excess, dependent), sizes)
             except ZeroDivisionError:
                 continue
-            names = sorted(ex.symbols(excess))
-            if len(names) == 1 and isinstance(excess, ex.Expr) and (size := _only_size(excess, names[0])) is not None:
-                found: dict[str, int | None] = {names[0]: size}
-            elif (
-                last_resort
-                and len(names) > 1
-                and len(ex.terms_of(excess)) == 2
-                and () in ex.terms_of(excess)
-                and len(ex.atoms(excess)) == len(names)
-            ):
-                found = dict.fromkeys(names) | _lined_up(analysis, relation)  # batch * seq == 26
-            else:
-                continue
-            pinned |= {name: (size, relation.node) for name, size in found.items() if name in names}
-            sizes |= {name: size for name, size in found.items() if size is not None}
+            found = read(analysis, relation, excess) if isinstance(excess, ex.Expr) else {}
+            pinned.update({name: (size, relation.node) for name, size in found.items()})
+            sizes.update({name: size for name, size in found.items() if size is not None})
+
+    sweep(_single_dim)
+    sweep(_single_dim)  # a size found late may leave an earlier relation with one dim
+    sweep(_product_of_dims)  # the last resort, as it may have to ask for the sizes
+    sweep(_single_dim)
     return pinned
+
+
+def _single_dim(analysis: Analysis, relation: Constraint, excess: ex.Expr) -> dict[str, int]:
+    """seq == 13"""
+    name, *others = ex.symbols(excess)
+    size = None if others else _only_size(excess, name)
+    return {} if size is None else {name: size}
+
+
+def _product_of_dims(analysis: Analysis, relation: Constraint, excess: ex.Expr) -> dict[str, int | None]:
+    """batch * seq == 26"""
+    names = sorted(ex.symbols(excess))
+    equals_a_number = len(excess.terms) == 2 and () in excess.terms
+    has_only_symbols = len(ex.atoms(excess)) == len(names)
+    if len(names) == 1 or not equals_a_number or not has_only_symbols:
+        return {}
+    sizes = _lined_up(analysis, relation)
+    return {name: sizes.get(name) for name in names}
 
 
 def _only_size(excess: ex.Expr, name: str) -> int | None:
@@ -53,7 +70,8 @@ def _only_size(excess: ex.Expr, name: str) -> int | None:
     nearby = {n * factor + offset for n in numbers for factor in (1, 2) for offset in range(-2, 3)}
     found = []
     for size in sorted({*range(1, min(2 * max(numbers) + 64, _SCAN)), *(n for n in nearby if n > 0)}):
-        found += [size] * Constraint(excess, True).holds({name: size})
+        if Constraint(excess, True).holds({name: size}):
+            found.append(size)
         if len(found) > 1:
             return None
     return found[0] if found else None
@@ -85,7 +103,11 @@ def is_width(analysis: Analysis, name: str, node_name: str) -> bool:
         is_float(inputs[tensor].dtype) and 0 < axis == len(inputs[tensor].shape) - 1
         for tensor, axis in analysis.dims.places[name]
     )
-    return node is not None and (node.op in _BY_CHANNEL or (node.op in _WEIGHTED and last))
+    if node is None:
+        return False
+    if has(node, Trait.CONVOLVES) or node.op in _BY_CHANNEL:
+        return True
+    return last and (has(node, Trait.CONTRACTS | Trait.BROADCASTS) or node.op in _BY_FEATURE)
 
 
 def sample_sizes(analysis: Analysis, traced: Mapping[str, int]) -> dict[str, int]:

@@ -68,10 +68,13 @@ class Equations(Facts):
             self._pending.append(a - b)
 
     def propagate(self) -> None:
-        before = None
-        while before != (before := len(self.solution)):
-            pending, self._pending = self._pending, []
-            self._pending += [rest for excess in pending if not self._solve(rest := self.resolve(excess))]
+        """Try the equations that were put off, until a round solves nothing."""
+        while True:
+            solved, pending, self._pending = len(self.solution), self._pending, []
+            for excess in pending:
+                self.equate(excess, 0)
+            if len(self.solution) == solved:
+                return
 
     def keep(self, dim: Dim) -> None:
         """Take whatever is still open in a dim to be the constant that it looks like."""
@@ -87,7 +90,8 @@ class Equations(Facts):
         if (factor := ex.common_factor(excess)) != excess and len(ex.terms_of(excess)) > 1 and self.value(factor):
             excess = ex.exact_quotient(excess, factor) or 0
             names = ex.symbols(excess) & self.origins.keys()
-        for name in sorted(sorted(names, reverse=True), key=self.origins.__getitem__):
+        newest_first = sorted(names, reverse=True)
+        for name in sorted(newest_first, key=self.origins.__getitem__):
             rest = ex.substitute(excess, {name: 0}) if not self._is_nested(excess, name) else None
             slope = None if rest is None else ex.exact_quotient(excess - rest, ex.symbol(name))
             if rest is None or slope is None or name in ex.symbols(slope) or not self.value(slope):

@@ -1,4 +1,8 @@
-"""Follow the axes through the graph, with an unknown in place of every literal size."""
+"""Follow the axes through the graph, with an unknown in place of every literal size.
+
+x[1, seq, 32] -> Add(table[13, 32])       becomes   Add(table[a, b])        with a = seq, b = 32
+x[1, seq, 32] -> Reshape([1, 13, 4, 8])   becomes   Reshape([1, seq, c, d]) with c * d = 32
+"""
 
 from __future__ import annotations
 
@@ -126,17 +130,12 @@ class Tracer(Analyser):
         self._folded.clear()  # it was only a look: data is followed, not folded
         if info.value is None or info.dtype is None:
             return None
-        listlike = info.value.ndim <= 1 or (
-            2 in info.value.shape and info.value.ndim == 2 and context.node.op in ("Reshape", "Slice", "Transpose")
-        )
-        return (
-            result
-            if not info.value.ndim
-            or info.value.shape == (1,)
-            or info.is_symbolic
-            or (listlike and info.dtype.kind in "ib")
-            else None
-        )
+        shape = info.value.shape
+        if shape in ((), (1,)) or info.is_symbolic:
+            return result
+        # PyTorch reorders Pad's amounts as a list of pairs.
+        is_pairs = len(shape) == 2 and 2 in shape and context.node.op in ("Reshape", "Slice", "Transpose")
+        return result if info.dtype.kind in "ib" and (len(shape) == 1 or is_pairs) else None
 
     def _lift(self, context: NodeContext, index: int, origin: Origin) -> None:
         info = context.info(index) if context.has(index) else Info()
@@ -232,8 +231,11 @@ class _Alignment:
         untouched = position > last or self.needed[position] == wanted[position]
         backwards = position > 0 and untouched and (position >= last or wanted[position - 1] == 1)
         if wanted:
-            self.dealt[position - backwards].append(factor)
+            self.dealt[position - 1 if backwards else position].append(factor)
         return position
+
+    def _past_if_full(self, position: int) -> int:
+        return position + 1 if self.needed[position] == 1 else position
 
     def _deal(self, factor: Dim, size: int, position: int) -> int:
         while self.needed[position] == 1:
@@ -241,7 +243,7 @@ class _Alignment:
         if self.needed[position] % size == 0:
             self.dealt[position].append(factor)
             self.needed[position] //= size
-            return position + (self.needed[position] == 1)
+            return self._past_if_full(position)
         whole, pieces, places = factor, list[Dim](), []
         while size > 1:
             while size % self.needed[position] and self.needed[position] % size:
@@ -253,7 +255,7 @@ class _Alignment:
                 places.append(position)
                 self.dealt[position].append(pieces[-1])
             size, self.needed[position] = size // share, self.needed[position] // share
-            position += self.needed[position] == 1
+            position = self._past_if_full(position)
         self.equations.equate(ex.product(pieces), whole)
         self.operand.cuts.append((list(zip(places, pieces, strict=True)), whole))
         return position

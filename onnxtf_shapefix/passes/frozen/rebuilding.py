@@ -1,4 +1,9 @@
-"""Write the solved sizes back into the graph, and rebuild the constants that carry them."""
+"""Write the solved sizes back into the graph, and rebuild the constants that carry them.
+
+Reshape(x, [1, 13, 4, 8])   becomes   Reshape(x, Concat(1, Shape(input)[1], 4, 8))
+Add(x, [0, 1, ..., 12])     becomes   Add(x, Range(0, seq))
+Add(x, table[13, 32])       becomes   Add(x, table[:seq]), which raises past 13
+"""
 
 from __future__ import annotations
 

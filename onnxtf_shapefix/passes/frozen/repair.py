@@ -1,4 +1,9 @@
-"""The steps of a repair: find what is frozen, follow it, decide, rebuild, and prove that it is free."""
+"""The steps of a repair: find what is frozen, follow it, decide, rebuild, and prove that it is free.
+
+    x[1, 13, 32] -> Reshape([1, 13, 4, 8]) -> ... -> Add(mask[13, 13])
+becomes
+    x[1, seq, 32] -> Reshape([1, seq, 4, 8]) -> ... -> Add(Where(column <= row, 0, -inf))
+"""
 
 from __future__ import annotations
 
@@ -114,9 +119,8 @@ def _declare(model: Model, analysis: Analysis, name: str, size: int) -> None:
 
 def _rebuild(model: Model, analysis: Analysis, repair: Repair, choices: Choices) -> None:
     for name, size in repair.traced.items():
-        if size == 0 or (
-            size == 1 and "batch" not in name.lower() and any(axis for _, axis in analysis.dims.places[name])
-        ):
+        is_batch = "batch" in name.lower() or all(axis == 0 for _, axis in analysis.dims.places[name])
+        if size == 0 or (size == 1 and not is_batch):
             raise UnrepairableError(f"at {name} = {size} masks and positions leave no trace in the graph")
     equations = Equations(sample_sizes(analysis, repair.traced), repair.traced)
     tracer = Tracer(model, analysis.dims, equations)

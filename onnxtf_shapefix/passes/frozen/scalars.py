@@ -1,4 +1,8 @@
-"""Numbers that may be a traced size used as a value: the index of the last position, a mean's divisor."""
+"""Numbers that may be a traced size used as a value: the index of the last position, a mean's divisor.
+
+Gather(x[seq], 12)          becomes   a question: 12 or seq - 1
+Div(ReduceSum(x[seq]), 13)  becomes   a question: 13 or seq
+"""
 
 from __future__ import annotations
 
