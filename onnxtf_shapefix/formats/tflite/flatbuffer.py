@@ -12,19 +12,40 @@ import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from ...ir.weights import release_pages
+from ...ir.limits import WEIGHT_BYTES
+from ...ir.weights import map_file, release_pages
 from ..precision import contiguous
+from .versions import OFFSET_BUFFERS, RUNTIME_VERSION_KEY, least_runtime
 
 Operator = schema.BuiltinOperator
 _ALIGNMENT = 64
+_INLINE_ALIGNMENT = 16  # the schema asks for it, and its Python classes forget it
 _FLATBUFFER_LIMIT = 2**31 - 2**20
 _DATA_FIELD, _OFFSET_FIELD = 4, 6  # vtable slots of Buffer
 
 
+class _AlignedBuffer(schema.BufferT):
+    def Pack(self, builder: flatbuffers.Builder) -> int:  # noqa: N802
+        if self.data is not None:
+            builder.Prep(_INLINE_ALIGNMENT, len(self.data))
+        return int(super().Pack(builder))
+
+
+class SharedQuantization(schema.QuantizationParametersT):
+    """Written once, however many subgraphs have a tensor that points to it."""
+
+    _written: tuple[Any, int] = (None, 0)
+
+    def Pack(self, builder: flatbuffers.Builder) -> int:  # noqa: N802
+        if self._written[0] is not builder:
+            self._written = builder, super().Pack(builder)
+        return self._written[1]
+
+
 class LiteModel:
-    def __init__(self, content: bytes) -> None:
+    def __init__(self, content: Any) -> None:
         self.model = schema.ModelT.InitFromPackedBuf(content, 0)
-        self.model.metadata = [entry for entry in self.model.metadata or [] if entry.name == b"min_runtime_version"]
+        self.model.metadata = [entry for entry in self.model.metadata or [] if entry.name == RUNTIME_VERSION_KEY]
         for graph in self.model.subgraphs:
             graph.inputs, graph.outputs, graph.operators = (
                 _ints(graph.inputs),
@@ -34,9 +55,51 @@ class LiteModel:
             for operator in graph.operators:
                 operator.inputs = _ints(operator.inputs)
         # buffer index: its size, and a function that gives its contents
-        self.streamed: dict[int, tuple[int, Callable[[], np.ndarray]]] = {}
+        self.streamed: dict[int, tuple[int, Callable[[], Any]]] = {}
+        for index, buffer in enumerate(self.model.buffers):
+            if buffer.offset > 1:
+                buffer.data = np.frombuffer(content, np.uint8, buffer.size, buffer.offset)
+            if buffer.offset > 1 or (buffer.data is not None and len(buffer.data) >= WEIGHT_BYTES):
+                self.streamed[index] = len(buffer.data), buffer.data.view
+                self.model.buffers[index] = schema.BufferT()
 
-    def add_buffer(self, size: int, contents: Callable[[], np.ndarray]) -> int:
+    @classmethod
+    def read(cls, path: Path) -> LiteModel:
+        """The weights stay in the file."""
+        return cls(map_file(path))
+
+    def copy(self) -> LiteModel:
+        """Edits to the copy leave this one as it is. The weights are shared."""
+        other, model = copy.copy(self), copy.copy(self.model)
+        other.model, other.streamed = model, dict(self.streamed)
+        model.buffers, model.operatorCodes = list(model.buffers), list(model.operatorCodes)
+        model.subgraphs = [copy.copy(graph) for graph in model.subgraphs]
+        for graph in model.subgraphs:
+            graph.tensors, graph.operators = list(map(copy.copy, graph.tensors)), list(map(copy.copy, graph.operators))
+            graph.inputs, graph.outputs = list(graph.inputs), list(graph.outputs)
+            for operator in graph.operators:
+                operator.inputs, operator.builtinOptions = list(operator.inputs), copy.copy(operator.builtinOptions)
+        return other
+
+    def is_constant(self, tensor: Any) -> bool:
+        inline = self.model.buffers[tensor.buffer].data
+        return tensor.buffer in self.streamed or (inline is not None and len(inline) > 0)
+
+    def contents(self, tensor: Any, dtype: Any) -> Any:
+        """A constant's elements: a PackedWeight, or an array that is flat if it came from a file."""
+        if tensor.buffer not in self.streamed:
+            return self.model.buffers[tensor.buffer].data.view(dtype)
+        values = self.streamed[tensor.buffer][1]()
+        return values.view(dtype) if values.dtype == np.uint8 else values
+
+    def drop_unused_buffers(self) -> None:
+        used = {tensor.buffer for graph in self.model.subgraphs for tensor in graph.tensors}
+        used |= {entry.buffer for entry in self.model.metadata}
+        for index in set(range(len(self.model.buffers))) - used:
+            self.model.buffers[index] = schema.BufferT()
+            self.streamed.pop(index, None)
+
+    def add_buffer(self, size: int, contents: Callable[[], Any]) -> int:
         self.model.buffers.append(schema.BufferT())
         self.streamed[len(self.model.buffers) - 1] = size, contents
         return len(self.model.buffers) - 1
@@ -106,11 +169,17 @@ class LiteModel:
     def write(self, path: Path) -> None:
         """Past 2 GB a buffer is an offset into the file; below, an ordinary vector, which old runtimes read too."""
         by_offset = sum(size + _ALIGNMENT for size, _ in self.streamed.values()) > _FLATBUFFER_LIMIT
+        model = copy.copy(self.model)
+        model.buffers = [_AlignedBuffer(buffer.data) for buffer in model.buffers]
         for index, (size, _) in self.streamed.items():
-            buffer = self.model.buffers[index]
+            buffer = model.buffers[index]
             buffer.data, buffer.offset, buffer.size = (None, 1, size) if by_offset else (np.zeros(1, np.uint8), 0, 0)
+        for entry in model.metadata:
+            declared = bytes(model.buffers[entry.buffer].data).rstrip(b"\0").decode()
+            version = least_runtime(model, [declared, *[OFFSET_BUFFERS] * by_offset])
+            model.buffers[entry.buffer].data = np.frombuffer(version.encode().ljust(16, b"\0"), np.uint8)
         builder = flatbuffers.Builder(1 << 20)
-        builder.Finish(self.model.Pack(builder), file_identifier=b"TFL3")
+        builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
         head = bytearray(builder.Output())
         packed = schema.Model.GetRootAs(head, 0)
         with path.open("wb") as file:
@@ -119,13 +188,19 @@ class LiteModel:
                 file.write(bytes(-(file.tell() + 4) % _ALIGNMENT) + struct.pack("<I", size & 0xFFFFFFFF))
                 table = packed.Buffers(index)._tab
                 field = table.Pos + table.Offset(_OFFSET_FIELD if by_offset else _DATA_FIELD)
-                struct.pack_into(
-                    *(("<Q", head, field, file.tell()) if by_offset else ("<I", head, field, file.tell() - 4 - field))
-                )
+                if by_offset:
+                    struct.pack_into("<Q", head, field, file.tell())
+                else:  # a vector is found from its field, and starts with its length
+                    struct.pack_into("<I", head, field, file.tell() - 4 - field)
                 file.write(contiguous(contents()).data)
                 release_pages()
             file.seek(0)
             file.write(head)
+
+
+def declared_shape(tensor: Any) -> list[int]:
+    """With -1 for a dynamic dim."""
+    return _ints(tensor.shape if tensor.shapeSignature is None else tensor.shapeSignature)
 
 
 def _ints(values: Any) -> list[int]:

@@ -6,7 +6,6 @@ tied. They become constants in its result, from which the float16 file is derive
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,19 +15,17 @@ import tensorflow as tf
 from ai_edge_litert import schema_py_generated as schema
 
 from ..job import Artifact, Job
-from ..precision import encode, fingerprint
 from ..tracing import Trace, trace
 from . import CAPABILITIES
 from .converting import convert
 from .flatbuffer import LiteModel, Operator
+from .storage import write_at_width
 from .workarounds import finished
 
 
 def write(job: Job) -> list[Artifact]:
-    lite = _float_model(job)
-    full = _save(job, lite, "float32")
-    _halve_weights(job, lite)
-    return [full, _save(job, lite, "float16")]
+    lite, widths = _float_model(job), dict.fromkeys(job.options.weights or ("float32", "float16"))
+    return [write_at_width(job, lite, width, job.folder / f"{job.stem}_{width}.tflite") for width in widths]
 
 
 def write_float32(job: Job) -> list[Artifact]:
@@ -92,38 +89,3 @@ def _use_fully_connected(lite: LiteModel) -> None:
                 operator.builtinOptions = schema.FullyConnectedOptionsT()
                 operator.builtinOptions.keepNumDims = True
                 operator.inputs.append(-1)
-
-
-def _halve_weights(job: Job, lite: LiteModel) -> None:
-    """Store weights as float16, each behind a Dequantize, as TensorFlow's converter does."""
-    halved: dict[int, int | None] = {}
-    for graph in lite.model.subgraphs:
-        others, graph.operators = graph.operators, []
-        for index, tensor in enumerate(list(graph.tensors)):
-            if tensor.type != schema.TensorType.FLOAT32:
-                continue
-            if tensor.buffer not in halved:
-                halved[tensor.buffer] = _halve_buffer(job, lite, tensor.buffer)
-            if halved[tensor.buffer] is None:
-                continue
-            stored = copy.copy(tensor)
-            stored.type, stored.buffer, stored.name = schema.TensorType.FLOAT16, halved[tensor.buffer], f"half_{index}"
-            graph.tensors.append(stored)
-            tensor.buffer = 0
-            lite.append_operator(graph, Operator.DEQUANTIZE, 3, len(graph.tensors) - 1, index)
-        graph.operators += others
-
-
-def _halve_buffer(job: Job, lite: LiteModel, index: int) -> int | None:
-    inline = lite.model.buffers[index].data
-    if index in lite.streamed:
-        values = np.asarray(lite.streamed[index][1]())
-    elif inline is not None and len(inline):
-        values = np.frombuffer(bytes(inline), np.float32)
-    else:
-        return None
-    if fingerprint(values) not in job.reducible:
-        return None
-    lite.streamed.pop(index, None)
-    lite.model.buffers[index] = schema.BufferT()
-    return lite.add_buffer(values.nbytes // 2, lambda: encode(values, "float16"))

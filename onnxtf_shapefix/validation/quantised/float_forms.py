@@ -28,13 +28,9 @@ def is_quantised(tensor: Any) -> bool:
     return tensor.quantization is not None and tensor.quantization.scale is not None
 
 
-def is_constant(lite: LiteModel, tensor: Any) -> bool:
-    return lite.model.buffers[tensor.buffer].data is not None
-
-
 def constant_values(lite: LiteModel, tensor: Any) -> tuple[np.ndarray, np.ndarray]:
     """The real values of a constant, and the step between those that it could hold."""
-    stored = lite.model.buffers[tensor.buffer].data.view(_STORED[tensor.type])
+    stored = lite.contents(tensor, _STORED[tensor.type])
     stored = stored.reshape(() if tensor.shape is None else tensor.shape)
     if not is_quantised(tensor):
         return stored, np.zeros([])
@@ -52,7 +48,7 @@ def in_floats(lite: LiteModel, restore: Restore = lambda values, step: values) -
 
     for graph in lite.model.subgraphs:
         for tensor in filter(is_quantised, graph.tensors):
-            if is_constant(lite, tensor):
+            if lite.is_constant(tensor):
                 size = 4 * int(np.prod(() if tensor.shape is None else tensor.shape))
                 tensor.buffer = lite.add_buffer(size, partial(contents, copy.copy(tensor)))
             tensor.type, tensor.quantization = schema.TensorType.FLOAT32, None
@@ -67,7 +63,7 @@ def write_unrounded(path: Path, float_model: Path, unrounded: Path) -> None:
     """The file in float32, with each constant put back as it is in `float_model`, if it is that one rounded."""
     source, originals = read(float_model), defaultdict(list)
     for tensor in (tensor for graph in source.model.subgraphs for tensor in graph.tensors):
-        if tensor.type == schema.TensorType.FLOAT32 and is_constant(source, tensor):
+        if tensor.type == schema.TensorType.FLOAT32 and source.is_constant(tensor):
             values = constant_values(source, tensor)[0].reshape(-1)
             originals[values.size].append(values)
 

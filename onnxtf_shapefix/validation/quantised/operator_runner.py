@@ -55,7 +55,7 @@ class Runner:
         weights = self.main.tensors[operator.inputs[1]] if len(operator.inputs) > 1 else None
         if source is None or source.dtype.kind != "f" or weights is None or not float_forms.is_quantised(weights):
             return FLOAT32
-        if not float_forms.is_constant(self.lite, weights):
+        if not self.lite.is_constant(weights):
             return FLOAT32
         channels = np.moveaxis(
             float_forms.constant_values(self.lite, weights)[0], weights.quantization.quantizedDimension, 0

@@ -1,0 +1,161 @@
+"""A weight as signed integers with positive scales, one for each row or each block of a row.
+
+That is all that integer kernels take. From floats, the scales are searched for. A packed weight keeps its integers:
+
+    (code - zero_point) * scale  =  (code - centre) * scale      +  (centre - zero_point) * scale       scale > 0
+                                 =  (centre - 1 - code) * |scale|  +  (zero_point - centre + 1) * |scale|   scale < 0
+
+The second term is the same throughout a block. It is that block's offset, which the graph adds by itself.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..ir.packed import PackedWeight
+
+INT4_BLOCK = 32
+# A scale is this close to the one that fits its codes best. The validator holds stored weights to it.
+SCALE_SLACK = 2.0**-8
+SMALLEST_SCALE = 2.0**-24  # float16's
+_CHUNK = 1 << 16  # elements that stay in the processor's cache through a search
+# The codes that a block's largest magnitude is tried at. Past the last code, it is clipped.
+_TRIED_PEAKS = {4: (6.5, 7.0, 7.5, 8.0, 8.5), 8: (127.0,)}
+_MOST_REFINEMENTS = 200
+
+
+@dataclass(frozen=True, eq=False)
+class IntegerWeight:
+    bits: int
+    block: int
+    scales: np.ndarray  # float32 [rows, blocks]; in 4 bits, they are stored as float16
+    read_codes: Callable[[], np.ndarray]  # int8 [rows, columns]
+    read_floats: Callable[[], np.ndarray]  # what the codes and scales stand for
+    offsets: np.ndarray | None = None  # [rows, blocks]
+    error: float = 0.0  # the root mean square of the rounding, as a share of the weight's
+
+    @property
+    def size(self) -> int:
+        return self.scales.size * self.block
+
+
+def code_range(bits: int) -> tuple[int, int]:
+    return -(2 ** (bits - 1)), 2 ** (bits - 1) - 1
+
+
+def from_floats(values: Any, rows: int, bits: int) -> IntegerWeight:
+    """`values` is an array or a PackedWeight. It is read again when the codes are, so that they need not be held."""
+    block = INT4_BLOCK if bits == 4 else values.size // rows
+
+    def read_floats() -> np.ndarray:
+        return np.asarray(values).reshape(rows, -1)
+
+    found, error, energy = [], 0.0, 0.0
+    for groups in _groups(read_floats(), block):
+        found.append(_search(groups, bits))
+        error += float(_dot(residue := groups - _nearest(groups, found[-1], bits) * found[-1], residue).sum())
+        energy += float(_dot(groups, groups).sum())
+
+    def read_codes() -> np.ndarray:
+        parts = zip(_groups(read_floats(), block), found, strict=True)
+        return np.concatenate([_nearest(*part, bits).astype(np.int8) for part in parts]).reshape(rows, -1)
+
+    scales, share = np.concatenate(found).reshape(rows, -1), math.sqrt(error / energy) if energy else 0.0
+    return IntegerWeight(bits, block, scales, read_codes, read_floats, error=share)
+
+
+def _groups(matrix: np.ndarray, block: int) -> Iterator[np.ndarray]:
+    """A few rows at a time, with each block as a row."""
+    step = max(_CHUNK // matrix.shape[1], 1)
+    for start in range(0, len(matrix), step):
+        yield np.ascontiguousarray(matrix[start : start + step], np.float32).reshape(-1, block)
+
+
+def _dot(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    return np.einsum("ij,ij->i", left, right)[:, None]
+
+
+def _nearest(groups: np.ndarray, scales: np.ndarray, bits: int) -> np.ndarray:
+    low, high = code_range(bits)
+    codes = np.rint(groups / scales)
+    return np.clip(codes, -high if bits == 8 else low, high, out=codes)  # LiteRT's specification leaves out -128
+
+
+def best_scales(groups: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    """By least squares, for each row. Zero where every code is."""
+    return np.asarray(_dot(groups, codes) / np.maximum(_dot(codes, codes), 1))
+
+
+def _search(groups: np.ndarray, bits: int) -> np.ndarray:
+    """Try a few scales for each row; then, from the best, fit the scale and the codes to each other by turns."""
+    peaks = np.abs(groups).max(1, keepdims=True)
+    scales, explained = np.zeros_like(peaks), np.full_like(peaks, -1)
+    for peak in _TRIED_PEAKS[bits]:
+        codes = _nearest(groups, _storable(peaks / np.float32(peak), bits), bits)
+        fitted = best_scales(groups, codes)
+        gain = fitted * _dot(groups, codes)
+        scales, explained = np.where(gain > explained, fitted, scales), np.maximum(gain, explained)
+    scales, unsettled = _storable(scales, bits), np.arange(len(groups))
+    for _ in range(_MOST_REFINEMENTS):
+        part, old = groups[unsettled], scales[unsettled]
+        new = _storable(best_scales(part, _nearest(part, old, bits)), bits)
+        moved = (np.abs(new - old) > (0 if bits == 4 else SCALE_SLACK * old))[:, 0]
+        if not len(unsettled := unsettled[moved]):
+            break
+        scales[unsettled] = new[moved]
+    return scales
+
+
+def _storable(scales: np.ndarray, bits: int) -> np.ndarray:
+    """A block's scale is a float16 in the file and a bfloat16 in XNNPACK, so it is made to be both."""
+    if bits == 8:
+        return np.maximum(scales, np.float32(1e-30))
+    rounded = (scales.astype(np.float32).view(np.uint32) + np.uint32(0x8000)) & np.uint32(0xFFFF0000)
+    return np.maximum(rounded.view(np.float32), np.float32(SMALLEST_SCALE)).astype(np.float16).astype(np.float32)
+
+
+def kept_block(weight: PackedWeight, bits: int) -> int | None:
+    """The size of block in which `bits` bits can hold this weight's own integers, if there is one."""
+    if weight.is_transposed or weight.bits > bits or getattr(weight, "code_book", None) is not None:
+        return None
+    whole_rows = weight.block >= weight.columns
+    if bits == 8:
+        return weight.columns if whole_rows else None
+    block = weight.columns if whole_rows else math.gcd(weight.block, weight.columns)
+    magnitudes = np.abs(weight.scales[weight.scales != 0])
+    return block if block % INT4_BLOCK == 0 and magnitudes.max(initial=0) < np.finfo(np.float16).max else None
+
+
+def from_packed(weight: PackedWeight, bits: int, block: int) -> IntegerWeight:
+    low, high = code_range(bits)
+    own_blocks = np.arange(0, weight.columns, block) // weight.block
+    signed, zero_points = (
+        np.broadcast_to(part, weight.scales.shape)[:, own_blocks].astype(np.float32)
+        for part in (weight.scales, weight.zero_points)
+    )
+    exact, signs = np.abs(signed), np.sign(signed).astype(np.int16)
+
+    def own_codes() -> np.ndarray:
+        return np.asarray(weight.read_codes()).astype(np.int16).reshape(weight.rows, -1, block)
+
+    # Each block is moved as little as will bring it into range: not at all, if it can be.
+    codes = own_codes() * signs[..., None]
+    wanted = zero_points * signs
+    shifts = np.clip(np.rint(wanted), codes.max(2) - high, codes.min(2) - low).astype(np.int16)
+    offsets = (shifts - wanted) * exact
+    del codes
+
+    def read_codes() -> np.ndarray:
+        return (own_codes() * signs[..., None] - shifts[..., None]).astype(np.int8).reshape(weight.rows, -1)
+
+    def read_floats() -> np.ndarray:
+        return (read_codes().reshape(weight.rows, -1, block) * exact[..., None]).reshape(weight.rows, -1)
+
+    scales = np.maximum(exact, SMALLEST_SCALE).astype(np.float16) if bits == 4 else np.maximum(exact, 1e-30)
+    needed = offsets if offsets.any() else None
+    return IntegerWeight(bits, block, scales.astype(np.float32), read_codes, read_floats, needed)

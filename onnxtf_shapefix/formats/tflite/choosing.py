@@ -1,0 +1,105 @@
+"""Which weights of a .tflite model become integers, and of how many bits."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ...ir.packed import PackedWeight
+from ...ir.weights import release_pages
+from ..integers import INT4_BLOCK, IntegerWeight, from_floats, from_packed, kept_block
+from ..precision import is_reducible
+from .editing import Type
+from .flatbuffer import LiteModel, Operator
+from .integer_weights import weight_operand
+
+_FEWEST_ELEMENTS = 1024
+_SHORTEST_ROW = 32  # below it, a row's scale and zero point take up what its integers save
+# A table under this share of all weights holds positions or the like: precise values, and little to save.
+_SMALL_TABLE = 0.02
+# Normally distributed weights are off by 9% in 4 bits. Much more means outliers, which 8 bits have room for.
+_WORST_ERROR = 0.11
+
+
+@dataclass
+class _Candidate:
+    tensor: Any
+    readers: set[int | None] = field(default_factory=set)  # kinds of operator; None for one that needs floats
+
+    @property
+    def size(self) -> int:
+        return int(np.prod(self.tensor.shape, dtype=np.int64))
+
+
+@dataclass
+class Choice:
+    weights: dict[int, IntegerWeight] = field(default_factory=dict)  # by buffer
+    rounded_again: int = 0  # how many weights were integers already, and could not stay as they were
+    rounded_scales: int = 0  # how many keep their integers, but have scales that float16 does not hold
+
+
+def choose(lite: LiteModel, bits: int) -> Choice:
+    candidates, choice = _candidates(lite), Choice()
+    total = sum(candidate.size for candidate in candidates.values())
+    values = {index: lite.contents(candidate.tensor, np.float32) for index, candidate in candidates.items()}
+    was_quantised = any(isinstance(weight, PackedWeight) for weight in values.values())
+    for index, candidate in candidates.items():
+        weight, rows = values[index], int(candidate.tensor.shape[0])
+        is_packed = isinstance(weight, PackedWeight)
+        if None not in candidate.readers and is_packed and (kept := _kept(weight, bits)):
+            choice.weights[index] = kept
+            choice.rounded_scales += kept.bits == 4 and not _fits_float16(weight.scales)
+            continue
+        choice.rounded_again += is_packed
+        if None in candidate.readers or candidate.size // rows < _SHORTEST_ROW:
+            continue
+        if candidate.readers == {Operator.GATHER} and candidate.size < _SMALL_TABLE * total:
+            continue
+        if is_packed or is_reducible(weight.reshape(rows, -1)):
+            # What the model's own quantiser left in floats, it left for a reason.
+            narrow = bits == 4 and _suits_4_bits(candidate) and (is_packed or not was_quantised)
+            choice.weights[index] = _rounded(weight, rows, narrow)
+        release_pages()
+    return choice
+
+
+def _kept(weight: PackedWeight, bits: int) -> IntegerWeight | None:
+    for width in [4, 8] if bits == 4 and weight.bits <= 4 else [bits]:
+        if block := kept_block(weight, width):
+            return from_packed(weight, width, block)
+    return None
+
+
+def _fits_float16(scales: np.ndarray) -> bool:
+    return bool((scales.astype(np.float16) == scales).all())
+
+
+def _suits_4_bits(candidate: _Candidate) -> bool:
+    """A table that is tied to the output layer sets every logit directly, and suffers most of all."""
+    is_tied = {Operator.GATHER, Operator.FULLY_CONNECTED} <= candidate.readers
+    return Operator.CONV_2D not in candidate.readers and not is_tied and candidate.tensor.shape[1] % INT4_BLOCK == 0
+
+
+def _rounded(values: Any, rows: int, narrow: bool) -> IntegerWeight:
+    if narrow and (weight := from_floats(values, rows, 4)).error <= _WORST_ERROR:
+        return weight
+    return from_floats(values, rows, 8)
+
+
+def _candidates(lite: LiteModel) -> dict[int, _Candidate]:
+    """The large float constants, by buffer."""
+    found: dict[int, _Candidate] = {}
+    for graph in lite.model.subgraphs:
+        uses: list[tuple[int, int | None]] = [(index, None) for index in graph.outputs]
+        for operator in graph.operators:
+            place, kind = weight_operand(lite, graph, operator), lite.kind(operator)
+            uses += [(index, kind if at == place else None) for at, index in enumerate(operator.inputs) if index >= 0]
+        for index, reader in uses:
+            tensor = graph.tensors[index]
+            if tensor.type == Type.FLOAT32 and lite.is_constant(tensor) and _Candidate(tensor).size >= _FEWEST_ELEMENTS:
+                candidate = found.setdefault(tensor.buffer, _Candidate(tensor))
+                same_shape = list(tensor.shape) == list(candidate.tensor.shape)  # equal bytes share a buffer
+                candidate.readers.add(reader if same_shape else None)
+    return found

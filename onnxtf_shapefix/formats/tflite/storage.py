@@ -1,0 +1,101 @@
+"""Write a .tflite model with its weights at one width. A weight that subgraphs share is stored once."""
+
+from __future__ import annotations
+
+import copy
+import tempfile
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...ir.limits import WEIGHT_BYTES
+from ...ir.weights import release_pages
+from ..job import Artifact, Job
+from ..precision import contiguous, encode, fingerprint, is_reducible
+from .choosing import Choice, choose
+from .editing import Type
+from .flatbuffer import LiteModel, Operator
+from .integer_weights import use_integer_kernels
+
+INTEGER_BITS = {"int8": 8, "int4": 4}
+# By buffer: a function that gives the floats which it stands for.
+Sources = Mapping[int, Callable[[], Any]]
+
+
+def write_at_width(job: Job, lite: LiteModel, width: str, path: Path) -> Artifact:
+    """`lite` is a finished float32 model, and is left as it is."""
+    lite, notes, folder = lite.copy(), list[str](), None
+    if width == "float16":
+        _halve(lite, lambda values: fingerprint(values) in job.reducible)
+    elif width in INTEGER_BITS:
+        choice = choose(lite, INTEGER_BITS[width])
+        sources = {index: weight.read_floats for index, weight in use_integer_kernels(lite, choice.weights).items()}
+        sources |= _halve(lite, lambda values: values.nbytes >= WEIGHT_BYTES and is_reducible(values))
+        notes = _describe(choice, width)
+        folder = _save_sources(job, sources) if sources and job.options.validate else None
+    lite.drop_unused_buffers()
+    lite.write(path)
+    return Artifact("tflite", path, (path,), source_weights=folder, notes=tuple(notes))
+
+
+def source_file(folder: Path, buffer: int) -> Path:
+    return folder / f"{buffer}.npy"
+
+
+def _save_sources(job: Job, sources: Sources) -> Path:
+    """For the validator only."""
+    folder = Path(tempfile.mkdtemp(dir=job.folder))
+    for buffer, read in sources.items():
+        np.save(source_file(folder, buffer), contiguous(read()))
+        release_pages()
+    return folder
+
+
+def _describe(choice: Choice, width: str) -> list[str]:
+    notes, wider = [], sum(weight.bits > INTEGER_BITS[width] for weight in choice.weights.values())
+    if not choice.weights:
+        notes.append("it has no weight that LiteRT's integer kernels can take")
+    if wider:
+        notes.append(f"{wider} of {len(choice.weights)} weights are int8: 4 bits do not fit them, or cost too much")
+    if choice.rounded_again:
+        notes.append(
+            f"{choice.rounded_again} weights that were integers already are rounded again: LiteRT takes "
+            "8 bits with a scale for each row, or 4 bits in blocks of a multiple of 32, in products and lookups"
+        )
+    if choice.rounded_scales:
+        notes.append(f"{choice.rounded_scales} weights keep their integers, with scales rounded to float16")
+    return notes
+
+
+def _halve(lite: LiteModel, wanted: Callable[[np.ndarray], bool]) -> dict[int, Callable[[], Any]]:
+    """Store weights as float16, each behind a Dequantize, as TensorFlow's converter does. Returns their Sources."""
+    halved: dict[int, int | None] = {}
+    sources = {}
+
+    def halve(tensor: Any) -> int | None:
+        values = lite.contents(tensor, np.float32)
+        if not wanted(np.asarray(values).reshape(() if tensor.shape is None else tensor.shape)):
+            return None
+        buffer = lite.add_buffer(values.nbytes // 2, lambda: encode(np.asarray(values), "float16"))
+        sources[buffer] = partial(np.asarray, values)
+        return buffer
+
+    for graph in lite.model.subgraphs:
+        others, graph.operators = graph.operators, []
+        for index, tensor in enumerate(list(graph.tensors)):
+            if tensor.type != Type.FLOAT32 or not lite.is_constant(tensor):
+                continue
+            if tensor.buffer not in halved:
+                halved[tensor.buffer] = halve(tensor)
+            if halved[tensor.buffer] is None:
+                continue
+            stored = copy.copy(tensor)
+            stored.type, stored.buffer, stored.name = Type.FLOAT16, halved[tensor.buffer], f"half_{index}".encode()
+            graph.tensors.append(stored)
+            tensor.buffer = 0
+            lite.append_operator(graph, Operator.DEQUANTIZE, 3, len(graph.tensors) - 1, index)
+        graph.operators += others
+    return sources
