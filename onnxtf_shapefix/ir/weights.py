@@ -2,22 +2,94 @@
 
 from __future__ import annotations
 
+import math
 import mmap
 import weakref
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import onnx
 import onnx_graphsurgeon as gs
 
+from .model import numpy_type
+
 _live_maps: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
+
+
+@dataclass(frozen=True, eq=False)
+class Nibbles(np.lib.mixins.NDArrayOperatorsMixin):
+    """Stands in for an array of 4-bit numbers, to which numpy would give a byte each. They are unpacked on each use."""
+
+    pairs: np.ndarray  # the bytes of the file, low nibble first
+    dtype: np.dtype
+    stored_shape: tuple[int, ...]
+    is_transposed: bool = False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.stored_shape[::-1] if self.is_transposed else self.stored_shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.stored_shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.stored_shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.pairs.nbytes
+
+    @property
+    def T(self) -> Nibbles:  # noqa: N802
+        return replace(self, is_transposed=not self.is_transposed)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        values = split_bytes(self.pairs, 4)[: self.size].view(self.dtype).reshape(self.stored_shape)
+        return np.asarray(values.T if self.is_transposed else values, dtype)
+
+    def __getitem__(self, index: Any) -> Any:
+        return np.asarray(self)[index]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(np.asarray(self), name)
 
 
 class StoredConstant(gs.Constant):
     """A constant that knows where its bytes are, so another process can map them too."""
 
-    def __init__(self, name: str, values: np.ndarray, file: Path, offset: int) -> None:
-        super().__init__(name, values)
-        self.file, self.offset = file, offset
+    def __init__(self, name: str, values: np.ndarray | Nibbles, file: Path, offset: int) -> None:
+        super().__init__(name, np.empty(0))
+        self._values, self.file, self.offset = values, file, offset
+
+
+def split_bytes(packed: np.ndarray, bits: int) -> np.ndarray:
+    """The numbers that are packed along the last axis, low bits first, a byte each."""
+    count = 8 // bits
+    numbers = np.empty((*packed.shape[:-1], packed.shape[-1] * count), np.uint8)
+    for index in range(count):
+        numbers[..., index::count] = packed >> index * bits & 2**bits - 1
+    return numbers
+
+
+def reshaped(source: gs.Constant, name: str, shape: tuple[int, ...]) -> gs.Constant:
+    values = source.values.reshape(shape)
+    if isinstance(source, StoredConstant) and not isinstance(source.values, Nibbles):
+        return StoredConstant(name, values, source.file, source.offset)
+    return gs.Constant(name, values)
+
+
+def as_nibbles(source: gs.Constant, name: str, shape: tuple[int, ...]) -> gs.Constant:
+    """The same bytes, read as uint4."""
+    values = Nibbles(source.values.reshape(-1), numpy_type(onnx.TensorProto.UINT4), shape)
+    if isinstance(source, StoredConstant):
+        return StoredConstant(name, values, source.file, source.offset)
+    return gs.Constant(name, np.asarray(values))
 
 
 def release_pages() -> None:

@@ -12,7 +12,7 @@ import onnx_graphsurgeon as gs
 
 from ..ir.limits import WEIGHT_BYTES
 from ..ir.model import Model, all_constants, onnx_type
-from ..ir.weights import StoredConstant, release_pages
+from ..ir.weights import Nibbles, StoredConstant, release_pages
 from .importing import import_model
 from .skeleton import point_to
 from .tensors import TensorReader
@@ -69,12 +69,14 @@ def save(
     with data_path.open("wb") as file:
 
         def store(constant: gs.Constant) -> onnx.TensorProto:
-            constant = gs.Constant(constant.name, values(constant)) if values else constant
-            if constant.values.nbytes < WEIGHT_BYTES or constant.values.dtype.kind not in "fiub":
+            if values and not isinstance(constant.values, Nibbles):
+                constant = gs.Constant(constant.name, values(constant))
+            raw = constant.values.pairs if isinstance(constant.values, Nibbles) else constant.values
+            if raw.nbytes < WEIGHT_BYTES or raw.dtype.kind not in "fiub":
                 return _inline(constant)
             file.write(bytes(-file.tell() % _PAGE))
             offset = file.tell()
-            file.write(np.ascontiguousarray(constant.values).data)
+            file.write(np.ascontiguousarray(raw).data)
             release_pages()
             return _reference(constant, data_path.name, offset)
 
@@ -118,7 +120,10 @@ def _fill_graph(proto: onnx.GraphProto, graph: gs.Graph, opset: int) -> None:
 
 
 def _inline(constant: gs.Constant) -> onnx.TensorProto:
-    return onnx.numpy_helper.from_array(constant.values, constant.name)
+    if isinstance(values := constant.values, Nibbles):
+        kind = onnx_type(values.dtype)
+        return onnx.TensorProto(name=constant.name, data_type=kind, dims=values.shape, raw_data=values.pairs.tobytes())
+    return onnx.numpy_helper.from_array(values, constant.name)
 
 
 def _reference(constant: gs.Constant, location: str, offset: int) -> onnx.TensorProto:

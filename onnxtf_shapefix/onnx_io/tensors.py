@@ -14,7 +14,7 @@ import onnx_graphsurgeon as gs
 from ..errors import BadInputError, brief
 from ..ir.limits import MAX_FOLDED_ELEMENTS, WEIGHT_BYTES
 from ..ir.model import bit_width
-from ..ir.weights import StoredConstant, map_file
+from ..ir.weights import Nibbles, StoredConstant, map_file
 from .skeleton import SAME_FILE
 
 
@@ -48,7 +48,6 @@ class TensorReader:
         file, offset = self._locate(entries.get("location", ""), name), int(entries.get("offset", 0))
         dtype = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type))
         count = math.prod(tensor.dims)
-        packed = bit_width(dtype) < 8
         length = math.ceil(count * bit_width(dtype) / 8)
         if int(entries.get("length", length)) != length:
             raise ValueError(f"it has {entries['length']} bytes where its shape needs {length}")
@@ -65,10 +64,13 @@ class TensorReader:
             raise BadInputError(
                 f"cannot read the external data file {file} ({error.strerror}). Put it beside the model."
             ) from None
-        if length < WEIGHT_BYTES or packed:
+        if length < WEIGHT_BYTES or bit_width(dtype) < 4:
             raw = self.maps[file][offset : offset + length] if length else b""
             inline = onnx.TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=raw)
             return gs.Constant(name, onnx.numpy_helper.to_array(inline))
+        if bit_width(dtype) == 4:
+            pairs = np.frombuffer(self.maps[file], np.uint8, length, offset)
+            return StoredConstant(name, Nibbles(pairs, dtype, tuple(tensor.dims)), file, offset)
         values = np.frombuffer(self.maps[file], dtype, count, offset).reshape(tuple(tensor.dims))
         return StoredConstant(name, values, file, offset)
 

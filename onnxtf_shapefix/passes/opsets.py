@@ -14,7 +14,8 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from ..errors import ConversionError
-from ..ir.model import Builder, Model, all_graphs, all_nodes, set_operands
+from ..ir.model import Builder, Model, all_graphs, all_nodes, operand, set_operands
+from ..ir.operators import Trait, has
 
 BASE_OPSET = 14
 OLDEST_OPSET = 7
@@ -79,3 +80,39 @@ def _upgrade_node(model: Model, node: gs.Node) -> list[gs.Node]:
         builder.op("Reshape", builder.op(node.op, rows, axis=-1), builder.op("Shape", source), out=result, allowzero=1)
         return builder.nodes
     return [node]
+
+
+def raise_opset(model: Model, opset: int) -> None:
+    """From opset 14 or later to one up to 21, for the sake of an operator or a type that is new in it."""
+    if model.opset >= opset:
+        return
+    for graph in all_graphs(model.graph):
+        nodes = []
+        for node in graph.nodes:
+            builder = Builder(model, node.name)
+            if not node.domain:
+                _raise_node(builder, node, range(model.opset + 1, opset + 1))
+            nodes += [*builder.nodes, node]
+        graph.nodes = nodes
+    model.opset = opset
+    needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
+    model.header.ir_version = max(model.header.ir_version, needed)
+
+
+def _raise_node(builder: Builder, node: gs.Node, crossed: range) -> None:
+    if node.op == "RoiAlign" and 16 in crossed:
+        node.attrs["coordinate_transformation_mode"] = "output_half_pixel"
+    elif has(node, Trait.REDUCES) and 18 in crossed and "axes" in node.attrs:
+        set_operands(node, 1, [builder.tensor(node.attrs.pop("axes"))])
+    elif node.op == "Split" and 18 in crossed and operand(node, 1) is None:
+        node.attrs["num_outputs"] = len(node.outputs)
+    elif node.op == "DFT" and 20 in crossed:
+        set_operands(node, 2, [builder.tensor(node.attrs.pop("axis", 1))])
+    elif node.op == "GridSample" and 20 in crossed:
+        node.attrs["mode"] = node.attrs.get("mode", "bilinear").removeprefix("bi")
+    elif node.op == "GroupNormalization" and 21 in crossed:
+        # The scale and the bias had a value for each group, and now have one for each channel.
+        channels = builder.op("Gather", builder.op("Shape", node.inputs[0]), 1)
+        members = builder.op("Div", channels, node.attrs["num_groups"])
+        groups = builder.op("Div", builder.op("Range", 0, channels, 1), members)
+        set_operands(node, 1, [builder.op("Gather", tensor, groups) for tensor in node.inputs[1:]])

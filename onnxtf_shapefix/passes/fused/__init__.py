@@ -1,0 +1,12 @@
+"""onnxruntime's fused and block-quantised operators, spelled out in standard ONNX.
+
+    before   SkipSimplifiedLayerNormalization(x, skip, gain)    MatMulNBits(x, bytes, scales)
+    after    Add -> Mul, ReduceMean, Sqrt, Div -> Mul           MatMul(x, Transpose(DequantizeLinear(uint4, scales)))
+
+This runs before everything else, so no later stage knows these operators. Each is one function under `@expands`.
+"""
+
+from . import grouped_attention, normalisation, weights  # noqa: F401  (importing them registers them)
+from .walking import Expanded, expand_fused
+
+__all__ = ["Expanded", "expand_fused"]

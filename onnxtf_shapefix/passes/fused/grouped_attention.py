@@ -1,0 +1,164 @@
+"""GroupQueryAttention: rotary positions, a cache, and causal attention, in one node.
+
+It sees no mask, only each sequence's length, `seqlens_k + 1`. Its new tokens are the last of those, or, in a prompt,
+they start at 0 and the rest is padding.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from . import cache
+from .expansion import Expansion, RefusedError, Tensor, expands, refuse_any
+from .heads import Heads, capped, hiding, join_heads, rotated, split_heads
+from .normalisation import rms_normalised
+
+
+@expands("GroupQueryAttention")
+def group_query_attention(
+    e: Expansion,
+    query: Tensor,
+    key: Tensor | None,
+    value: Tensor | None,
+    past_key: Tensor | None,
+    past_value: Tensor | None,
+    seqlens_k: Tensor,
+    total_sequence_length: Tensor,
+    cos_cache: Tensor | None,
+    sin_cache: Tensor | None,
+    position_ids: Tensor | None,
+    attention_bias: Tensor | None,
+    head_sink: Tensor | None,
+    k_scale: Tensor | None,
+    v_scale: Tensor | None,
+    q_norm_weight: Tensor | None,
+    k_norm_weight: Tensor | None,
+    query_seqlens: Tensor | None,
+    *,
+    num_heads: int,
+    kv_num_heads: int,
+    scale: float = 0.0,
+    softcap: float = 0.0,
+    causal: int = 1,
+    local_window_size: int = -1,
+    sliding_window_cache: int = 0,
+    do_rotary: int = 0,
+    rotary_interleaved: int = 0,
+    smooth_softmax: int = -1,
+    qk_output: int = 0,
+    qk_norm_epsilon: float = 1e-6,
+    q_norm_epsilon: float = 0.0,
+    k_norm_epsilon: float = 0.0,
+    k_quant_type: str = "NONE",
+    v_quant_type: str = "NONE",
+    kv_cache_bit_width: int = 0,
+) -> list[Tensor | None]:
+    refuse_any(query_seqlens=query_seqlens, sliding_window_cache=sliding_window_cache)
+    refuse_any(k_quant_type=k_quant_type != "NONE", v_quant_type=v_quant_type != "NONE")
+    refuse_any(k_scale=k_scale, v_scale=v_scale)
+    e.require(kv_num_heads > 0 and num_heads > 0 and num_heads % kv_num_heads == 0, "its heads do not form groups")
+    e.require((past_key is None) == (past_value is None), "it has only half of a cache")
+    q, k, v, depth = _by_heads(e, query, key, value, num_heads, kv_num_heads)
+    for past in filter(None, (past_key, past_value)):
+        e.require(e.rank(past) == 4, "its cache does not have four axes")
+        e.pin(past, 1, kv_num_heads)
+        e.pin(past, 3, depth)
+    if q_norm_weight is not None:
+        q = rms_normalised(e, q, q_norm_weight, q_norm_epsilon or qk_norm_epsilon)
+    if k_norm_weight is not None:
+        k = rms_normalised(e, k, k_norm_weight, k_norm_epsilon or qk_norm_epsilon)
+
+    total = e.op("Reshape", e.cast(total_sequence_length, np.int64), [])
+    lengths = e.op("Reshape", e.op("Add", e.cast(seqlens_k, np.int64), 1), [-1, 1, 1])
+    layout, places = _layout(e, query, past_key, total, lengths, kv_num_heads, depth)
+    positions = e.op("Add", layout.start, e.count(layout.fresh))  # [batch, 1, fresh]
+    if do_rotary:
+        e.require(cos_cache is not None and sin_cache is not None, "it rotates, but has no table of angles")
+        at = positions if position_ids is None else _given_positions(e, position_ids, layout.fresh, total)
+        cos, sin = (_angles(e, table, at, None if position_ids else total) for table in (cos_cache, sin_cache))
+        q, k = (rotated(e, x, cos, sin, e.width(cos_cache), depth, rotary_interleaved) for x in (q, k))
+    presents = [e.like(k, query), e.like(v, query)]
+    if past_key is not None:
+        pairs = zip((past_key, past_value), presents, strict=True)
+        presents = [cache.updated(e, past, new, layout, e.dtype(query)) for past, new in pairs]
+    k, v = presents if e.dtype(query) == np.float32 else (e.cast(x, np.float32) for x in presents)
+
+    heads = Heads(e, num_heads, kv_num_heads, layout.fresh)
+    scores = capped(e, heads.scores(q, k, scale or depth**-0.5), softcap)
+    if attention_bias is not None:
+        scores = e.op("Add", scores, e.wide(attention_bias))
+    scores = e.op("Add", scores, hiding(e, _visible(e, places, positions, lengths, causal, local_window_size)))
+    if head_sink is not None or smooth_softmax == 1:
+        weights = _softmax_with_sink(e, scores, head_sink, num_heads, layout)
+    else:
+        weights = e.op("Softmax", scores, axis=-1)
+    output = e.like(join_heads(e, heads.mix(weights, v), num_heads * depth), query)
+    return [output, *presents, e.like(weights, query) if qk_output == 2 else None]
+
+
+def _by_heads(
+    e: Expansion, query: Tensor, key: Tensor | None, value: Tensor | None, heads: int, groups: int
+) -> tuple[Tensor, Tensor, Tensor, int]:
+    counts = [heads, groups, groups]
+    depth, rest = divmod(e.width(query), sum(counts) if key is None else heads)
+    e.require(not rest and e.rank(query) == 3 and (key is None) == (value is None), "its heads do not fit its inputs")
+    if key is None:
+        q, k, v = e.pieces(split_heads(e, e.wide(query), sum(counts), depth), 1, counts)
+    elif e.shape(key)[1:2] == (0,):
+        raise RefusedError("on another layer's cache, with no new keys")
+    else:
+        q, k, v = (split_heads(e, e.wide(x), n, depth) for x, n in zip((query, key, value), counts, strict=True))
+    return q, k, v, depth
+
+
+def _layout(
+    e: Expansion, query: Tensor, past: Tensor | None, total: Tensor, lengths: Tensor, groups: int, depth: int
+) -> tuple[cache.Layout, Tensor]:
+    """The cache's layout, and the number of each of its places."""
+
+    def size(x: Tensor, axis: int) -> Tensor:
+        """Read from the first tensor that has this dim, so that the layers share all that follows from it."""
+        dim = e.shape(x)[axis]
+        return e.once(("size", x.name if isinstance(dim, int) else dim, axis), lambda: e.size(x, axis))
+
+    fresh, held = size(query, 1), e.tensor(0) if past is None else size(past, 2)
+    if past is not None and _is_buffer(e, past):
+        length, places = held, e.count(held)
+    else:
+        # The Reshape ties the total, which is the mask's length, to the cache's: it fails where they disagree.
+        length = e.op("Add", held, fresh)
+        places = e.reshape(e.count(length), total)
+    start = e.op("Max", e.op("Sub", lengths, fresh), 0)
+    return cache.Layout(size(query, 0), groups, depth, held, fresh, length, start), places
+
+
+def _is_buffer(e: Expansion, past: gs.Variable) -> bool:
+    """Whether the file declares a cache that is written in place, and does not grow."""
+    before, after = (x.shape[2] if x.shape and len(x.shape) == 4 else None for x in (past, e.node.outputs[:2][-1]))
+    return before is not None and before == after
+
+
+def _given_positions(e: Expansion, position_ids: Tensor, fresh: Tensor, total: Tensor) -> Tensor:
+    return e.op("Unsqueeze", e.cast(position_ids, np.int64), [1])
+
+
+def _angles(e: Expansion, table: Tensor, positions: Tensor, total: Tensor | None) -> Tensor:
+    # Taking the rows up to the total first shows the analysis that the table bounds it.
+    rows = e.op("Gather", table if total is None else e.op("Gather", table, e.count(total)), positions)
+    return rows if e.dtype(table) == np.float32 else e.cast(rows, np.float32)
+
+
+def _visible(e: Expansion, places: Tensor, positions: Tensor, lengths: Tensor, causal: int, window: int) -> Tensor:
+    """[batch, 1, fresh, places]"""
+    here, last = e.op("Unsqueeze", positions, [3]), e.op("Unsqueeze", e.op("Sub", lengths, 1), [3])
+    newest = e.op("Min", here, last) if causal else last
+    visible = e.op("LessOrEqual", places, newest)
+    return e.op("And", visible, e.op("Greater", places, e.op("Sub", newest, window))) if window >= 0 else visible
+
+
+def _softmax_with_sink(e: Expansion, scores: Tensor, sinks: Tensor | None, heads: int, layout: cache.Layout) -> Tensor:
+    """A sink is one more score in each row, whose weight goes to no value."""
+    sink = 0.0 if sinks is None else e.reshape(e.wide(sinks), heads, 1, 1)
+    column = e.op("Expand", sink, e.vector(layout.batch, heads, layout.fresh, 1))
+    return e.cut(e.op("Softmax", e.op("Concat", scores, column, axis=3), axis=-1), 3, 0, -1)

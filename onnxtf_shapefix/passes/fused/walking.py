@@ -1,0 +1,80 @@
+"""One walk of the shape analysis, which expands each fused node when it gets there and goes on through the result."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+import onnx_graphsurgeon as gs
+
+from ...errors import ConversionError
+from ...ir.model import Model, all_graphs, all_nodes
+from ...ir.operators import operator_of
+from ...results import Change
+from ...shapes.analysis import Analyser
+from ...shapes.dims import input_dims
+from ...shapes.facts import Facts
+from ...shapes.info import Info
+from ..opsets import raise_opset
+from .expansion import OPSET, Expansion, RefusedError, Shared
+
+
+@dataclass
+class Expanded:
+    changes: list[Change] = field(default_factory=list)
+    refused: dict[str, str] = field(default_factory=dict)  # node name: its operator, in the form that is not taken
+
+    @property
+    def notes(self) -> list[str]:
+        counts = Counter(change.detail for change in self.changes)
+        listing = ", ".join(f"{op} ({count})" for op, count in sorted(counts.items()))
+        return [f"expanded into standard operators: {listing}"] if counts else []
+
+    def require_complete(self) -> None:
+        if self.refused:
+            raise ConversionError(
+                f"these forms of operators cannot be converted: {', '.join(dict.fromkeys(self.refused.values()))}. "
+                f"The first is node {next(iter(self.refused))!r}. Use a file of this model that was made without them."
+            )
+
+
+def expand_fused(model: Model) -> Expanded:
+    """Rewrite the model in place. A node that is refused stays as it is."""
+    if not any(operator_of(node).expansion for node in all_nodes(model.graph)):
+        return Expanded()
+    raise_opset(model, OPSET)
+    walk = _Walk(model)
+    walk.visit(model.graph, [walk._input(tensor) for tensor in model.graph.inputs], walk.analysis.facts)
+    for graph in all_graphs(model.graph):
+        if id(graph) not in walk.shared:  # a branch that the analysis knows is never taken
+            walk.visit(graph, [Info(t.dtype) for t in graph.inputs], walk.inner_facts(graph, walk.analysis.facts))
+    model.graph.cleanup()
+    used = {"", "ai.onnx", *(node.domain for node in all_nodes(model.graph))}
+    for entry in [entry for entry in model.header.opset_import if entry.domain not in used]:
+        model.header.opset_import.remove(entry)
+    return walk.expanded
+
+
+class _Walk(Analyser):
+    def __init__(self, model: Model) -> None:
+        super().__init__(model, input_dims(model.graph), {})
+        self.expanded, self.shared = Expanded(), dict[int, Shared]()
+
+    def visit(self, graph: gs.Graph, inputs: list[Info], facts: Facts) -> list[Info]:
+        shared, nodes = self.shared.setdefault(id(graph), {}), []
+        super().visit(gs.Graph(inputs=graph.inputs), inputs, facts)
+        for node in graph.nodes:
+            standard = self._expand(node, shared) if operator_of(node).expansion else [node]
+            super().visit(gs.Graph(standard), [], facts)
+            nodes += standard
+        graph.nodes = nodes
+        return [self.analysis.info(tensor) for tensor in graph.outputs]
+
+    def _expand(self, node: gs.Node, shared: Shared) -> list[gs.Node]:
+        try:
+            nodes = Expansion(self.analysis, node, shared).run()
+        except RefusedError as form:
+            self.expanded.refused[node.name] = f"{node.op} {form}"
+            return [node]
+        self.expanded.changes.append(Change("expanded operators", node.name, node.op))
+        return nodes

@@ -1,0 +1,133 @@
+"""Weights in blocks of 2, 4 or 8 bits. They become a blocked DequantizeLinear on the very bytes of the file.
+
+before   MatMulNBits(x, bytes, scales)         GatherBlockQuantized(Reshape(bytes), ids, scales)
+after    w = DequantizeLinear(codes, scales)   MatMul(x, Transpose(w))   Gather(w, ids)
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import onnx
+import onnx_graphsurgeon as gs
+
+from ...ir.model import bit_width, numpy_type, producer
+from ...ir.weights import as_nibbles, reshaped, split_bytes
+from .expansion import Expansion, RefusedError, Tensor, expands, refuse_any
+
+UINT4 = numpy_type(onnx.TensorProto.UINT4)
+
+
+def stored(e: Expansion, tensor: Tensor, role: str) -> gs.Constant:
+    """The constant that holds a weight's bytes. It may have another shape than the weight."""
+    while node := producer(tensor, "Reshape", "Identity"):
+        tensor = node.inputs[0]
+    if isinstance(tensor, gs.Constant):
+        return tensor
+    if (values := e.analysis.info(tensor).constant) is None:
+        raise RefusedError(f"with {role} that are not constant")
+    return e.once(("stored", tensor.name), lambda: e.builder.tensor(values))
+
+
+def _shaped(e: Expansion, tensor: Tensor, role: str, shape: tuple[int, ...]) -> gs.Constant:
+    source = stored(e, tensor, role)
+    e.require(source.values.size == math.prod(shape), f"its {role} do not fit its sizes")
+    if source.values.shape == shape:
+        return source
+    return e.once((source.name, shape), lambda: reshaped(source, _name(e, source), shape))
+
+
+def _name(e: Expansion, source: gs.Constant) -> str:
+    return e.analysis.model.tensor_names.claim(f"{source.name}/codes")
+
+
+def _codes(e: Expansion, tensor: Tensor, role: str, bits: int, shape: tuple[int, ...]) -> gs.Constant:
+    """Integers that are packed along the last axis, low bits first. Each row may end in unused ones."""
+    source, rows = stored(e, tensor, role), math.prod(shape[:-1])
+    if bits not in (2, 4, 8):
+        raise RefusedError(f"with {bits} bits")
+    if not source.values.size:
+        raise RefusedError(f"with empty {role}")
+    row_bytes, rest = divmod(source.values.size, max(rows, 1))
+    fits = source.values.dtype == np.uint8 and not rest and row_bytes * 8 >= shape[-1] * bits
+    e.require(fits, f"its {role} do not fit its sizes")
+
+    def make() -> gs.Constant:
+        if bits != 2 and row_bytes * 8 == shape[-1] * bits:
+            return (as_nibbles if bits == 4 else reshaped)(source, _name(e, source), shape)
+        codes = split_bytes(source.values.reshape(rows, row_bytes), bits)[:, : shape[-1]].reshape(shape)
+        return gs.Constant(_name(e, source), codes.astype(np.uint8 if bits == 8 else UINT4))
+
+    return e.once((source.name, bits, shape), make)
+
+
+def _midpoints(e: Expansion, bits: int, shape: tuple[int, ...]) -> gs.Constant:
+    """The zero points that are meant where none are given."""
+    dtype = np.uint8 if bits == 8 else UINT4
+    return e.once(("midpoints", bits, shape), lambda: e.builder.tensor(np.full(shape, 2 ** (bits - 1), dtype)))
+
+
+@expands("MatMulNBits")
+def matmul_n_bits(
+    e: Expansion,
+    x: Tensor,
+    weights: Tensor,
+    scales: Tensor,
+    zero_points: Tensor | None,
+    g_idx: Tensor | None,
+    bias: Tensor | None,
+    *,
+    K: int,  # noqa: N803
+    N: int,  # noqa: N803
+    block_size: int,
+    bits: int = 4,
+    accuracy_level: int = 0,  # it allows a runtime to round the activations; the exact product is always right
+    weight_prepacked: int = 0,
+) -> Tensor:
+    refuse_any(weight_prepacked=weight_prepacked)
+    e.require(min(K, N, block_size) > 0, "K, N and block_size must be positive")
+    blocks = math.ceil(K / block_size)
+    if g_idx is not None and not np.array_equal(stored(e, g_idx, "groups").values[:K], np.arange(K) // block_size):
+        raise RefusedError("with a g_idx that reorders the columns")
+    codes, steps = _codes(e, weights, "weights", bits, (N, K)), _shaped(e, scales, "scales", (N, blocks))
+    is_fractional = zero_points is not None and e.dtype(zero_points) != np.uint8
+    if zero_points is None or is_fractional:
+        zeros = _midpoints(e, bits, (N, blocks))
+    else:
+        zeros = _codes(e, zero_points, "zero points", bits, (N, blocks))
+    matrix = e.op("DequantizeLinear", codes, steps, zeros, axis=1, block_size=block_size)
+    product = e.op("MatMul", x, e.op("Transpose", matrix, perm=[1, 0]))
+    if is_fractional:
+        # DequantizeLinear takes whole zero points only. The rest is one number for each block, times its inputs' sum.
+        offsets = (2 ** (bits - 1) - _shaped(e, zero_points, "zero points", (N, blocks)).values) * steps.values
+        members = np.arange(K)[:, None] // block_size == np.arange(blocks)
+        product = e.add(product, e.op("MatMul", e.op("MatMul", x, members.astype(offsets.dtype)), offsets.T))
+    return e.add(product, bias)
+
+
+@expands("GatherBlockQuantized")
+def gather_block_quantized(
+    e: Expansion,
+    data: Tensor,
+    indices: Tensor,
+    scales: Tensor,
+    zero_points: Tensor | None,
+    *,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+    block_size: int = 128,
+    bits: int = 4,
+) -> Tensor:
+    shape, steps_shape = (tuple(e.width(x, axis) for axis in range(e.rank(x))) for x in (data, scales))
+    if e.dtype(data) == np.uint8:
+        codes = _codes(e, data, "weights", bits, (*shape[:-1], shape[-1] * 8 // max(bits, 1)))
+        given = zero_points and _codes(e, zero_points, "zero points", bits, steps_shape)
+        zeros = [given or _midpoints(e, bits, steps_shape)]
+    elif "int" in e.dtype(data).name and bit_width(e.dtype(data)) == 4:
+        codes, zeros = data, [] if zero_points is None else [zero_points]
+    else:
+        raise RefusedError(f"on {e.dtype(data)} weights")
+    steps = _shaped(e, scales, "scales", steps_shape)
+    table = e.op("DequantizeLinear", codes, steps, *zeros, axis=quantize_axis % len(shape), block_size=block_size)
+    return e.op("Gather", table, indices, axis=gather_axis)
