@@ -77,6 +77,7 @@ class OutputCheck:
     passing_atol: float = 0.0  # the least atol that passes, at this rtol
     undefined_positions: int = 0  # fully masked, so only required to be finite
     mismatch: Mismatch | None = None  # the kind of the problem
+    share: float = 0.0  # the largest error as a share of that value's own tolerance: up to 1 passes
     ties: int = 0  # values that differ as the original's own do when its rounding changes
 
 
