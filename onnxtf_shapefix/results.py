@@ -42,6 +42,16 @@ class FrozenNode:
 
 
 @dataclass
+class Assumption:
+    """Something that a result rests on, and that the model's file cannot prove."""
+
+    kind: str  # "lengths", "window", "table", "formula", "number", "size" or "reading"
+    statement: str
+    nodes: list[str]  # none if it is about the whole model
+    remedy: str  # how to settle it, or what has confirmed it
+
+
+@dataclass
 class Change:
     """What a rewrite did to a node, or why it left the node alone."""
 
@@ -65,6 +75,7 @@ class Inspection:
     traced: dict[str, int] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     version: int = REPORT_VERSION
+    assumptions: list[Assumption] = field(default_factory=list)
 
 
 @dataclass
@@ -178,6 +189,10 @@ class Report:
         verdicts = {artifact.verdict for artifact in self.artifacts}
         order: list[Verdict] = ["failed", "unverified", "not validated", "passed"]
         return next((verdict for verdict in order if verdict in verdicts), "unverified")
+
+    @property
+    def assumptions(self) -> list[Assumption]:
+        return self.inspection.assumptions
 
     @property
     def passed(self) -> bool:

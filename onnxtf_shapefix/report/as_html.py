@@ -8,7 +8,7 @@ from html import escape
 from pathlib import Path
 
 from ..results import ArtifactCheck, Report
-from .text import format_artifact, format_facts, group_findings
+from .text import format_artifact, format_assumptions, format_facts, group_findings
 
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#6b4c9a", "#7f7f7f")
 _WIDTH, _HEIGHT, _LEFT, _BOTTOM = 440, 220, 46, 36
@@ -37,6 +37,7 @@ def to_html(report: Report) -> str:
         f'<meta name="viewport" content="width=device-width"><title>{title}</title><style>{_STYLE}</style>',
         f"<h1>{title} {_badge(report.verdict)}</h1>",
         "<ul>" + "".join(f"<li>{escape(line)}</li>" for line in format_facts(inspection)) + "</ul>",
+        *(f"<p>{escape(line)}</p>" for line in format_assumptions(report.assumptions)),
         *map(_artifact_section, report.artifacts),
     ]
     if any(artifact.probes for artifact in report.artifacts):

@@ -12,7 +12,9 @@ from ..results import Inspection, Report
 
 def to_json(result: Inspection | Report) -> str:
     data = asdict(result)
-    head = {"version": data.pop("version")} | ({"verdict": result.verdict} if isinstance(result, Report) else {})
+    head = {"version": data.pop("version")}
+    if isinstance(result, Report):
+        head |= {"verdict": result.verdict, "assumptions": data["inspection"].pop("assumptions")}
     return json.dumps(_finite(head | data), indent=1)
 
 

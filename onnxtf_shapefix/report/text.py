@@ -6,7 +6,7 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from ..results import ArtifactCheck, Finding, Inspection, ProbeCheck, Report, TensorSpec
+from ..results import ArtifactCheck, Assumption, Finding, Inspection, ProbeCheck, Report, TensorSpec
 
 _ROWS = 8
 
@@ -56,6 +56,17 @@ def format_facts(inspection: Inspection) -> list[str]:
     return lines + [f"Note: {note}" for note in inspection.notes]
 
 
+def format_assumptions(assumptions: Sequence[Assumption]) -> list[str]:
+    lines = ["ASSUMED, as the file cannot show it:"] if assumptions else []
+    for assumption in assumptions:
+        nodes = assumption.nodes
+        others = f" and {len(nodes) - 1} more" if len(nodes) > 1 else ""
+        lines.append(f"  - {assumption.statement}" + (f" ({nodes[0]}{others})" if nodes else ""))
+        if assumption.remedy:
+            lines.append(f"    {assumption.remedy}")
+    return lines
+
+
 def format_inspection(inspection: Inspection) -> str:
     lines = [f"{inspection.model}: {inspection.nodes} nodes", *_tensors("Inputs", inspection.inputs)]
     lines += [*_tensors("Outputs", inspection.outputs), *format_facts(inspection)]
@@ -69,7 +80,7 @@ def format_inspection(inspection: Inspection) -> str:
         lines.append(f"  {node.op} {node.node}: {node.frozen} {outcome}")
         for number, reading in enumerate(node.readings if len(node.readings) > 1 else (), 1):
             lines.append(f"      --reading {shlex.quote(f'{node.node}={number}')}    {reading}")
-    return printable("\n".join(lines))
+    return printable("\n".join([*lines, *format_assumptions(inspection.assumptions)]))
 
 
 def worst_error(probes: Sequence[ProbeCheck]) -> float:
@@ -141,7 +152,7 @@ def format_report(report: Report) -> str:
     lines += [f"Renamed: {old!r} is {new!r}" for old, new in report.renamed.items()]
     for index, artifact in enumerate(report.artifacts):
         lines += format_artifact(artifact, table=index == 0)
-    return printable("\n".join(lines))
+    return printable("\n".join([*lines, *format_assumptions(report.assumptions)]))
 
 
 def format_failure(report: Report) -> str:
