@@ -21,8 +21,8 @@ from .report.inspection import describe_model
 from .results import Change, Inspection
 from .shapes import expr as ex
 from .shapes.analysis import Analysis, analyse
+from .shapes.roles import find_roles
 from .validation.generation import plan_from_graph
-from .validation.probes.roles import find_roles
 
 
 @dataclass

@@ -16,9 +16,9 @@ from ..shapes.analysis import Analysis, requirements_of
 from ..shapes.context import UnknownError
 from ..shapes.expr import Dim
 from ..shapes.facts import Constraint
+from ..shapes.roles import find_roles
 from ..shapes.rules.indexing import slice_cuts
 from ..validation.generation import purposes_from_graph
-from ..validation.probes.roles import find_roles
 
 
 def describe_model(path: Path, nodes: int, analysis: Analysis, repair: Repair) -> Inspection:

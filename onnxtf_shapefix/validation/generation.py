@@ -13,10 +13,10 @@ from ..ir.decoder import DecoderPlan, Purpose, plan_decoder
 from ..results import Generation
 from ..shapes import expr as ex
 from ..shapes.analysis import Analysis
+from ..shapes.roles import Role
 from .compare import Tolerance, typical_magnitude
 from .probes.feeds import sizes_of
 from .probes.planning import Scenario
-from .probes.roles import Role
 from .probes.sizing import Choice
 
 Run = Callable[[Tensors, dict[str, int]], Tensors]
