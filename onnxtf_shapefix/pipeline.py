@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from .errors import BadInputError, ConversionError, ValidationError, WorkerError, brief
+from .errors import BadInputError, ConversionError, InternalError, ValidationError, WorkerDiedError, WorkerError, brief
 from .formats import format_named, requested_writers
 from .formats.calibration import for_artifact, read_samples
 from .formats.job import Artifact, Job, write_all
@@ -63,6 +63,8 @@ def clear_errors() -> Iterator[None]:
             ) from None
         if isinstance(error, OSError):
             raise BadInputError(f"{brief(error)}. Check that path; earlier output is unchanged.") from None
+        if not isinstance(error, WorkerDiedError):
+            raise InternalError(f"the conversion crashed ({brief(error, 600)})") from None
         raise ConversionError(
             f"the conversion failed: {brief(error, 600)}. Run it with -v debug for TensorFlow's log."
         ) from None
