@@ -3,7 +3,7 @@
 
     node_tests.py [--to saved_model,tflite,tfjs] [--table docs/operators.md] [PATTERN...]
 
-A case passes, or is refused with a reason. The exit code is 1 if any gives a wrong result.
+node_test_outcomes.toml says which cases are refused, and why. The exit code is 1 if any case does something else.
 """
 
 from __future__ import annotations
@@ -14,19 +14,20 @@ import logging
 import os
 import re
 import tempfile
+import tomllib
 from collections import Counter, defaultdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 
-from onnxtf_shapefix import ShapefixError
+from onnxtf_shapefix.errors import InternalError, ShapefixError, brief
 from onnxtf_shapefix.formats import format_named
 from onnxtf_shapefix.formats.job import Job
 from onnxtf_shapefix.formats.running import Port
 from onnxtf_shapefix.ir.model import Model
-from onnxtf_shapefix.ir.operators import OPERATORS
+from onnxtf_shapefix.ir.operators import OPERATORS, Trait
 from onnxtf_shapefix.ir.signature import signature_of
 from onnxtf_shapefix.lowering.support import handled_ops, require_support
 from onnxtf_shapefix.onnx_io.exporting import pack, save
@@ -40,6 +41,8 @@ from onnxtf_shapefix.validation.adapting import AdaptedRunner
 from onnxtf_shapefix.validation.probes.feeds import sizes_of
 
 DATA = Path(onnx.__file__).parent / "backend/test/data/node"
+OUTCOME_ROWS = tomllib.loads(Path(__file__).with_name("node_test_outcomes.toml").read_text())["row"]
+KINDS = ("passed", "refused", "differs", "wrong", "crashed")
 KNOWN = {op for (domain, op), operator in OPERATORS.items() if operator.rule and not domain}
 # Exporters write these operands as constants, and ranks follow from them. operator: operand positions
 CONSTANT_OPERANDS = {"Squeeze": [1], "Unsqueeze": [1], "Slice": [3, 4], "CumSum": [1], "Pad": [3], "Dropout": [1, 2]}
@@ -55,14 +58,31 @@ STATIC_OPERANDS = {
 STATIC_LAST_AXES = {"GatherND": 1, "ScatterND": 1, "DFT": 0, "STFT": 0}
 
 
+class Outcome(NamedTuple):
+    kind: str  # passed, differs (from the test, as onnxruntime does), refused, wrong or crashed
+    reason: str = ""
+
+    def meets(self, expected: Outcome) -> bool:
+        return self.kind == expected.kind and expected.reason in self.reason
+
+
+def expected_outcome(name: str, runtime: str) -> Outcome:
+    for row in OUTCOME_ROWS:
+        is_named = any(fnmatch.fnmatchcase(name, f"test_{pattern}") for pattern in row["tests"])
+        if is_named and runtime in row.get("runtimes", [runtime]):
+            return Outcome(row["outcome"], row["reason"])
+    return Outcome("passed")
+
+
 def cases(patterns: list[str]) -> dict[str, str]:
-    """Name and operator of each test of an operator that has a lowering or a shape rule."""
+    """Name and operator of each test of an operator that has a lowering or a shape rule, and is not random."""
     found = {}
     for folder in sorted(DATA.iterdir()):
         if any(fnmatch.fnmatch(folder.name, pattern) for pattern in patterns) and "_expanded" not in folder.name:
-            model = onnx.load(folder / "model.onnx")
-            if len(model.graph.node) == 1 and model.graph.node[0].op_type in KNOWN and not model.graph.node[0].domain:
-                found[folder.name] = model.graph.node[0].op_type
+            node, *others = onnx.load(folder / "model.onnx").graph.node
+            if not others and not node.domain and node.op_type in KNOWN:
+                if Trait.RANDOM not in OPERATORS["", node.op_type].traits:
+                    found[folder.name] = node.op_type
     return found
 
 
@@ -120,55 +140,54 @@ def require_close(actual: dict[str, np.ndarray], expected: dict[str, np.ndarray]
             np.testing.assert_array_equal(have, want)
 
 
-def run_case(name: str, runtime: str) -> tuple[str, str]:
-    """("passed" | "refused" | "differs" | "wrong", the reason)"""
+def run_case(name: str, runtime: str) -> Outcome:
     with tempfile.TemporaryDirectory() as folder:
         try:
-            model, feed, expected = dynamic_model(name, Path(folder))
-            require_support(model)
-            check_shapes(model, feed, expected)
-            fix_model(model)
-            job = Job(pack(model), signature_of(model), Path(folder), "model")
-            [artifact] = format_named(runtime).write_exactly(job)
-            inputs, outputs = ({k: Port(v.dtype.name, None) for k, v in side.items()} for side in (feed, expected))
-            actual = AdaptedRunner(
-                format_named(runtime).runner(artifact.path, Options()),
-                inputs,
-                outputs,
-                job.signature,
-                runtime == "tfjs",
-            ).run(feed)
-            try:
-                require_close(actual, expected)
-            except AssertionError as error:
-                # Where onnxruntime and the test disagree, the promise is to match onnxruntime.
-                try:
-                    save(load(Path(folder, "model.onnx")), Path(folder, "oracle.onnx"))
-                    require_close(actual, format_named("onnx").runner(Path(folder, "oracle.onnx"), Options()).run(feed))
-                except Exception:
-                    raise error from None
-                return "differs", "onnxruntime disagrees with the test, and the result is onnxruntime's"
+            return _compare(name, runtime, Path(folder))
+        except InternalError as error:
+            return Outcome("crashed", brief(error))
         except ShapefixError as error:
-            return "refused", re.sub(r"^\S*model.onnx |^.* cannot be converted: |\. [A-Z].*$", "", str(error))
+            return Outcome("refused", re.sub(r"^\S*model.onnx |^.* cannot be converted: |\. [A-Z].*$", "", str(error)))
+        except AssertionError as error:
+            return Outcome("wrong", brief(error))
         except Exception as error:
-            return "wrong", f"{type(error).__name__}: {' '.join(str(error).split())[:240]}"
-    return "passed", ""
+            return Outcome("crashed", f"{type(error).__name__}: {brief(error)}")
 
 
-def table(results: dict[tuple[str, str], tuple[str, str]], operators: dict[str, str], runtimes: list[str]) -> str:
+def _compare(name: str, runtime: str, folder: Path) -> Outcome:
+    model, feed, expected = dynamic_model(name, folder)
+    require_support(model)
+    check_shapes(model, feed, expected)
+    fix_model(model)
+    job, format = Job(pack(model), signature_of(model), folder, "model"), format_named(runtime)
+    [artifact] = format.write_exactly(job)
+    inputs, outputs = ({k: Port(v.dtype.name, None) for k, v in side.items()} for side in (feed, expected))
+    runner = format.runner(artifact.path, Options())
+    actual = AdaptedRunner(runner, inputs, outputs, job.signature, format.narrows_types).run(feed)
+    try:
+        require_close(actual, expected)
+    except AssertionError:
+        # Where onnxruntime and the test disagree, the promise is to match onnxruntime.
+        if expected_outcome(name, runtime).kind != "differs":
+            raise
+        save(load(folder / "model.onnx"), folder / "oracle.onnx")
+        require_close(actual, format_named("onnx").runner(folder / "oracle.onnx", Options()).run(feed))
+        return Outcome("differs", "onnxruntime disagrees with the test, and the result is onnxruntime's")
+    return Outcome("passed")
+
+
+def table(results: dict[tuple[str, str], Outcome], operators: dict[str, str], runtimes: list[str]) -> str:
     totals = Counter((runtime, outcome) for (_, runtime), (outcome, _) in results.items())
     lines = [
         "# Operators\n",
         f"Generated by `scripts/node_tests.py --to {','.join(runtimes)} --table docs/operators.md`,",
         f"from the tests of onnx {onnx.__version__}. Input dims are made dynamic. Axes and steps are made constants,",
         "as exporters write them, and the shapes of kernels and of shape operands stay static.\n",
-        "| runtime | passed | refused | as onnxruntime, not as the test | wrong |\n| --- | --- | --- | --- | --- |",
-        *(
-            f"| {r} | {totals[r, 'passed']} | {totals[r, 'refused']} | {totals[r, 'differs']} | {totals[r, 'wrong']} |"
-            for r in runtimes
-        ),
+        "| runtime | passed | refused | as onnxruntime, not as the test | wrong | crashed |",
+        f"|{' --- |' * (1 + len(KINDS))}",
+        *(f"| {r} | {' | '.join(str(totals[r, kind]) for kind in KINDS)} |" for r in runtimes),
         "\n## With a shape rule or a lowering\n",
-        f"| operator | shape rule | converted by | {' | '.join(runtimes)} |\n|{' --- |' * (3 + len(runtimes))}",
+        f"| operator | converted by | {' | '.join(runtimes)} |\n|{' --- |' * (2 + len(runtimes))}",
     ]
     for op in sorted(KNOWN):
         names = [name for name, own in operators.items() if own == op]
@@ -176,8 +195,7 @@ def table(results: dict[tuple[str, str], tuple[str, str]], operators: dict[str, 
         route = (
             "lowering" if OPERATORS["", op].is_lowered else "onnx2tf" if op in handled_ops() else "its ONNX function"
         )
-        rule = "yes"
-        lines.append(f"| {op} | {rule} | {route} | {' | '.join(scores)} |")
+        lines.append(f"| {op} | {route} | {' | '.join(scores)} |")
     lines += [
         "\n## Through onnx2tf's handlers\n",
         "These are handed to onnx2tf, or expanded. Some of its handlers fail on dynamic dims; validation decides.\n",
@@ -186,11 +204,9 @@ def table(results: dict[tuple[str, str], tuple[str, str]], operators: dict[str, 
     reasons: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for (name, runtime), (outcome, reason) in results.items():
         if outcome != "passed":
-            reasons[
-                re.sub(r"(?<!\w)'[^']*'|float\d\w+|u?int[24]\b", "…", reason)
-                if outcome != "wrong"
-                else f"WRONG: {reason}"
-            ][name.removeprefix("test_")].append(runtime)
+            general = re.sub(r"(?<!\w)'[^']*'|float\d\w+|u?int[24]\b", "…", reason)
+            listed_as = general if outcome in ("refused", "differs") else f"{outcome.upper()}: {reason}"
+            reasons[listed_as][name.removeprefix("test_")].append(runtime)
     lines += [
         "\n## Exclusions\n",
         "Each is refused with exit 3, but for those that follow onnxruntime.\n",
@@ -213,15 +229,17 @@ def main() -> int:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     logging.disable(logging.WARNING)
     operators, runtimes, results = cases(args.patterns), args.to.split(","), {}
+    surprises = 0
     for name in operators:
         for runtime in runtimes:
-            outcome, reason = results[name, runtime] = run_case(name, runtime)
-            if outcome != "passed":
-                print(f"{outcome:8}{name} [{runtime}] {reason}", flush=True)
+            outcome = results[name, runtime] = run_case(name, runtime)
+            if not outcome.meets(expected := expected_outcome(name, runtime)):
+                surprises += 1
+                print(f"{name} [{runtime}] {outcome.kind}, not {expected.kind}: {outcome.reason}", flush=True)
     print(dict(Counter(f"{runtime} {outcome}" for (_, runtime), (outcome, _) in results.items())))
     if args.table:
         args.table.write_text(table(results, operators, runtimes))
-    return int(any(outcome == "wrong" for outcome, _ in results.values()))
+    return int(surprises > 0)
 
 
 if __name__ == "__main__":

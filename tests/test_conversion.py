@@ -3,11 +3,13 @@
 import node_tests
 import numpy as np
 import pytest
+import tensorflow as tf
 from support import assert_same, fixed, in_process, normal, session, write
 
+from onnxtf_shapefix.errors import ConversionError, InternalError
 from onnxtf_shapefix.ir.operators import OPERATORS
 from onnxtf_shapefix.lowering import ops  # noqa: F401
-from onnxtf_shapefix.lowering.op import LOWERINGS
+from onnxtf_shapefix.lowering.op import LOWERINGS, UnsupportedError
 
 NUMBERS = {"zero": [0], "one": [1], "two": [2], "end": [2**63 - 1], "yes": np.array(True)}
 SIZES = [(2, 5), (1, 1), (3, 4), (1, 9)]
@@ -113,8 +115,9 @@ def test_graph(tmp_path, runtime, name):
     graph = f"g (float[n, seq, 4] x) => (float[] y) {{ length = Shape<start=1, end=2>(x) {nodes} }}"
     path = write(tmp_path, graph, **NUMBERS, **weights)
     if "Det" in nodes and runtime != "saved_model":
-        with pytest.raises(Exception, match="Det node"):
+        with pytest.raises(ConversionError, match="Det node") as caught:
             in_process(fixed(path), runtime, tmp_path)
+        assert caught.type is ConversionError and "MatrixDeterminant" in str(caught.value)
         return
     run, oracle = in_process(fixed(path), runtime, tmp_path), session(path)
     for batch, length in SIZES:
@@ -128,12 +131,19 @@ def test_a_local_function_is_inlined(tmp_path):
     assert_same(run({"x": normal(3, 4)}), {"y": 2 * normal(3, 4)})
 
 
+def stopped_by_guard(runtime, rule=""):
+    """Only a SavedModel can state the rule. Elsewhere a guard is a Reshape that fails."""
+    if runtime == "saved_model":
+        return pytest.raises(tf.errors.InvalidArgumentError, match=f"the model requires that .*{rule}")
+    return pytest.raises(RuntimeError, match="RESHAPE" if runtime == "tflite" else "must match the product of shape")
+
+
 def test_past_the_bound_it_raises(tmp_path, runtime):
     graph = """g (float[n, seq, 4] x) => (float[n, seq, 4] y) { s = Shape<start=1, end=2>(x) e = Squeeze(s)
         r = Range(zero, e, one) t = Gather(w, r) y = Add(x, t) }"""
     run = in_process(fixed(write(tmp_path, graph, zero=np.array(0), one=np.array(1), w=(6, 4))), runtime, tmp_path)
     assert run({"x": normal(1, 6, 4)})["y"].shape == (1, 6, 4)
-    with pytest.raises(Exception, match="seq <= 6" if runtime == "saved_model" else None):
+    with stopped_by_guard(runtime, "seq <= 6"):
         run({"x": normal(1, 7, 4)})
 
 
@@ -143,7 +153,7 @@ def test_inputs_that_disagree_on_a_shared_dim_raise(tmp_path, runtime):
     )
     run = in_process(fixed(write(tmp_path, graph, flat=[-1], zero=[0], end=[3])), runtime, tmp_path)
     assert run({"a": normal(2, 4), "b": normal(2, 4)})["z"].shape == (2, 4)
-    with pytest.raises(Exception, match="(?i)agree|reshape|size|shape"):
+    with stopped_by_guard(runtime, "all inputs agree on n"):
         run({"a": normal(2, 4), "b": normal(5, 4)})
 
 
@@ -160,7 +170,7 @@ def test_litert_raises_where_a_quotient_needs_64_bits(tmp_path):
     path = write(tmp_path, "g (int64[n] x) => (int64[n] y) { y = Div(x, three) }", three=np.array(3))
     run = in_process(fixed(path), "tflite", tmp_path)
     assert run({"x": np.array([-7, 2**31 - 1])})["y"].tolist() == [-2, 715827882]
-    with pytest.raises(RuntimeError):
+    with stopped_by_guard("tflite"):
         run({"x": np.array([2**40])})
 
 
@@ -168,11 +178,65 @@ def test_the_table_says_which_operators_have_a_lowering():
     assert set(LOWERINGS) == {key for key, operator in OPERATORS.items() if operator.is_lowered}
 
 
-FIRST_NODE_TESTS = {op: name for name, op in reversed(node_tests.cases(["*"]).items())}
+def sampled_node_tests():
+    """The first test of each operator that must pass, and the first of each other outcome.
+
+    scripts/node_tests.py runs them all, in every runtime.
+    """
+    chosen = {}
+    for name, op in node_tests.cases(["*"]).items():
+        for runtime in ("saved_model", "tflite", "tfjs"):
+            expected = node_tests.expected_outcome(name, runtime)
+            marks = [pytest.mark.node] if runtime == "tfjs" else []
+            chosen.setdefault(op if expected.kind == "passed" else expected, pytest.param(name, runtime, marks=marks))
+    return list(chosen.values())
 
 
-@pytest.mark.parametrize("op", sorted(FIRST_NODE_TESTS))
-def test_onnx_node_test(op):
-    """One for each operator; scripts/node_tests.py runs them all, in every runtime."""
-    outcome, reason = node_tests.run_case(FIRST_NODE_TESTS[op], "saved_model")
-    assert outcome != "wrong", reason
+@pytest.mark.parametrize(("name", "runtime"), sampled_node_tests())
+def test_onnx_node_test(name, runtime):
+    outcome = node_tests.run_case(name, runtime)
+    assert outcome.meets(node_tests.expected_outcome(name, runtime)), outcome
+
+
+def raising(error):
+    def lowering(op):
+        raise error
+
+    return lowering
+
+
+@pytest.mark.parametrize(
+    ("error", "kind"), [(IndexError("planted"), "crashed"), (UnsupportedError("planted"), "refused")], ids=str
+)
+def test_a_lowering_that_raises_does_not_meet_its_expected_outcome(monkeypatch, error, kind):
+    monkeypatch.setitem(LOWERINGS, ("", "TopK"), raising(error))
+    outcome = node_tests.run_case("test_top_k", "saved_model")
+    assert outcome.meets(node_tests.Outcome(kind, "planted"))
+    assert not outcome.meets(node_tests.expected_outcome("test_top_k", "saved_model"))
+
+
+@pytest.mark.parametrize(
+    ("error", "expected"), [(KeyError("planted"), InternalError), (SystemExit(1), ConversionError)]
+)
+def test_a_handler_that_crashes_is_told_from_one_that_gives_up(tmp_path, monkeypatch, error, expected):
+    def make_node(**_):
+        raise error
+
+    monkeypatch.setattr("onnx2tf.ops.Det.make_node", make_node)
+    path = write(tmp_path, "g (float[n, 2, 2] x) => (float[n] y) { y = Det(x) }")
+    with pytest.raises(ConversionError, match="Det node") as caught:
+        in_process(fixed(path), "saved_model", tmp_path)
+    assert caught.type is expected
+
+
+def test_a_crash_of_the_litert_converter_is_no_refusal(tmp_path, monkeypatch):
+    monkeypatch.setattr(tf.lite.TFLiteConverter, "convert", raising(ValueError("planted")))
+    with pytest.raises(InternalError, match="converter crashed.*planted"):
+        in_process(fixed(write(tmp_path, "g (float[n] x) => (float[n] y) { y = Neg(x) }")), "tflite", tmp_path)
+
+
+def test_a_refusal_names_the_node_that_failed_and_no_other_of_its_type(tmp_path, monkeypatch):
+    monkeypatch.setitem(LOWERINGS, ("", "Abs"), lambda op: tf.cast(tf.cast(op.input(), tf.uint64), tf.float32))
+    graph = "g (float[n] x) => (int32[n] a, float[n] b) { a = Cast<to=6>(x) b = Abs(x) }"
+    with pytest.raises(ConversionError, match=r"for this: Abs node 'Abs' needs Cast\. "):
+        in_process(fixed(write(tmp_path, graph)), "tflite", tmp_path)

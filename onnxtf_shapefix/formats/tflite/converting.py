@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any
 
 import tensorflow as tf
 
-from ...errors import ConversionError, brief
+from ...errors import ConversionError, InternalError, brief
 from ...ir.model import all_nodes, describe
 from ...lowering.dispatch import node_number
 from ..tracing import Trace
 from .flatbuffer import LiteModel
+
+_LACKS_OPERATOR = ("ERROR_NEEDS_FLEX_OPS", "ERROR_NEEDS_CUSTOM_OPS")
 
 
 def convert(traced: Trace, **settings: Any) -> LiteModel:
@@ -21,19 +22,32 @@ def convert(traced: Trace, **settings: Any) -> LiteModel:
     for name, value in settings.items():
         setattr(converter, name, value)
     try:
-        return LiteModel(converter.convert())
+        content = converter.convert()
+    except MemoryError:
+        raise
     except Exception as error:
-        raise ConversionError(_explain(traced, str(error))) from error
+        raise _explained(traced, error) from error
+    return LiteModel(content)
 
 
-def _explain(traced: Trace, message: str) -> str:
-    nodes = list(all_nodes(traced.model.graph))
-    lacking, graph = set(re.findall(r"'tf\.(\w+)' op is neither", message)), traced.function.graph.as_graph_def()
-    found = {
-        f"{describe(nodes[number])} needs {node.op}"
-        for node in (*graph.node, *(node for function in graph.library.function for node in function.node_def))
-        if node.op in lacking and (number := node_number(node.name)) is not None
+def _explained(traced: Trace, error: Exception) -> ConversionError:
+    """A missing operator is a refusal, and anything else a crash. Each diagnostic has the place that it is about."""
+    diagnostics, nodes = getattr(error, "errors", []), list(all_nodes(traced.model.graph))
+
+    def source(diagnostic: Any) -> str | None:
+        number = node_number(" ".join(call.name for call in diagnostic.location.call))
+        return None if number is None else describe(nodes[number])
+
+    lacking = {
+        f"{source(found) or 'the type of an input or output'} needs {found.operator.name.removeprefix('tf.')}"
+        for found in diagnostics
+        if found.ErrorCode.Name(found.error_code) in _LACKS_OPERATOR
     }
-    found = found or {f"an input's or output's type needs {op}" for op in lacking}
-    cause = f"it has no built-in operator for this: {'; '.join(sorted(found)[:8])}" if found else brief(message, 500)
-    return f"LiteRT cannot take this model: {cause}. Use --to saved_model, or export the model without those nodes."
+    if lacking:
+        return ConversionError(
+            f"LiteRT cannot take this model: it has no built-in operator for this: {'; '.join(sorted(lacking)[:8])}. "
+            "Use --to saved_model, or export the model without those nodes."
+        )
+    if placed := next(filter(source, diagnostics), None):
+        return InternalError(f"LiteRT's converter crashed on {source(placed)} ({brief(placed.error_message)})")
+    return InternalError(f"LiteRT's converter crashed ({brief(error, 500)})")
