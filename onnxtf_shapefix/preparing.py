@@ -16,6 +16,7 @@ from .onnx_io.reading import load
 from .options import Options
 from .passes.fixing import fix_model
 from .passes.frozen.repair import Repair, repair_frozen
+from .passes.fused import Expanded, expand_fused
 from .passes.opsets import upgrade
 from .report.inspection import describe_model
 from .results import Change, Inspection
@@ -30,10 +31,11 @@ class Prepared:
     path: Path
     original: Model  # as in the file, but for a cut and a raised opset
     is_cut: bool
-    model: Model  # with the sizes that were asked for, and frozen ones freed
+    model: Model  # with the sizes that were asked for, fused operators expanded, and frozen sizes freed
     analysis: Analysis
     repair: Repair
     inspection: Inspection
+    expanded: Expanded
 
     @property
     def decoder(self) -> DecoderPlan | None:
@@ -50,9 +52,10 @@ class Prepared:
             raise BadInputError(f"{flag} {path} is the input model, which is never changed. Give another file name.")
 
     def fixed(self, options: Options) -> tuple[Model, list[Change]]:
+        self.expanded.require_complete()
         self.repair.require_settled()
         model = clone(self.model)
-        return model, [*self.repair.changes, *fix_model(model, options.last_token_logits)]
+        return model, [*self.expanded.changes, *self.repair.changes, *fix_model(model, options.last_token_logits)]
 
 
 def prepare(path: Path, options: Options) -> Prepared:
@@ -63,17 +66,19 @@ def prepare(path: Path, options: Options) -> Prepared:
     model = clone(original)
     freed = editing.parse_dynamic(model, options.dynamic)
     editing.fix_sizes(model, options.batch_size, options.input_shapes)
+    expanded = expand_fused(model)
     analysis, repair = repair_frozen(model, freed, options.traced, options.readings)
     if analysis.contradictions:
         advice = "Check -b and -ois." if options.batch_size or options.input_shapes else "Export the model again."
         raise BadInputError(f"no input can get through {analysis.contradictions[0]}. {advice}")
-    return Prepared(
-        path, original, is_cut, model, analysis, repair, describe_model(path, original.file_nodes, analysis, repair)
-    )
+    inspection = describe_model(path, original.file_nodes, analysis, repair)
+    inspection.notes += expanded.notes
+    return Prepared(path, original, is_cut, model, analysis, repair, inspection, expanded)
 
 
 def _cut(model: Model, options: Options) -> None:
-    analysis = analyse(model)
+    expand_fused(standard := clone(model))  # its tensors keep their names
+    analysis = analyse(standard)
     inputs, outputs = (editing.find_tensors(model, names) for names in (options.cut_inputs, options.cut_outputs))
     for tensor in (*inputs, *outputs):
         if tensor.inputs:

@@ -39,6 +39,7 @@ class Trait(Flag):
 class Operator:
     traits: Trait = Trait.NONE
     rule: Callable[..., Any] | None = None
+    expansion: Callable[..., Any] | None = None  # spells it out in simpler operators, before the analysis
     data_operands: int = 1  # how many operands, from the first, are data and not settings
     state_operands: Sequence[int] = ()  # later operands that have an axis of the data
     size_operand: int | None = None  # the operand that holds the sizes of its result
