@@ -135,6 +135,18 @@ class Quality:
     top1_agreement: float
     kl_divergence: float
     max_error: float
+    measured_on: str = "the probes' random inputs"
+    cosine_similarity: float | None = None  # the mean over rows, unless they are logits over a vocabulary
+    perplexity: float | None = None  # on the user's text
+    reference_perplexity: float | None = None  # the original's, on the same text
+
+    def __str__(self) -> str:
+        parts = [f"top-1 agreement {self.top1_agreement:.1%}", f"KL {self.kl_divergence:.2g}"]
+        if self.cosine_similarity is not None:
+            parts.insert(0, f"cosine similarity {self.cosine_similarity:.4f}")
+        if self.perplexity and self.reference_perplexity:
+            parts.insert(0, f"perplexity {self.perplexity:.2f} against {self.reference_perplexity:.2f}")
+        return f"quality of {self.output}, on {self.measured_on}: {', '.join(parts)}"
 
 
 @dataclass

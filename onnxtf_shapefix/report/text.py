@@ -130,10 +130,8 @@ def format_artifact(artifact: ArtifactCheck, table: bool = True) -> list[str]:
         max(output.undefined_positions for output in probe.outputs) for probe in matched if probe.outputs
     ):
         notes += [f"{undefined} fully masked positions were only required to be finite"] * table
-    if quality := artifact.quality:
-        notes.append(
-            f"quality of {quality.output}: top-1 agreement {quality.top1_agreement:.1%}, KL {quality.kl_divergence:.2g}"
-        )
+    if artifact.quality:
+        notes.append(str(artifact.quality))
     if generation := artifact.generation:
         detail = f" ({generation.message})" if generation.message else ""
         notes.append(f"greedy decoding of {generation.steps} tokens: {generation.outcome}{detail}")

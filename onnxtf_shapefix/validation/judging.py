@@ -37,6 +37,8 @@ class Standard:
     tolerance: Tolerance
     oracle: Oracle | None = None  # the one that gave the expectations; it is asked whether rounding explains a miss
     exact: Expectations | None = None  # the full-precision answers, against which a loss of quality is measured
+    # Takes the tolerance's place, from a probe, an output's name and the artifact's values.
+    own_comparison: Callable[[Probe, str, np.ndarray], OutputCheck] | None = None
 
 
 @dataclass
@@ -65,7 +67,7 @@ def judge(runner: Runnable, standard: Standard, say: Callable[[str], None] = lam
         say(f"probe {number} of {len(expectations.probes)}")
         if len(deaths) == _MOST_CRASHES:
             probe = replace(probe, skipped="the artifact kept crashing or hanging")
-        result, outputs = _run_probe(runner, probe, standard.tolerance, expectations.scales, deaths)
+        result, outputs = _run_probe(runner, probe, standard, deaths)
         judgement.probes.append(result)
         if logits in outputs and logits in reference.get(_key(probe), ()) and not probe.undefined:
             if outputs[logits].size <= _QUALITY_ELEMENTS:
@@ -87,7 +89,7 @@ def _key(probe: Probe) -> tuple[object, ...]:
 
 
 def _run_probe(
-    runner: Runnable, probe: Probe, tolerance: Tolerance, scales: dict[str, float], deaths: list[WorkerDiedError]
+    runner: Runnable, probe: Probe, standard: Standard, deaths: list[WorkerDiedError]
 ) -> tuple[ProbeCheck, Tensors]:
     shapes = {name: list(values.shape) for name, values in probe.feed.items()}
     result = ProbeCheck(probe.sizes, probe.label, shapes, probe.evidence, "match", length=probe.length)
@@ -106,10 +108,11 @@ def _run_probe(
         result.status, result.message = "mismatch", "it answers past the bound, where the original refuses"
         return result, {}
     for name, expected in probe.expected.items():
-        if name in outputs:
-            result.outputs.append(
-                compare(name, outputs[name], expected, tolerance, scales.get(name, 0), probe.undefined.get(name))
-            )
+        if name in outputs and standard.own_comparison:
+            result.outputs.append(standard.own_comparison(probe, name, outputs[name]))
+        elif name in outputs:
+            scale, undefined = standard.expectations.scales.get(name, 0), probe.undefined.get(name)
+            result.outputs.append(compare(name, outputs[name], expected, standard.tolerance, scale, undefined))
         else:
             result.outputs.append(OutputCheck(name, "it is missing", mismatch="missing"))
     if wrong := next((output for output in result.outputs if output.problem), None):
