@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+OUT_OF_MEMORY = "the machine ran out of memory; earlier output is unchanged. Free some, or write one format at a time."
+
 
 class ShapefixError(Exception):
     """Base class. The message names the cause and the next step."""

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from .errors import BadInputError, ConversionError, InternalError, ValidationError, WorkerDiedError, WorkerError, brief
+from .errors import ConversionError, ValidationError
 from .formats import format_named, requested_writers
 from .formats.calibration import for_artifact, read_samples
 from .formats.job import Artifact, Job, write_all
@@ -24,18 +23,16 @@ from .onnx_io.exporting import pack, weight_bytes
 from .options import DECLARATIONS, Options
 from .passes.channels_last import channels_last_names, convolved_inputs
 from .preparing import Prepared, prepare
-from .report.as_html import to_html
-from .report.as_json import to_json
+from .publishing import FAILED_FOLDER, clear_errors, publish, write_html
 from .report.text import format_failure
-from .results import REPORT_NAME, ArtifactCheck, Report
-from .system.atomic_output import Staging, staging_in, write_file
+from .results import ArtifactCheck, Report, Stage
+from .system.atomic_output import Staging, staging_in
 from .system.worker import Worker
 from .validation.adapting import AdaptedRunner
 from .validation.locate import Opener
 from .validation.reference.oracle import Subject
 from .validation.validator import Conversion, Validator
 
-FAILED_FOLDER = "shapefix_failed"
 # Up to this many bytes of weights, onnxruntime runs while TensorFlow converts.
 _OVERLAP_BYTES = 1 << 30
 _PROTOBUF_BYTES = 2**31
@@ -45,29 +42,6 @@ def make_validator(prepared: Prepared, options: Options, scratch: Path, samples:
     path = None if prepared.is_cut else prepared.path
     subject = Subject(path, prepared.original, prepared.model, prepared.repair.traced, options.last_token_logits)
     return Validator(subject, prepared.analysis, options, scratch, samples)
-
-
-def write_html(report: Report, options: Options) -> None:
-    if options.html:
-        write_file(Path(options.html), lambda path: path.write_text(to_html(report), "utf-8", "backslashreplace"))
-
-
-@contextlib.contextmanager
-def clear_errors() -> Iterator[None]:
-    try:
-        yield
-    except (OSError, WorkerError) as error:
-        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) or "No space left" in str(error):
-            raise ConversionError(
-                "the disk is full; earlier output is unchanged. Free some space, or choose another -o."
-            ) from None
-        if isinstance(error, OSError):
-            raise BadInputError(f"{brief(error)}. Check that path; earlier output is unchanged.") from None
-        if not isinstance(error, WorkerDiedError):
-            raise InternalError(f"the conversion crashed ({brief(error, 600)})") from None
-        raise ConversionError(
-            f"the conversion failed: {brief(error, 600)}. Run it with -v debug for TensorFlow's log."
-        ) from None
 
 
 class Pipeline:
@@ -98,7 +72,7 @@ class Pipeline:
 
     @contextlib.contextmanager
     def _stage(self, name: str, message: str) -> Iterator[None]:
-        self.options.say(message)
+        self.options.say(Stage(message))
         start = time.perf_counter()
         yield
         self.seconds[name] = round(self.seconds.get(name, 0) + time.perf_counter() - start, 2)
@@ -126,7 +100,7 @@ class Pipeline:
             report = Report(
                 self.prepared.inspection, checks, changes, self.signature.renamed, self.options.seed, self.seconds
             )
-            _publish(staging, artifacts, report, with_report=onnx_name is None)
+            publish(staging, artifacts, report, self.signature, self.prepared.original.files, onnx_name is None)
             write_html(report, self.options)
         if report.verdict in ("failed", "unverified"):
             raise ValidationError(format_failure(report), report)
@@ -192,34 +166,3 @@ class Pipeline:
             return AdaptedRunner(remote, inputs, outputs, signature, format.narrows_types).run
 
         return open_model
-
-
-def _publish(staging: Staging, artifacts: list[Artifact], report: Report, with_report: bool) -> None:
-    """What passed goes into the folder; what did not, into its shapefix_failed."""
-    folder, moves, obsolete = staging.folder, [], []
-    kept = staging.files / FAILED_FOLDER
-    for artifact, check in zip(artifacts, report.artifacts, strict=True):
-        good = check.verdict in ("passed", "not validated")
-        check.path = str((folder if good else folder / FAILED_FOLDER) / artifact.path.relative_to(staging.files))
-        for file in artifact.files:
-            relative = file.relative_to(staging.files)
-            if good:
-                moves.append((file, folder / relative))
-            else:
-                (kept / relative).parent.mkdir(parents=True, exist_ok=True)
-                file.rename(kept / relative)
-        if good and (pattern := format_named(artifact.format).superseded):
-            obsolete += sorted(folder.glob(pattern))
-        if check.fault:
-            check.fault = replace(
-                check.fault, reproducer=str(folder / Path(check.fault.reproducer).relative_to(staging.files))
-            )
-    if kept.exists():
-        moves.append((kept, folder / FAILED_FOLDER))
-    if with_report:
-        (staging.files / REPORT_NAME).write_text(to_json(report), encoding="utf-8")
-        moves.append((staging.files / REPORT_NAME, folder / REPORT_NAME))
-    for _, final in moves:
-        if final.is_dir() and final.name != FAILED_FOLDER:
-            raise BadInputError(f"{final} is a folder, where a file is to be written. Move it, or choose another -o.")
-    staging.publish(moves, obsolete)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
 REPORT_VERSION = 1
@@ -182,6 +183,8 @@ class ArtifactCheck:
     quality: Quality | None = None
     generation: Generation | None = None
     fault: Fault | None = None
+    size: int | None = None  # bytes on disk
+    usage: str = ""  # code that calls it
     objections: list[Objection] = field(default_factory=list)  # all that the verdict rests on
     coverage: list[Coverage] = field(default_factory=list)
 
@@ -195,6 +198,7 @@ class Report:
     seed: int = 0
     seconds: dict[str, float] = field(default_factory=dict)
     version: int = REPORT_VERSION
+    stale: list[str] = field(default_factory=list)  # artifacts in the output folder that this run did not write
 
     @property
     def verdict(self) -> Verdict:
@@ -216,3 +220,17 @@ class FixResult:
     path: str
     nodes: int
     report: Report
+
+
+@dataclass
+class Outcome:
+    """How the command ended for one model."""
+
+    model: Path
+    exit_code: int
+    report: Report | None = None
+    error: str = ""
+
+
+class Stage(str):
+    """A progress message that opens a stage, as opposed to a step within one."""

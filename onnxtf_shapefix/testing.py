@@ -26,11 +26,12 @@ from .errors import ValidationError
 from .formats import detect_format
 from .onnx_io.reading import load
 from .options import DECLARATIONS, PathLike, make_options
-from .pipeline import REPORT_NAME, clear_errors, make_validator
+from .pipeline import make_validator
 from .preparing import prepare
+from .publishing import clear_errors
 from .pytest_plugin import CACHE_VARIABLE
-from .report.text import format_artifact, printable
-from .results import ArtifactCheck
+from .report.text import as_text, format_artifact
+from .results import REPORT_NAME, ArtifactCheck
 from .system.atomic_output import write_file
 from .system.worker import Worker
 from .validation.judging import Standard, tolerance_for
@@ -138,4 +139,4 @@ def assert_matches_golden(golden: PathLike, artifact: PathLike, **options: Any) 
 def _require_passed(checks: list[ArtifactCheck]) -> None:
     __tracebackhide__ = True
     if bad := [check for check in checks if check.verdict != "passed"]:
-        raise AssertionError(printable("\n".join(line for check in bad for line in format_artifact(check))))
+        raise AssertionError(as_text(line for check in bad for line in format_artifact(check)))

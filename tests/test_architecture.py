@@ -7,7 +7,7 @@ from support import ROOT
 
 PACKAGE = ROOT / "onnxtf_shapefix"
 ORDER = """errors results ir options system onnx_io shapes passes lowering formats
-decoding validation report preparing pipeline api pytest_plugin testing cli __main__""".split()
+decoding validation report preparing publishing pipeline api pytest_plugin testing cli __main__""".split()
 MAY_IMPORT = {
     "onnx2tf": {"lowering/handlers.py"},
     "tensorflow": {"lowering", "formats"},

@@ -97,7 +97,7 @@ def test_a_refused_flag_says_why(flag):
 
 
 def test_help_version_and_verbosity(tmp_path, image):
-    assert len(run("--help").stdout.splitlines()) < 64
+    assert len(run("--help").stdout.splitlines()) < 90
     assert run("-V").stdout == "onnxtf-shapefix 0.1.0\n"
     quiet, terse = (
         run("-i", image, "-o", tmp_path / "out", "--to", "onnx", *flags) for flags in (["-n"], ["-v", "warn"])

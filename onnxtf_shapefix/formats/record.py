@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from ..ir.capabilities import Can
 from ..options import Options
@@ -18,6 +19,15 @@ class Writer:
     through_protobuf: bool = False  # so the weights must stay under 2 GB
 
 
+@dataclass(frozen=True)
+class Usage:
+    """Code that calls an artifact. `$path` is its quoted path, and `$inputs` one line for each input."""
+
+    language: Literal["python", "javascript"]
+    template: str
+    input_line: str  # with $name and $keyword (both quoted), $shape and $dtype
+
+
 @dataclass(frozen=True, kw_only=True)
 class Format:
     name: str
@@ -29,6 +39,7 @@ class Format:
     detect: Callable[[Path], Path | None]  # what to load, if the path holds this format
     capabilities: Can | None  # None if it is not made through TensorFlow
     require_runtime: Callable[[Options], None] = lambda options: None  # raises unless it can be run here
+    usage: Usage | None = None
     runs_in_tensorflow: bool = False
     exact_writer: Deferred | None = None  # writes one artifact at full precision, where the first writer does more
     rounds_weights: Callable[[Options], bool] = lambda options: False

@@ -4,16 +4,29 @@ from __future__ import annotations
 
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 
-from ..results import ArtifactCheck, Assumption, Finding, Inspection, ProbeCheck, Report, TensorSpec
+from ..results import ArtifactCheck, Finding, FixResult, Inspection, Outcome, ProbeCheck, Report, TensorSpec
+from .summary import HEADINGS, slowness_warning, summary_row
 
 _ROWS = 8
+EXIT_MEANINGS = {0: "ok", 1: "wrong or unchecked", 2: "bad input", 3: "cannot be converted"}
 
 
-def printable(text: str, keep: str = "\n") -> str:
+def printable(text: str, keep: str = "") -> str:
     """Names come from the model: a control character in one must not reach the terminal."""
     return "".join(char if char.isprintable() or char in keep else ascii(char)[1:-1] for char in text)
+
+
+def as_text(lines: Iterable[str]) -> str:
+    """A newline within a line is shown as such, so that a name cannot forge a line."""
+    return "\n".join(map(printable, lines))
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def _pattern(name: str) -> str:
@@ -33,18 +46,23 @@ def group_findings(findings: Sequence[Finding]) -> list[tuple[str, Finding, int]
     ]
 
 
-def _tensors(title: str, specs: Sequence[TensorSpec]) -> list[str]:
+def group_tensors(specs: Sequence[TensorSpec]) -> list[tuple[str, str]]:
+    """(name, type and shape). Those that differ only in a layer's number are one."""
     groups: dict[tuple[str, str], list[str]] = {}
     for spec in specs:
         shape = "?" if spec.shape is None else f"[{', '.join(map(str, spec.shape))}]"
         groups.setdefault((_pattern(spec.name), f"{spec.dtype}{shape}"), []).append(spec.name)
     return [
-        f"{title}:",
-        *(
-            f"  {pattern + f' (x{len(names)})' if len(names) > 1 else names[0]}: {kind}"
-            for (pattern, kind), names in groups.items()
-        ),
+        (f"{pattern} (x{len(names)})" if len(names) > 1 else names[0], kind)
+        for (pattern, kind), names in groups.items()
     ]
+
+
+def _interface(inspection: Inspection) -> list[str]:
+    lines = []
+    for title, specs in (("Inputs:", inspection.inputs), ("Outputs:", inspection.outputs)):
+        lines += [title, *(f"  {name}: {kind}" for name, kind in group_tensors(specs))]
+    return lines
 
 
 def format_facts(inspection: Inspection) -> list[str]:
@@ -68,19 +86,18 @@ def format_assumptions(assumptions: Sequence[Assumption]) -> list[str]:
 
 
 def format_inspection(inspection: Inspection) -> str:
-    lines = [f"{inspection.model}: {inspection.nodes} nodes", *_tensors("Inputs", inspection.inputs)]
-    lines += [*_tensors("Outputs", inspection.outputs), *format_facts(inspection)]
-    lines.append(f"\n{len(inspection.findings)} Split, Reshape and Slice nodes depend on a dynamic dim:")
+    lines = [f"{inspection.model}: {inspection.nodes} nodes", *_interface(inspection), *format_facts(inspection)]
+    lines += ["", f"{len(inspection.findings)} Split, Reshape and Slice nodes depend on a dynamic dim:"]
     for name, finding, count in group_findings(inspection.findings):
         lines += [f"  {finding.op:8}{name}{f' (x{count})' * (count > 1)}", f"          {finding.expression}"]
     if inspection.frozen:
-        lines.append("\nFrozen sizes:")
+        lines += ["", "Frozen sizes:"]
     for node in inspection.frozen:
         outcome = f"-> {node.readings[0]}" if len(node.readings) == 1 else "is undecided"
         lines.append(f"  {node.op} {node.node}: {node.frozen} {outcome}")
         for number, reading in enumerate(node.readings if len(node.readings) > 1 else (), 1):
             lines.append(f"      --reading {shlex.quote(f'{node.node}={number}')}    {reading}")
-    return printable("\n".join([*lines, *format_assumptions(inspection.assumptions)]))
+    return as_text(lines)
 
 
 def worst_error(probes: Sequence[ProbeCheck]) -> float:
@@ -109,10 +126,7 @@ def _probe_table(artifact: ArtifactCheck) -> list[str]:
         ]
         sizes = " ".join(f"{name}={size}" for name, size in probe.sizes.items()) or "static"
         rows.append((sizes, *numbers, f"{result} ({', '.join(filter(None, detail))})" if any(detail) else result))
-    widths = [max(len(row[column]) for row in rows) for column in range(3)]
-    return [
-        "    " + "  ".join(cell.ljust(width) for cell, width in zip(row, [*widths, 0], strict=True)) for row in rows
-    ]
+    return ["    " + line for line in _aligned(rows)]
 
 
 def format_artifact(artifact: ArtifactCheck, table: bool = True) -> list[str]:
@@ -146,15 +160,31 @@ def format_artifact(artifact: ArtifactCheck, table: bool = True) -> list[str]:
 
 
 def format_report(report: Report) -> str:
-    lines = format_facts(report.inspection)
+    lines = [*_interface(report.inspection), *format_facts(report.inspection)]
     lines += [f"Renamed: {old!r} is {new!r}" for old, new in report.renamed.items()]
     for index, artifact in enumerate(report.artifacts):
         lines += format_artifact(artifact, table=index == 0)
-    return printable("\n".join([*lines, *format_assumptions(report.assumptions)]))
+    if len(report.artifacts) > 1:
+        lines += ["", *_aligned([HEADINGS, *map(summary_row, report.artifacts)])]
+    return as_text([*lines, *(f"Warning: {warning}" for warning in warnings_of(report))])
+
+
+def warnings_of(report: Report) -> list[str]:
+    stale = [f"{path} is from an earlier run, and was not checked against this model." for path in report.stale]
+    return [*filter(None, map(slowness_warning, report.artifacts)), *stale]
+
+
+def format_fix(fixed: FixResult) -> str:
+    wrote = f"Wrote {fixed.path}: {fixed.nodes} nodes, from {fixed.report.inspection.nodes}"
+    return f"{format_report(fixed.report)}\n{printable(wrote)}"
+
+
+def format_outcomes(outcomes: Sequence[Outcome], output: Path) -> str:
+    converted = sum(outcome.exit_code == 0 for outcome in outcomes)
+    lines = [f"  {outcome.model.name!r}: {EXIT_MEANINGS[outcome.exit_code]}" for outcome in outcomes]
+    return as_text([f"{converted} of {len(outcomes)} models converted into {output}", *lines])
 
 
 def format_failure(report: Report) -> str:
     bad = [artifact for artifact in report.artifacts if artifact.verdict in ("failed", "unverified")]
-    return printable(
-        "\n".join(f"{a.path} {'failed' if a.verdict == 'failed' else 'is unverified'}: {a.reason}" for a in bad)
-    )
+    return as_text(f"{a.path} {'failed' if a.verdict == 'failed' else 'is unverified'}: {a.reason}" for a in bad)

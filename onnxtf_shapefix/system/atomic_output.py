@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import json
 import os
 import shutil
@@ -14,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from ..errors import BadInputError
+from .platform import ENDING_SIGNALS, require_posix
 
 _PREFIX = ".shapefix-"
 _JOURNAL = "journal.json"
@@ -67,6 +67,9 @@ def _roll_back(root: Path) -> None:
 
 @contextlib.contextmanager
 def _locked(folder: Path, wait: bool = True) -> Iterator[None]:
+    """The folder itself is locked: a lock file would be left behind among the user's files."""
+    import fcntl
+
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
@@ -78,9 +81,7 @@ def _locked(folder: Path, wait: bool = True) -> Iterator[None]:
 @contextlib.contextmanager
 def _uninterrupted() -> Iterator[None]:
     """Ctrl-C and a polite kill wait until the block is done."""
-    numbers = (
-        (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if threading.current_thread() is threading.main_thread() else ()
-    )
+    numbers = (signal.SIGINT, *ENDING_SIGNALS) if threading.current_thread() is threading.main_thread() else ()
     received: list[int] = []
     before = [signal.signal(number, lambda caught, _: received.append(caught)) for number in numbers]
     try:
@@ -103,6 +104,7 @@ def _sweep(folder: Path) -> None:
 
 @contextlib.contextmanager
 def staging_in(folder: Path) -> Iterator[Staging]:
+    require_posix()
     created = [path for path in (folder, *folder.parents) if not os.path.lexists(path)]
     with contextlib.ExitStack() as stack:
         stack.callback(_remove_if_empty, created)

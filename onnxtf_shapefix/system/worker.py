@@ -19,7 +19,7 @@ import sys
 import tempfile
 import traceback
 from collections.abc import Callable
-from multiprocessing.connection import Connection
+from multiprocessing import connection as connections
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,8 @@ import numpy as np
 from ..errors import ShapefixError, WorkerDiedError, WorkerError, brief
 from ..ir.weights import map_file
 from .deferred import Deferred
+from .platform import require_posix
+from .resources import usable_cpus
 
 _SPILL_BYTES = 1 << 20
 _PR_SET_PDEATHSIG = 1
@@ -48,8 +50,10 @@ class Worker:
     def start(self, *preload: Deferred) -> None:
         if self._process is not None:
             return
+        require_posix()
         ours, theirs = socket.socketpair()
-        environment = os.environ | ({} if self.verbose else _QUIET)
+        # TensorFlow counts the machine's cores, not the container's.
+        environment = {"TF_NUM_INTRAOP_THREADS": str(usable_cpus()), **os.environ} | ({} if self.verbose else _QUIET)
         environment |= {
             "PYTHONPATH": os.pathsep.join(filter(None, [*sys.path, str(Path(__file__).parents[2])])),
             "TMPDIR": str(self.scratch),
@@ -62,7 +66,7 @@ class Worker:
                 command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=environment,
                 pass_fds=[theirs.fileno()], start_new_session=True,
             )  # fmt: skip
-        self._connection = Connection(ours.detach())
+        self._connection = connections.Connection(ours.detach())
 
     def submit(self, function: Callable[..., Any], *args: Any) -> None:
         """`function` belongs to a module of this package, or is a Deferred where that must not be imported here."""
@@ -123,7 +127,7 @@ def _answer(request: bytes) -> bytes:
         result = function(*args)
         _Spiller(reply, pickle.HIGHEST_PROTOCOL).dump((True, result))
         return reply.getvalue()
-    except (ShapefixError, OSError) as error:
+    except (ShapefixError, OSError, MemoryError) as error:
         traceback.print_exc()
         return pickle.dumps((False, error))
     except (Exception, SystemExit) as error:
@@ -139,7 +143,7 @@ def _serve(descriptor: int, parent: int, preload: list[str]) -> None:
     for reference in preload:
         with contextlib.suppress(Exception):  # the call that needs it reports the failure
             Deferred(reference).load()
-    connection = Connection(descriptor)
+    connection = connections.Connection(descriptor)
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             connection.send_bytes(_answer(connection.recv_bytes()))

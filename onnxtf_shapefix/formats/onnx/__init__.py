@@ -3,7 +3,17 @@
 from __future__ import annotations
 
 from ...system.deferred import Deferred
-from ..record import Format, Writer, file_ending
+from ..record import Format, Usage, Writer, file_ending
+
+_USAGE = """import numpy as np
+import onnxruntime
+
+session = onnxruntime.InferenceSession($path)
+inputs = {
+$inputs
+}
+outputs = dict(zip([output.name for output in session.get_outputs()], session.run(None, inputs)))
+"""
 
 FORMAT = Format(
     name="onnx",
@@ -12,5 +22,6 @@ FORMAT = Format(
     writers=[Writer(Deferred("formats.onnx.writer:write"))],
     runners={"onnxruntime": Deferred("formats.onnx.runner:Runner")},
     detect=file_ending(".onnx"),
+    usage=Usage("python", _USAGE, '$name: np.ones($shape, "$dtype"),'),
     capabilities=None,
 )

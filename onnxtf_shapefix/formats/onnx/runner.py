@@ -9,6 +9,7 @@ import numpy as np
 import onnxruntime
 
 from ...options import Options
+from ...system.resources import usable_cpus
 from ..running import Interface, Port, Tensors
 from .exact_products import with_exact_products
 
@@ -21,6 +22,7 @@ class Runner:
         # Its fusions change results, most of all in quantised models.
         settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         settings.enable_mem_pattern = False
+        settings.intra_op_num_threads = usable_cpus()
         settings.log_severity_level = 4
         settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
         settings.add_session_config_entry("session.disable_prepacking", "1")

@@ -4,9 +4,18 @@ from __future__ import annotations
 
 from ...ir.capabilities import Can
 from ...system.deferred import Deferred
-from ..record import Format, Writer, folder_holding
+from ..record import Format, Usage, Writer, folder_holding
 
 CAPABILITIES = ~(Can.GELU | Can.PACK_WEIGHTS)
+
+_USAGE = """import tensorflow as tf
+
+model = tf.saved_model.load($path)
+inputs = {
+$inputs
+}
+outputs = model.signatures["serving_default"](**inputs)
+"""
 
 FORMAT = Format(
     name="saved_model",
@@ -15,6 +24,7 @@ FORMAT = Format(
     writers=[Writer(Deferred("formats.saved_model.writer:write"))],
     runners={"TensorFlow": Deferred("formats.saved_model.runner:Runner")},
     detect=folder_holding("saved_model.pb"),
+    usage=Usage("python", _USAGE, '$keyword: tf.ones($shape, "$dtype"),'),
     capabilities=CAPABILITIES,
     runs_in_tensorflow=True,
 )

@@ -5,9 +5,15 @@ from __future__ import annotations
 from ...ir.capabilities import Can
 from ...system.deferred import Deferred
 from ...system.javascript import require_javascript
-from ..record import Format, Writer, folder_holding
+from ..record import Format, Usage, Writer, folder_holding
 
 CAPABILITIES = Can.WIDEST_INTEGER_KERNELS | Can.ERF | Can.INVERSE_AND_HYPERBOLIC | Can.KEEP_TILES | Can.FAST_SELECT
+
+_USAGE = """const model = await tf.loadGraphModel($path + "/model.json");
+const outputs = await model.executeAsync({
+$inputs
+});
+"""
 
 FORMAT = Format(
     name="tfjs",
@@ -16,6 +22,7 @@ FORMAT = Format(
     writers=[Writer(Deferred("formats.tfjs.writer:write"))],
     runners={"TF.js": Deferred("formats.tfjs.runner:Runner")},
     detect=folder_holding("model.json", "tfjs"),
+    usage=Usage("javascript", _USAGE, '$name: tf.ones($shape, "$dtype"),'),
     capabilities=CAPABILITIES,
     require_runtime=lambda options: require_javascript(options.browser),
     rounds_weights=lambda options: options.tfjs_weights != "float32",

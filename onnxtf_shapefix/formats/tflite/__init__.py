@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ...ir.capabilities import Can
 from ...system.deferred import Deferred
-from ..record import Format, Writer, file_ending
+from ..record import Format, Usage, Writer, file_ending
 
 CAPABILITIES = (
     Can.INT64
@@ -17,6 +17,17 @@ CAPABILITIES = (
     | Can.PACK_WEIGHTS
 )
 
+_USAGE = """import numpy as np
+from ai_edge_litert.interpreter import Interpreter
+
+run = Interpreter($path).get_signature_runner()
+inputs = {
+$inputs
+}
+types = {name: details["dtype"] for name, details in run.get_input_details().items()}
+outputs = run(**{name: values.astype(types[name]) for name, values in inputs.items()})
+"""
+
 FORMAT = Format(
     name="tflite",
     position=20,
@@ -28,6 +39,7 @@ FORMAT = Format(
     ],
     runners={"Interpreter": Deferred("formats.tflite.runner:Runner")},
     detect=file_ending(".tflite"),
+    usage=Usage("python", _USAGE, '$name: np.ones($shape, "$dtype"),'),
     capabilities=CAPABILITIES,
     exact_writer=Deferred("formats.tflite.writer:write_float32"),
     rounds_weights=lambda options: "tflite" in options.to,

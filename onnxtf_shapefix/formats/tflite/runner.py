@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +9,13 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
 from ...options import Options
+from ...system.resources import usable_cpus
 from ..running import Interface, Port, Tensors
 
 
 class Runner:
     def __init__(self, path: Path, options: Options) -> None:
-        self.interpreter = Interpreter(model_path=str(path), num_threads=min(os.cpu_count() or 1, 8))
+        self.interpreter = Interpreter(model_path=str(path), num_threads=min(usable_cpus(), 8))
         self.signature = self.interpreter.get_signature_runner() if self.interpreter.get_signature_list() else None
         if self.signature:
             self.inputs, self.outputs = self.signature.get_input_details(), self.signature.get_output_details()

@@ -1,0 +1,72 @@
+"""What people choose an artifact by: its verdict, size, loss of quality and speed, in one row."""
+
+from __future__ import annotations
+
+import statistics
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..results import ArtifactCheck
+
+HEADINGS = ("artifact", "verdict", "size", "loss of quality", "rough latency")
+_MUCH_SLOWER = 3.0
+_NOTICEABLE_SECONDS = 0.02  # below this a call's fixed costs decide, not the model
+
+
+@dataclass(frozen=True)
+class Latency:
+    """Of the probe with the median ratio. Each probe ran once, at a new size, so first-call costs are in it."""
+
+    seconds: float
+    reference_seconds: float
+
+    @property
+    def ratio(self) -> float:
+        return self.seconds / self.reference_seconds
+
+    def __str__(self) -> str:
+        return f"{_milliseconds(self.seconds)} (onnxruntime {_milliseconds(self.reference_seconds)})"
+
+
+def name_of(artifact: ArtifactCheck) -> str:
+    return Path(artifact.path).name if Path(artifact.path).is_file() else artifact.format
+
+
+def latency_of(artifact: ArtifactCheck) -> Latency | None:
+    timed = [
+        Latency(probe.seconds, probe.reference_seconds)
+        for probe in artifact.probes
+        if probe.status == "match" and probe.seconds and probe.reference_seconds and not probe.runner
+    ]
+    if not timed:
+        return None
+    median = statistics.median_low(latency.ratio for latency in timed)
+    return next(latency for latency in timed if latency.ratio == median)
+
+
+def summary_row(artifact: ArtifactCheck) -> tuple[str, ...]:
+    size = "" if artifact.size is None else _megabytes(artifact.size)
+    return name_of(artifact), artifact.verdict, size, describe_loss(artifact), str(latency_of(artifact) or "")
+
+
+def describe_loss(artifact: ArtifactCheck) -> str:
+    if quality := artifact.quality:
+        return f"top-1 agreement {quality.top1_agreement:.1%}, KL {quality.kl_divergence:.2g}"
+    return "none" if artifact.verdict == "passed" else ""
+
+
+def slowness_warning(artifact: ArtifactCheck) -> str | None:
+    latency = latency_of(artifact)
+    if latency is None or latency.ratio < _MUCH_SLOWER or latency.seconds < _NOTICEABLE_SECONDS:
+        return None
+    return (
+        f"{name_of(artifact)} took about {latency.ratio:.0f} times as long as onnxruntime. Time it before you ship it."
+    )
+
+
+def _milliseconds(seconds: float) -> str:
+    return f"{1000 * seconds:.0f} ms" if seconds >= 0.01 else f"{1000 * seconds:.1f} ms"
+
+
+def _megabytes(size: int) -> str:
+    return f"{size / 1e6:,.1f} MB" if size >= 1e6 else f"{max(size / 1e3, 1):.0f} kB"

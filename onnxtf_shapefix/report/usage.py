@@ -1,0 +1,41 @@
+"""Code to paste, which calls one artifact on inputs of shapes that it was seen to take."""
+
+from __future__ import annotations
+
+import json
+import math
+from string import Template
+
+from ..formats import format_named
+from ..ir.signature import Signature, keyword, to_channels_last
+from ..results import ArtifactCheck, Inspection, ProbeCheck
+
+
+def usage_of(check: ArtifactCheck, inspection: Inspection, signature: Signature) -> str:
+    format = format_named(check.format)
+    matched = [probe for probe in check.probes if probe.status == "match"]
+    if format.usage is None or not matched:
+        return ""
+    # Every input is filled with ones, so a flag is on: those probes come last.
+    shapes, lines = min(reversed(matched), key=_unsuitability).shapes, []
+    for spec in inspection.inputs:
+        shape, name, dtype = shapes.get(spec.name, []), spec.name, spec.dtype
+        if format.capabilities is not None:
+            name = signature.inputs[name]
+            if spec.name in signature.channels_last:
+                shape = [shape[axis] for axis in to_channels_last(len(shape))]
+        if format.narrows_types and dtype != "bool":
+            dtype = "int32" if "int" in dtype else "float32"
+        words = {"name": _quoted(name), "keyword": _quoted(keyword(name)), "shape": shape, "dtype": dtype}
+        lines.append("    " + Template(format.usage.input_line).substitute(words))
+    return Template(format.usage.template).substitute(path=_quoted(check.path), inputs="\n".join(lines))
+
+
+def _unsuitability(probe: ProbeCheck) -> tuple[bool, int]:
+    """Small, but with no size of 0 or 1, which would hide which axis is which."""
+    return min(probe.sizes.values(), default=2) < 2, sum(map(math.prod, probe.shapes.values()))
+
+
+def _quoted(text: str) -> str:
+    """A literal in Python and in JavaScript alike."""
+    return json.dumps(text, ensure_ascii=False)
