@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from .errors import OUT_OF_MEMORY, BadInputError, ConversionError, WorkerError, brief
+from .errors import OUT_OF_MEMORY, BadInputError, ConversionError, InternalError, WorkerDiedError, WorkerError, brief
 from .formats import all_formats, format_named
 from .formats.job import Artifact
 from .ir.signature import Signature
@@ -35,6 +35,8 @@ def clear_errors() -> Iterator[None]:
             ) from None
         if isinstance(error, OSError):
             raise BadInputError(f"{brief(error)}. Check that path; earlier output is unchanged.") from None
+        if not isinstance(error, WorkerDiedError):
+            raise InternalError(f"the conversion crashed ({brief(error, 600)})") from None
         raise ConversionError(
             f"the conversion failed: {brief(error, 600)}. Run it with -v debug for TensorFlow's log."
         ) from None

@@ -1,128 +1,166 @@
-"""One self-contained page. It has no script, and everything from the model is escaped."""
+"""One self-contained page: which artifact to ship, how to call it, and what that rests on.
+
+It has no script, and everything from the model is escaped.
+"""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Sequence
 from html import escape
 from pathlib import Path
 
-from ..results import ArtifactCheck, Report
-from .text import format_artifact, format_assumptions, format_facts, group_findings
+from ..results import ArtifactCheck, Outcome, Report
+from .chart import chart, legend
+from .summary import HEADINGS, name_of, summary_row
+from .text import (
+    EXIT_MEANINGS,
+    format_coverage,
+    format_facts,
+    format_remarks,
+    group_findings,
+    group_tensors,
+    warnings_of,
+)  # fmt: skip
 
-_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#6b4c9a", "#7f7f7f")
-_WIDTH, _HEIGHT, _LEFT, _BOTTOM = 440, 220, 46, 36
-_FAILED = "#b42318"
-_FLOOR = 1e-9
 _OPEN_CHARTS = 4
 _STYLE = """
 body{font:15px/1.5 system-ui,sans-serif;max-width:62rem;margin:2rem auto;padding:0 1rem;color:#1b1f23}
-h1{font-size:1.5rem;overflow-wrap:anywhere}h2{font-size:1.15rem;margin-top:2rem}
-table{border-collapse:collapse;width:100%;font-size:13px}td{overflow-wrap:anywhere}
-td,th{text-align:left;padding:.25rem .6rem;border-bottom:1px solid #ddd;vertical-align:top}
-td:first-child{white-space:nowrap}
-pre{white-space:pre-wrap;overflow-wrap:anywhere;background:#f6f8fa;padding:.7rem;font-size:12px}
-.badge{color:#fff;background:#b42318;border-radius:4px;padding:.1rem .5rem}.passed{background:#1a7f37}
+h1{font-size:1.5rem}h2{font-size:1.15rem;margin-top:2rem}h3{font-size:1rem;margin:1.4rem 0 .3rem}
+h1,h2,h3,td,li,p{overflow-wrap:anywhere}article{border-top:2px solid #1b1f23;margin-top:3rem}
+.scroll{overflow-x:auto}table{border-collapse:collapse;width:100%;min-width:34rem;font-size:14px}
+td,th{text-align:left;padding:.3rem .6rem;border-bottom:1px solid #ddd;vertical-align:top}
+pre{overflow-x:auto;background:#f6f8fa;padding:.7rem;font-size:13px}summary{cursor:pointer;color:#0550ae}
+.badge{color:#fff;background:#9a6700;border-radius:4px;padding:.1rem .5rem;white-space:nowrap}
+.passed,.ok{background:#1a7f37}.failed{background:#b42318}.aside{color:#57606a;font-size:13px}
+.notice{background:#fff8c5;border-left:4px solid #d4a72c;padding:.5rem .8rem;white-space:pre-line}
 figure{display:inline-block;margin:0 1rem 1rem 0;max-width:100%}figcaption{font-weight:600;overflow-wrap:anywhere}
 svg{max-width:100%;height:auto}svg text{font-size:11px;fill:#555}
 """
 
 
+class _Markup(str):
+    """Text that is escaped already."""
+
+
 def to_html(report: Report) -> str:
-    inspection = report.inspection
-    title = escape(Path(inspection.model).name)
-    parts = [
-        '<!doctype html><html lang="en"><meta charset="utf-8">',
-        """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">""",
-        f'<meta name="viewport" content="width=device-width"><title>{title}</title><style>{_STYLE}</style>',
-        f"<h1>{title} {_badge(report.verdict)}</h1>",
-        "<ul>" + "".join(f"<li>{escape(line)}</li>" for line in format_facts(inspection)) + "</ul>",
-        *(f"<p>{escape(line)}</p>" for line in format_assumptions(report.assumptions)),
-        *map(_artifact_section, report.artifacts),
-    ]
-    if any(artifact.probes for artifact in report.artifacts):
-        parts.append(_chart_section(report))
-    found = [(f.op, name, str(count), f.expression) for name, f, count in group_findings(inspection.findings)]
-    parts.append("<h2>Rewritten nodes</h2>" + _table(("operator", "node", "times", "expression"), found))
-    if inspection.frozen:
-        frozen = [(node.op, node.node, node.frozen, " or ".join(node.readings)) for node in inspection.frozen]
-        parts.append("<h2>Frozen sizes</h2>" + _table(("operator", "node", "was", "is"), frozen))
-    return "".join(parts) + "</html>"
+    return _page(Path(report.inspection.model).name, _model_section(report))
 
 
-def _artifact_section(artifact: ArtifactCheck) -> str:
-    summary = "\n".join(format_artifact(artifact, table=False))
-    rows = [
-        (probe.status, " ".join(f"{k}={v}" for k, v in probe.sizes.items()), probe.label, probe.evidence, probe.message)
-        for probe in artifact.probes
-    ]
-    probes = _folded(f"All {len(rows)} probes", _table(("result", "sizes", "kind", "evidence", "message"), rows))
-    return f"<h2>{escape(_name(artifact))} {_badge(artifact.verdict)}</h2><pre>{escape(summary)}</pre>{probes}"
+def folder_to_html(folder: Path, outcomes: Sequence[Outcome]) -> str:
+    rows, sections = [], []
+    for number, outcome in enumerate(outcomes):
+        link = _Markup(f'<a href="#model{number}">{escape(outcome.model.name)}</a>')
+        passed = [name_of(a) for a in outcome.report.artifacts if a.verdict == "passed"] if outcome.report else []
+        result = _badge(outcome.report.verdict if outcome.report else EXIT_MEANINGS[outcome.exit_code])
+        rows.append((link, result, ", ".join(passed)))
+        refusal = f"<h1>{escape(outcome.model.name)} {result}</h1>{_notice(outcome.error)}"
+        section = _model_section(outcome.report) if outcome.report else refusal
+        sections.append(f'<article id="model{number}">{section}</article>')
+    overview = f"<h1>{escape(str(folder))}</h1>" + _table(("model", "result", "artifacts that passed"), rows)
+    return _page(str(folder), overview + "".join(sections))
 
 
-def _chart_section(report: Report) -> str:
-    keys = [(_colour(index), "&#9679;", _name(artifact)) for index, artifact in enumerate(report.artifacts)]
-    legend = " &nbsp; ".join(
-        f'<span style="color:{colour}">{mark}</span> {escape(name)}'
-        for colour, mark, name in [*keys, (_FAILED, "&#10005;", "failed")]
+def _page(title: str, body: str) -> str:
+    return (
+        '<!doctype html><html lang="en"><meta charset="utf-8">'
+        """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
+        f'<meta name="viewport" content="width=device-width"><title>{escape(title)}</title><style>{_STYLE}</style>'
+        f"{body}</html>"
     )
-    charts = [_chart(report, spec.name) for spec in report.inspection.outputs]
-    shown, rest = charts[:_OPEN_CHARTS], charts[_OPEN_CHARTS:]
-    more = _folded(f"More outputs ({len(rest)})", "".join(rest)) if rest else ""
-    return f"<h2>Error against length</h2><p>{legend}</p>{''.join(shown)}{more}"
+
+
+def _model_section(report: Report) -> str:
+    title = f"<h1>{escape(Path(report.inspection.model).name)} {_badge(report.verdict)}</h1>"
+    parts = (_choice, _assumptions, _interface, _artifacts, _errors, _rewrites)
+    return title + "".join(part(report) for part in parts)
+
+
+def _choice(report: Report) -> str:
+    rows = [(name, _badge(verdict), *rest) for name, verdict, *rest in map(summary_row, report.artifacts)]
+    problems = [f"{name_of(artifact)}: {artifact.reason}" for artifact in report.artifacts if artifact.reason]
+    return (
+        _table(HEADINGS, rows)
+        + '<p class="aside">Latency is rough: one run of one probe, at a size that the runtime had not seen, beside '
+        "onnxruntime with its optimisations off. Loss is measured only where something is stored in fewer bits.</p>"
+        + "".join(map(_notice, [*problems, *warnings_of(report)]))
+    )
+
+
+def _assumptions(report: Report) -> str:
+    rows = [(a.statement, ", ".join(a.nodes), a.remedy) for a in report.assumptions]
+    return "<h2>Assumed</h2>" + _table(("the file cannot show that", "nodes", "to settle it"), rows) if rows else ""
+
+
+def _interface(report: Report) -> str:
+    inspection = report.inspection
+    sides = (("input", inspection.inputs), ("output", inspection.outputs))
+    rows = [(side, *group) for side, specs in sides for group in group_tensors(specs)]
+    renamed = [f"Renamed: {old!r} is {new!r}" for old, new in report.renamed.items()]
+    return (
+        "<h2>Inputs and outputs</h2>" + _table(("", "name", "type"), rows) + _list(format_facts(inspection) + renamed)
+    )
+
+
+def _artifacts(report: Report) -> str:
+    return "<h2>Each artifact</h2>" + "".join(map(_artifact, report.artifacts))
+
+
+def _artifact(artifact: ArtifactCheck) -> str:
+    parts = [f"<h3>{escape(name_of(artifact))} {_badge(artifact.verdict)}</h3>"]
+    if artifact.usage:
+        parts.append(f"<pre><code>{escape(artifact.usage)}</code></pre>")
+    parts.append(_list([*format_coverage(artifact), *format_remarks(artifact)]))
+    if probes := [
+        (p.status, " ".join(f"{k}={v}" for k, v in p.sizes.items()), p.label, p.evidence, p.message)
+        for p in artifact.probes
+    ]:
+        table = _table(("result", "sizes", "kind", "evidence", "message"), probes)
+        parts.append(_folded(f"All {len(probes)} probes", table))
+    if covered := [(item.kind, item.name, item.case, item.reached) for item in artifact.coverage]:
+        parts.append(_folded("What they reached", _table(("kind", "name", "case", "reached"), covered)))
+    return "".join(parts)
+
+
+def _errors(report: Report) -> str:
+    if not any(artifact.probes for artifact in report.artifacts):
+        return ""
+    first, *others = [spec.name for spec in report.inspection.outputs]
+    groups = [(name, [name]) for name in others] if len(others) < _OPEN_CHARTS else [("all other outputs", others)]
+    charts = "".join(chart(title, report.artifacts, names) for title, names in [(first, [first]), *groups])
+    return f"<h2>Error, as a share of the tolerance</h2><p>{legend(report.artifacts)}</p>{charts}"
+
+
+def _rewrites(report: Report) -> str:
+    inspection = report.inspection
+    found = [(f.op, name, str(count), f.expression) for name, f, count in group_findings(inspection.findings)]
+    frozen = [(node.op, node.node, node.frozen, " or ".join(node.readings)) for node in inspection.frozen]
+    tables = [
+        (f"{len(inspection.findings)} nodes that depend on a dim", ("operator", "node", "times", "expression"), found),
+        (f"{len(frozen)} frozen sizes", ("operator", "node", "was", "is"), frozen),
+    ]
+    folded = "".join(_folded(title, _table(head, rows)) for title, head, rows in tables if rows)
+    return f"<h2>Rewritten</h2>{folded}" if folded else ""
 
 
 def _folded(summary: str, content: str) -> str:
     return f"<details><summary>{summary}</summary>{content}</details>"
 
 
-def _name(artifact: ArtifactCheck) -> str:
-    return Path(artifact.path).name if Path(artifact.path).suffix else artifact.format
+def _badge(verdict: str) -> _Markup:
+    return _Markup(f'<span class="badge {escape(verdict)}">{escape(verdict)}</span>')
 
 
-def _colour(index: int) -> str:
-    return _COLOURS[index % len(_COLOURS)]
+def _notice(text: str) -> str:
+    return f'<p class="notice">{escape(text)}</p>'
 
 
-def _badge(verdict: str) -> str:
-    return f'<span class="badge {escape(verdict)}">{escape(verdict)}</span>'
+def _list(items: Iterable[str]) -> str:
+    return "<ul>" + "".join(f"<li>{escape(item)}</li>" for item in items) + "</ul>"
 
 
 def _table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    body = "".join("<tr>" + "".join(f"<td>{escape(cell)}</td>" for cell in row) + "</tr>" for row in rows)
-    return f"<table><tr>{''.join(f'<th>{cell}</th>' for cell in head)}</tr>{body}</table>"
+    def row(tag: str, cells: Sequence[str]) -> str:
+        escaped = (cell if isinstance(cell, _Markup) else escape(cell) for cell in cells)
+        return "<tr>" + "".join(f"<{tag}>{cell}</{tag}>" for cell in escaped) + "</tr>"
 
-
-def _chart(report: Report, output: str) -> str:
-    """Both axes are logarithmic. A probe's length is its largest dim other than the batch."""
-    points = []
-    for index, artifact in enumerate(report.artifacts):
-        for probe in artifact.probes:
-            length = max([1, *(size for name, size in probe.sizes.items() if "batch" not in name.lower())])
-            found = next((check for check in probe.outputs if check.name == output), None)
-            if found or probe.status == "crash":
-                failed = found is None or found.problem is not None
-                error = min(found.error, 1e30) if found and (found.error or not failed) else 1.0
-                points.append((index, math.log2(length), math.log10(max(error, _FLOOR)), failed, probe))
-    right = max([1.0, *(point[1] for point in points)])
-    low, high = math.floor(min([-6.0, *(p[2] for p in points)])), math.ceil(max([-3.0, *(p[2] for p in points)]))
-
-    def x(value: float) -> float:
-        return round(_LEFT + 8 + value / right * (_WIDTH - _LEFT - 28), 1)
-
-    def y(value: float) -> float:
-        return round(10 + (high - value) / (high - low) * (_HEIGHT - _BOTTOM - 10), 1)
-
-    marks = [f'<text x="{(_WIDTH + _LEFT) / 2}" y="{_HEIGHT - 2}" text-anchor="middle">length</text>']
-    for power in range(low, high + 1, math.ceil((high - low) / 6)):
-        marks.append(f'<path d="M{_LEFT} {y(power)}H{_WIDTH}" stroke="#e3e3e3"/>')
-        marks.append(f'<text x="{_LEFT - 4}" y="{y(power) + 4}" text-anchor="end">1e{power}</text>')
-    for power in range(0, int(right) + 1, math.ceil(right / 8)):
-        marks.append(f'<text x="{x(power)}" y="{_HEIGHT - _BOTTOM + 16}" text-anchor="middle">{2**power}</text>')
-    for index, across, up, failed, probe in points:
-        tip = f"<title>{escape(str(probe.sizes))}: {escape(probe.message or f'{10**up:.1e}')}</title>"
-        cross = f'<path d="M{x(across) - 4} {y(up) - 4}l8 8m0 -8l-8 8" stroke="{_FAILED}" stroke-width="2">{tip}</path>'
-        dot = f'<circle cx="{x(across)}" cy="{y(up)}" r="3" fill="{_colour(index)}" opacity=".75">{tip}</circle>'
-        marks.append(cross if failed else dot)
-    frame = f'width="{_WIDTH}" height="{_HEIGHT}" viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img"'
-    return f"<figure><figcaption>{escape(output)}</figcaption><svg {frame}>{''.join(marks)}</svg></figure>"
+    return f'<div class="scroll"><table>{row("th", head)}{"".join(row("td", cells) for cells in rows)}</table></div>'

@@ -52,7 +52,7 @@ def summary_row(artifact: ArtifactCheck) -> tuple[str, ...]:
 def describe_loss(artifact: ArtifactCheck) -> str:
     if quality := artifact.quality:
         return f"top-1 agreement {quality.top1_agreement:.1%}, KL {quality.kl_divergence:.2g}"
-    return "none" if artifact.verdict == "passed" else ""
+    return "-"
 
 
 def slowness_warning(artifact: ArtifactCheck) -> str | None:

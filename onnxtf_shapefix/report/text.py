@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
+import math
 import re
 import shlex
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from ..results import ArtifactCheck, Finding, FixResult, Inspection, Outcome, ProbeCheck, Report, TensorSpec
-from .summary import HEADINGS, slowness_warning, summary_row
+from ..results import ArtifactCheck, Assumption, Finding, FixResult, Inspection, Outcome, ProbeCheck, Report, TensorSpec
+from .summary import HEADINGS, describe_loss, slowness_warning, summary_row
 
 _ROWS = 8
+_COVERED = {
+    "output": "outputs",
+    "branch": "branches",
+    "loop": "loop bodies",
+    "comparison": "outcomes of comparisons",
+    "size": "cases of data-dependent sizes",
+}
 EXIT_MEANINGS = {0: "ok", 1: "wrong or unchecked", 2: "bad input", 3: "cannot be converted"}
 
 
@@ -97,7 +106,7 @@ def format_inspection(inspection: Inspection) -> str:
         lines.append(f"  {node.op} {node.node}: {node.frozen} {outcome}")
         for number, reading in enumerate(node.readings if len(node.readings) > 1 else (), 1):
             lines.append(f"      --reading {shlex.quote(f'{node.node}={number}')}    {reading}")
-    return as_text(lines)
+    return as_text([*lines, *format_assumptions(inspection.assumptions)])
 
 
 def worst_error(probes: Sequence[ProbeCheck]) -> float:
@@ -131,32 +140,43 @@ def _probe_table(artifact: ArtifactCheck) -> list[str]:
 
 def format_artifact(artifact: ArtifactCheck, table: bool = True) -> list[str]:
     matched = [probe for probe in artifact.probes if probe.status == "match"]
-    outputs = [output for probe in matched for output in probe.outputs if output.rtol or output.atol]
     summary = f", {len(matched)} probes matched" if artifact.probes else ""
-    if outputs:
-        tightest = max(outputs, key=lambda output: output.passing_atol / (output.atol or 1))
-        summary += f", worst error {worst_error(matched):.1e}"
-        summary += f" (rtol {tightest.rtol:g}, atol {tightest.atol:.1e}; atol {tightest.passing_atol:.1e} would pass)"
+    if outputs := [output for probe in matched for output in probe.outputs if output.rtol or output.atol]:
+        share = max(output.share for output in outputs)
+        summary += f", worst error {worst_error(matched):.1e}, at most {math.ceil(100 * share)}% of the tolerance"
     lines = [f"{artifact.verdict.upper()} {artifact.path} ({artifact.format}){summary}"]
     lines += _probe_table(artifact) if artifact.probes and (table or artifact.verdict != "passed") else []
-    notes = list(artifact.notes)
-    if undefined := sum(
-        max(output.undefined_positions for output in probe.outputs) for probe in matched if probe.outputs
-    ):
-        notes += [f"{undefined} fully masked positions were only required to be finite"] * table
+    remarks = [*(format_coverage(artifact) if table else ()), *format_remarks(artifact)]
+    return lines + [f"    {remark}" for remark in remarks]
+
+
+def format_coverage(artifact: ArtifactCheck) -> list[str]:
+    totals = Counter(item.kind for item in artifact.coverage)
+    reached = Counter(item.kind for item in artifact.coverage if item.reached != "no")
+    counts = [f"{reached[kind]} of {total} {_COVERED.get(kind, kind)}" for kind, total in totals.items()]
+    lines = [f"reached: {', '.join(counts)}"] if counts else []
+    matched = [probe for probe in artifact.probes if probe.status == "match" and probe.outputs]
+    if undefined := sum(max(output.undefined_positions for output in probe.outputs) for probe in matched):
+        lines.append(f"{undefined} fully masked positions were only required to be finite")
+    return lines
+
+
+def format_remarks(artifact: ArtifactCheck) -> list[str]:
+    remarks = list(artifact.notes)
     if artifact.quality:
-        notes.append(str(artifact.quality))
+        remarks.append(f"quality of {artifact.quality.output}: {describe_loss(artifact)}")
     if generation := artifact.generation:
         detail = f" ({generation.message})" if generation.message else ""
-        notes.append(f"greedy decoding of {generation.steps} tokens: {generation.outcome}{detail}")
-    lines += [f"    {note}" for note in [*notes, *filter(None, [artifact.reason])]]
+        remarks.append(f"greedy decoding of {generation.steps} tokens: {generation.outcome}{detail}")
+    if artifact.reason:
+        remarks.append(artifact.reason)
     if fault := artifact.fault:
-        lines += [
-            f"    The first node that goes wrong is {fault.op} {fault.node!r}, at {fault.sizes}: {fault.problem}",
-            f"    Its shape is {fault.expected_shape} in onnxruntime and {fault.actual_shape or 'unknown'} here.",
-            f"    {fault.reproducer} holds that node alone, with its inputs beside it: attach both to a bug report.",
+        remarks += [
+            f"The first node that goes wrong is {fault.op} {fault.node!r}, at {fault.sizes}: {fault.problem}",
+            f"Its shape is {fault.expected_shape} in onnxruntime and {fault.actual_shape or 'unknown'} here.",
+            f"{fault.reproducer} holds that node alone, with its inputs beside it: attach both to a bug report.",
         ]
-    return lines
+    return remarks
 
 
 def format_report(report: Report) -> str:
@@ -166,7 +186,9 @@ def format_report(report: Report) -> str:
         lines += format_artifact(artifact, table=index == 0)
     if len(report.artifacts) > 1:
         lines += ["", *_aligned([HEADINGS, *map(summary_row, report.artifacts)])]
-    return as_text([*lines, *(f"Warning: {warning}" for warning in warnings_of(report))])
+    return as_text(
+        [*lines, *format_assumptions(report.assumptions), *(f"Warning: {warning}" for warning in warnings_of(report))]
+    )
 
 
 def warnings_of(report: Report) -> list[str]:

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-import psutil
 
 from ...errors import BadInputError
 from ...formats.running import Tensors
@@ -18,6 +17,7 @@ from ...ir.editing import find_input, unknown_name
 from ...options import Options
 from ...shapes.analysis import Analysis, analyse
 from ...shapes.roles import find_roles
+from ...system.resources import usable_memory
 from .feeds import Padding, make_feed, read_feed, sizes_of
 from .sizing import Choice, SizePlanner, Sizes
 
@@ -76,7 +76,7 @@ class Scenario:
         probe.length = choice.length
         needed, room = (
             self.planner.memory_needed(choice.sizes),
-            min(psutil.virtual_memory().available // 2, _MOST_BYTES),
+            min(usable_memory() // 2, _MOST_BYTES),
         )
         if needed > room or min(sizes.values(), default=0) < 0:
             probe.skipped = f"it would need about {needed / 1e9:.1f} GB, and probes get {room / 1e9:.1f}"

@@ -1,0 +1,112 @@
+"""What a run tells its user: the summary, the code to paste, the page, and progress."""
+
+import json
+import os
+import pty
+import shutil
+import subprocess
+import sys
+import time
+
+import pytest
+from support import ALBERT, COMMAND, command, write
+
+from onnxtf_shapefix import ValidationError, convert
+from onnxtf_shapefix.cli import console
+from onnxtf_shapefix.report.as_html import to_html
+from onnxtf_shapefix.report.summary import latency_of, slowness_warning
+from onnxtf_shapefix.report.text import format_report
+from onnxtf_shapefix.results import ArtifactCheck, ProbeCheck, Stage
+
+RELU = "g (float[n, 4] x) => (float[n, 4] y) { y = Relu(x) }"
+AWKWARD = """g (float[n, 3, h, 5] "an \\"image\\"", int64[n] "class") => (float[n, 2, h, 5] y, int64[n] z) {
+    y = Conv("an \\"image\\"", w) z = Neg("class") }"""
+LOAD_FROM_DISK = """const tf = {...require("@tensorflow/tfjs")}, fs = require("fs"), load = tf.loadGraphModel;
+tf.loadGraphModel = (file) => load({ load: () => tf.io.getModelArtifactsForJSON(JSON.parse(fs.readFileSync(file)),
+    async ([group]) => [group.weights, group.paths.map((name) => new Uint8Array(fs.readFileSync(
+        file.replace("model.json", name))).buffer)]) });"""
+
+
+@pytest.mark.node
+def test_the_code_to_paste_runs(tmp_path):
+    path = write(tmp_path, AWKWARD, w=(2, 3, 1, 1))
+    report = convert(path, tmp_path / "it's out", to="saved_model,tflite,tfjs,onnx", channels_last=True)
+    code = {artifact.format: artifact.usage for artifact in report.artifacts}
+    script = f"{LOAD_FROM_DISK} (async () => {{ {code.pop('tfjs')} console.log(outputs.length) }})()"
+    assert subprocess.check_output(["node", "-e", script], text=True).split()[-1] == "2"
+    script = "".join(f"{snippet}print(sorted(outputs))\n" for snippet in code.values())
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "['y', 'z']\n" * 3
+    page, text = to_html(report), format_report(report)
+    for artifact in report.artifacts:
+        assert artifact.size > 0 and str(latency_of(artifact)) in page and str(latency_of(artifact)) in text
+    assert "get_signature_runner" in page and ">tolerance</text>" in page
+
+
+@pytest.mark.parametrize(("seconds", "reference", "warned"), [(0.5, 0.1, True), (0.2, 0.1, False), (1e-3, 1e-5, False)])
+def test_a_much_slower_artifact_gets_a_warning(seconds, reference, warned):
+    times = [(9.0, reference), (seconds, reference), (seconds, reference)]
+    probes = [ProbeCheck({}, "", {}, "original", "match", seconds=a, reference_seconds=b) for a, b in times]
+    warning = slowness_warning(ArtifactCheck("tfjs", "tfjs", "passed", probes=probes))
+    assert warning == (
+        "tfjs took about 5 times as long as onnxruntime. Time it before you ship it." if warned else None
+    )
+
+
+def test_a_folder_of_models_gets_one_page(tmp_path):
+    (folder := tmp_path / "export").mkdir()
+    write(folder, RELU)
+    (folder / "<broken>.onnx").write_bytes(b"")
+    assert (
+        command("-i", folder, "-o", tmp_path / "out", "--to", "onnx", "--html", tmp_path / "all.html").returncode == 2
+    )
+    page = (tmp_path / "all.html").read_text()
+    assert page.count("<article") == 2 and "&lt;broken&gt;.onnx is empty" in page and "<broken>" not in page
+
+
+def test_stale_artifacts_are_named_and_old_failures_cleared(tmp_path):
+    path, out = write(tmp_path, RELU), tmp_path / "out"
+    convert(ALBERT, out, to="onnx", validate=False)
+    for name in ("saved_model.pb", "old_float32.tflite", "notes.txt", "mine.onnx"):
+        (out / name).write_text("earlier")
+    with pytest.raises(ValidationError):
+        convert(path, out, to="onnx", lengths=[3])
+    assert (out / "shapefix_failed/model_fixed.onnx").exists()
+    report = convert(path, out, to="onnx")
+    assert report.stale == [str(out), str(out / "albert-tiny_fixed.onnx"), str(out / "old_float32.tflite")]
+    assert "old_float32.tflite is from an earlier run" in format_report(report)
+    assert (out / "old_float32.tflite").exists() and not (out / "shapefix_failed").exists()
+
+
+def test_a_reproducer_is_not_cleared_by_its_own_conversion(tmp_path):
+    (tmp_path / "shapefix_failed").mkdir()
+    path = write(tmp_path / "shapefix_failed", RELU)
+    convert(path, tmp_path, to="onnx", validate=False)
+    assert path.exists()
+
+
+def test_a_newline_in_a_name_cannot_forge_a_line(tmp_path):
+    path = shutil.copy(write(tmp_path, RELU.replace(" y", ' "y\nPASSED"')), tmp_path / "m\nPASSED.onnx")
+    for arguments in (["inspect"], ["fix", "-o", tmp_path / "f\nPASSED.onnx", "--lengths", "3"]):
+        done = command(*arguments, "-i", path)
+        output = done.stdout + done.stderr
+        assert "y\\nPASSED" in output and not [line for line in output.splitlines() if line.startswith("PASSED")]
+
+
+def test_a_quiet_stage_still_shows_progress_in_a_log(capsys, monkeypatch):
+    monkeypatch.setattr(console, "_LOG_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(console, "_TICK_SECONDS", 0.01)
+    shown, log = console.Console(), ""
+    with shown.ticking():
+        shown.progress(Stage("Writing tflite"))
+        while log.count("\n") < 3:
+            time.sleep(0.01)
+            log += capsys.readouterr().err
+    assert log.startswith("Writing tflite\n  Writing tflite") and "\r" not in log
+
+
+def test_a_terminal_gets_a_live_line(tmp_path):
+    ours, theirs = pty.openpty()
+    arguments = ["fix", "-i", write(tmp_path, RELU), "-o", tmp_path / "fixed.onnx", "--json"]
+    printed = subprocess.check_output([*COMMAND, *arguments], stderr=theirs)
+    screen = os.read(ours, 1 << 16).decode()
+    assert "probe 2 of" in screen and screen.endswith("\r\x1b[K") and json.loads(printed)["verdict"] == "passed"
