@@ -59,7 +59,7 @@ class Pipeline:
         for name in options.keep_layout:
             find_input(prepared.model, name)
         moved = channels_last_names(prepared.analysis, options.keep_layout) if options.channels_last else frozenset()
-        self.signature = signature_of(prepared.model, moved)
+        self.signature = signature_of(prepared.model, moved, any(format.runs_in_tensorflow for format in self.formats))
         if moved:
             prepared.inspection.notes.append(f"channels are last in: {', '.join(sorted(moved))}")
         elif self.in_tensorflow and (

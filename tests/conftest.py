@@ -6,13 +6,21 @@ from onnxtf_shapefix import BadInputError
 from onnxtf_shapefix.system.javascript import require_javascript
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+QUICK_FILES = {"architecture", "conversion", "fix", "frozen", "inspect", "large", "options", "platform", "released"}
 pytest_plugins = ["pytester"]
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "quick: in the tier that runs in under a minute")
+    config.addinivalue_line("markers", "slow: left out unless asked for, with -m slow")
     config.addinivalue_line("markers", "node: needs Node and the TF.js packages")
     config.addinivalue_line("markers", "browser: needs Chromium too")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.stem.removeprefix("test_") in QUICK_FILES and not item.get_closest_marker("slow"):
+            item.add_marker("quick")
 
 
 def pytest_runtest_setup(item):

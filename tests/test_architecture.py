@@ -1,6 +1,8 @@
 """Imports go one way: each stage knows only those before it."""
 
 import ast
+import re
+import sys
 
 import pytest
 from support import ROOT
@@ -15,21 +17,59 @@ MAY_IMPORT = {
 }
 
 
+# A format's record names its own check of an artifact, which is run by the validator and so may build on it.
+HOOK_KEYWORDS = {"own_probes", "own_checks"}
+# Elsewhere a module is named by `Deferred`, where this test can read it.
+MAY_COMPUTE_IMPORTS = {
+    "__init__.py", "system/deferred.py", "system/worker.py", "formats/__init__.py", "shapes/rules/__init__.py",
+    "lowering/handlers.py", "lowering/ops/__init__.py",
+}  # fmt: skip
+
+
+def imports_of(relative):
+    """(whether it is ours, the top-level name) of each import: plain, by `import_module`, or by `Deferred`."""
+    tree = ast.parse((PACKAGE / relative).read_text())
+    hooks = [node for node in ast.walk(tree) if isinstance(node, ast.keyword) and node.arg in HOOK_KEYWORDS]
+    hooked = {node for hook in hooks for node in ast.walk(hook)}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from ((False, alias.name.split(".")[0]) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.level in (0, len(relative.parts)):
+            names = [node.module] if node.module else [alias.name for alias in node.names]
+            yield from ((bool(node.level), name.split(".")[0]) for name in names)
+        elif isinstance(node, ast.Call) and node not in hooked:
+            function = ast.unparse(node.func).rpartition(".")[2]
+            if function not in ("Deferred", "import_module", "__import__"):
+                continue
+            if isinstance(node.args[0], ast.Constant):
+                yield function == "Deferred", re.split("[.:]", node.args[0].value)[0]
+            else:
+                assert str(relative) in MAY_COMPUTE_IMPORTS, f"{relative} computes the name of a module"
+
+
 @pytest.mark.parametrize("stage", ORDER)
 def test_a_stage_imports_only_earlier_ones(stage):
     for path in [*PACKAGE.glob(f"{stage}.py"), *PACKAGE.glob(f"{stage}/**/*.py")]:
         relative = path.relative_to(PACKAGE)
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.level == len(relative.parts):
-                for name in [node.module.split(".")[0]] if node.module else [alias.name for alias in node.names]:
-                    assert name == "__version__" or ORDER.index(name) <= ORDER.index(stage), (
-                        f"{relative} imports {name}"
-                    )
-            elif isinstance(node, ast.Import | ast.ImportFrom) and not getattr(node, "level", 0):
-                library = (getattr(node, "module", None) or node.names[0].name).split(".")[0]
-                assert any(map(relative.is_relative_to, MAY_IMPORT.get(library, {"."}))), (
-                    f"{relative} imports {library}"
-                )
+        for is_ours, name in imports_of(relative):
+            if is_ours:
+                assert name == "__version__" or ORDER.index(name) <= ORDER.index(stage), f"{relative} imports {name}"
+            else:
+                assert any(map(relative.is_relative_to, MAY_IMPORT.get(name, {"."}))), f"{relative} imports {name}"
+
+
+def test_every_deferred_function_exists():
+    for path in PACKAGE.rglob("*.py"):
+        for module, name in re.findall(r'Deferred\(\s*"([\w.]+):(\w+)"', path.read_text()):
+            source = (PACKAGE / module.replace(".", "/")).with_suffix(".py").read_text()
+            assert re.search(rf"^(def|class) {name}\b", source, re.M), f"{path} names {module}:{name}"
+
+
+def test_what_is_imported_is_declared():
+    setup = (ROOT / "setup.cfg").read_text().replace("-", "_")
+    declared = {*re.findall(r"^    (\w+)", setup, re.M), "google", *sys.stdlib_module_names}  # google is protobuf
+    for path in PACKAGE.rglob("*.py"):
+        assert {name for is_ours, name in imports_of(path.relative_to(PACKAGE)) if not is_ours} <= declared, path
 
 
 def test_every_module_has_a_place():

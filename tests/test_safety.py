@@ -35,6 +35,7 @@ def start(folder, model=GPT2):
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job inherits it as ignored
     )
     while len(process.children()) < 2:
         assert process.poll() is None
