@@ -36,11 +36,12 @@ def generate(given: Mapping[str, Any]) -> int:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     from ..decoding.generator import Generator
     from ..decoding.text import generation_settings, load_tokenizer
+    from ..onnx_io.feed_files import read_arrays
     from ..report.text import printable
 
     tokenizer, settings = load_tokenizer(Path(given["tokenizer"])), generation_settings(Path(given["tokenizer"]))
     prompt = tokenizer.encode(given["prompt"], add_special_tokens="feed" not in given).ids
-    source: Any = _read_arrays(Path(given["feed"])) if "feed" in given else None
+    source: Any = read_arrays(Path(given["feed"])) if "feed" in given else None
     if "encoder" in given and source is None:
         prompt, source = [_start_token(given, tokenizer, settings)], prompt
     tokens = Generator(given["artifact"], given.get("encoder")).generate(
@@ -85,9 +86,3 @@ def _stop_tokens(given: Mapping[str, Any], tokenizer: Any, settings: Mapping[str
     if (ends := settings.get("eos_token_id")) is not None:
         return set(ends) if isinstance(ends, list) else {ends}
     return {number for number, token in tokenizer.get_added_tokens_decoder().items() if token.special}
-
-
-def _read_arrays(path: Path) -> dict[str, Any]:
-    from ..onnx_io.feed_files import read_arrays
-
-    return read_arrays(path)

@@ -19,13 +19,17 @@ class FeedFile:
     answers: dict[str, np.ndarray]  # for any number of the outputs, in their declared types
 
 
-def read_feed_file(path: Path, model: Model) -> FeedFile:
-    """Checks names and types. Whether the shapes fit depends on which dims are freed, so it is left to the caller."""
+def read_arrays(path: Path) -> dict[str, np.ndarray]:
     try:
         with np.load(path) as archive:
-            stored = {name: archive[name] for name in archive.files}
+            return {name: archive[name] for name in archive.files}
     except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
         raise BadInputError(f"cannot read the feed {path}: {brief(error)}. Write it with numpy.savez.") from None
+
+
+def read_feed_file(path: Path, model: Model) -> FeedFile:
+    """Checks names and types. Whether the shapes fit depends on which dims are freed, so it is left to the caller."""
+    stored = read_arrays(path)
     inputs = {tensor.name: tensor.dtype for tensor in model.graph.inputs}
     outputs = {tensor.name: tensor.dtype for tensor in model.graph.outputs if tensor.name not in inputs}
     if not set(inputs) <= set(stored) <= {*inputs, *outputs}:

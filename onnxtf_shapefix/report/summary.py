@@ -50,9 +50,15 @@ def summary_row(artifact: ArtifactCheck) -> tuple[str, ...]:
 
 
 def describe_loss(artifact: ArtifactCheck) -> str:
-    if quality := artifact.quality:
-        return f"top-1 agreement {quality.top1_agreement:.1%}, KL {quality.kl_divergence:.2g}"
-    return "-"
+    """The one figure that suits the model best."""
+    quality = artifact.quality
+    if quality is None:
+        return "-"
+    if quality.perplexity and quality.reference_perplexity:
+        return f"perplexity {quality.perplexity / quality.reference_perplexity - 1:+.1%}"
+    if quality.cosine_similarity is not None:
+        return f"cosine similarity {quality.cosine_similarity:.4f}"
+    return f"top-1 agreement {quality.top1_agreement:.1%}"
 
 
 def slowness_warning(artifact: ArtifactCheck) -> str | None:

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from ..results import ArtifactCheck, Assumption, Finding, FixResult, Inspection, Outcome, ProbeCheck, Report, TensorSpec
-from .summary import HEADINGS, describe_loss, slowness_warning, summary_row
+from .summary import HEADINGS, slowness_warning, summary_row
 
 _ROWS = 8
 _COVERED = {
@@ -164,7 +164,7 @@ def format_coverage(artifact: ArtifactCheck) -> list[str]:
 def format_remarks(artifact: ArtifactCheck) -> list[str]:
     remarks = list(artifact.notes)
     if artifact.quality:
-        remarks.append(f"quality of {artifact.quality.output}: {describe_loss(artifact)}")
+        remarks.append(str(artifact.quality))
     if generation := artifact.generation:
         detail = f" ({generation.message})" if generation.message else ""
         remarks.append(f"greedy decoding of {generation.steps} tokens: {generation.outcome}{detail}")
