@@ -29,10 +29,14 @@ class GrowingSession:
         # A model that was exported for a fixed batch gets the text in every row.
         self.batch = (ports[plan.names("tokens")[0]].shape or (1,))[0] or 1
 
+    def feed(self, ids: Sequence[int]) -> Tensors:
+        """Append these tokens to the text, and give the inputs that read them."""
+        self.text += ids
+        return {name: self._input(name) for name in self.ports}
+
     def read(self, ids: Sequence[int]) -> np.ndarray:
         is_first = not self.text
-        self.text += ids
-        outputs = self.run({name: self._input(name) for name in self.ports})
+        outputs = self.run(self.feed(ids))
         for name, source in self.plan.continuations.items():
             if is_first or self.plan.purposes[name] == "cache":
                 self.held[name] = outputs[source]
