@@ -27,6 +27,7 @@ class Port:
 class Interface:
     inputs: dict[str, Port]
     outputs: dict[str, Port]
+    notes: tuple[str, ...] = ()  # for the report: what the runner corrected in its copy of the model
 
 
 class NotInstalledError(ShapefixError):

@@ -57,7 +57,7 @@ class Candidate:
             return [fault("loading", f"it cannot be used: {brief(error, 600)}")]
         judgement = judge(runner, standard, lambda message: self.options.say(f"{self.format.name}: {message}"))
         check.probes, check.quality, objections = judgement.probes, judgement.quality, judgement.objections
-        self._notes = [*runner.notes, *judgement.notes]
+        self._notes = [*standard.expectations.notes, *runner.notes, *judgement.notes]
         if not has_fault(objections):
             objections += while_loaded(runner)
         for name in list(self.format.runners)[1:]:

@@ -121,7 +121,15 @@ class Scenario:
         if any(role.kind in ("mask", "bias") for role in self.roles.values()) and not (options.lengths or options.dims):
             batched = planner.nearest(planner.with_companions(**dict.fromkeys(planner.batches, 3)))
             probes += [self.probe(Choice(batched, ""), padding) for padding in _PADDINGS if batched]
+            probes += self._decoding_steps()
         return probes
+
+    def _decoding_steps(self) -> list[Probe]:
+        """One new token for each of several padded rows: some decoders take a batch with a cache in no other way."""
+        planner = self.planner
+        wanted = dict.fromkeys(planner.free, 1) | dict.fromkeys(planner.batches, 3) | dict.fromkeys(planner.caches, 7)
+        sizes = planner.nearest(wanted) if planner.caches & set(planner.free) and planner.batches else None
+        return [self.probe(Choice(sizes, "a decoding step"), padding) for padding in _PADDINGS[1:]] if sizes else []
 
 
 def scenarios(analysis: Analysis, options: Options) -> list[Scenario]:

@@ -31,6 +31,7 @@ class Expectations:
     half_precision: bool = False
     scales: dict[str, float] = field(default_factory=dict)
     problem: str = ""  # why there are no answers
+    notes: list[str] = field(default_factory=list)  # the corrections to the oracle's copy
 
 
 def expect(
@@ -68,6 +69,7 @@ def expect(
         answers = [probe.expected[name] for probe in result.probes if probe.expected and name in probe.expected]
         magnitudes = [magnitude for magnitude in map(typical_magnitude, answers) if magnitude]
         result.scales[name] = float(np.median(magnitudes)) if magnitudes else 0.0
+    result.notes = list(oracle.notes)
     return result
 
 

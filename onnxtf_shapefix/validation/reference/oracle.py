@@ -54,6 +54,7 @@ class Oracle:
         self._runners: dict[str, RemoteRunner] = {}
         self._workers: list[Worker] = []
         self.seconds = 0.0  # of the last run
+        self.notes: list[str] = []  # the corrections to its copy
 
     def source_for(self, sizes: Sizes) -> str:
         return (
@@ -66,6 +67,7 @@ class Oracle:
         """Raises WorkerError if the model refuses this input."""
         if source not in self._runners:
             self._runners[source] = self._open(source)
+            self.notes += [note for note in self._runners[source].interface.notes if note not in self.notes]
         runner = self._runners[source]
         outputs = runner.run({name: value for name, value in feed.items() if name in runner.interface.inputs})
         self.seconds = runner.seconds
