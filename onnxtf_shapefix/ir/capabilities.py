@@ -39,5 +39,6 @@ class Can(Flag):
     # What it does quickly
     FAST_SELECT = auto()
     FAST_TRANSPOSED_MATMUL = auto()
+    LATE_SIZES = auto()  # a shape may wait for a computed value, and callers need not size the outputs first
     PACK_WEIGHTS = auto()  # once, on loading, from constants with a row for each output channel
     FAST_LEFT_WEIGHTS = auto()  # a weight as the left operand is faster than transposed on the right

@@ -7,7 +7,14 @@ from ...system.deferred import Deferred
 from ...system.javascript import require_javascript
 from ..record import Format, Usage, Writer, folder_holding
 
-CAPABILITIES = Can.WIDEST_INTEGER_KERNELS | Can.ERF | Can.INVERSE_AND_HYPERBOLIC | Can.KEEP_TILES | Can.FAST_SELECT
+CAPABILITIES = (
+    Can.WIDEST_INTEGER_KERNELS
+    | Can.ERF
+    | Can.INVERSE_AND_HYPERBOLIC
+    | Can.KEEP_TILES
+    | Can.FAST_SELECT
+    | Can.LATE_SIZES
+)
 
 _USAGE = """const model = await tf.loadGraphModel($path + "/model.json");
 const outputs = await model.executeAsync({
