@@ -151,7 +151,7 @@ class Pipeline:
 
     def _converter(self, kind: str) -> Opener:
         """Converts and opens the small models that locate a fault."""
-        format = format_named(kind)
+        format = format_named(format_named(kind).stand_in or kind)
 
         def open_model(model: Model) -> Callable[[Tensors], Tensors]:
             folder, signature = Path(tempfile.mkdtemp(dir=self.worker.scratch)), signature_of(model)

@@ -45,8 +45,11 @@ class Format:
     rounds_weights: Callable[[Options], bool] = lambda options: False
     rounded_weights: Deferred | None = None  # from an artifact's path to the weights that it stores in fewer bits
     has_integer_kernels: Deferred | None = None  # from an artifact's path to whether it rounds activations too
-    # Both are given a validation.trial.Trial.
+    stand_in: str | None = None  # the format with its kernels that runs pieces of a model, if it cannot itself
+    open_decoder: Deferred | None = None  # from a path to a decoder with reset(inputs) and feed(ids), if it has its own
+    # These are given a validation.trial.Trial.
     own_probes: Deferred | None = None  # gives the probes to judge it on, if it serves only some sizes
+    own_answers: Deferred | None = None  # given the Expectations too, fits them to what it promises
     own_checks: Sequence[Deferred] = ()  # each gives Objections, once the artifact's outputs have matched
     superseded: str | None = (
         None  # a glob, in the output folder, for files of an earlier artifact that may be left over

@@ -59,6 +59,10 @@ class RemoteRunner:
         outputs, self.seconds = self.worker.call(_run_here, feed, timeout=self.timeout)
         return outputs
 
+    def call(self, method: str, *arguments: Any) -> Any:
+        """Another of the runner's methods."""
+        return self.worker.call(_call_here, method, *arguments, timeout=self.timeout)
+
 
 # The worker's side: it holds one artifact at a time.
 _loaded: list[Runner] = []
@@ -68,6 +72,10 @@ def _load_here(runner: Deferred, path: Path, options: Options) -> Interface:
     _loaded.clear()
     _loaded.append(runner(path, options))
     return _loaded[0].interface
+
+
+def _call_here(method: str, *arguments: Any) -> Any:
+    return getattr(_loaded[0], method)(*arguments)
 
 
 def _run_here(feed: Tensors) -> tuple[Tensors, float]:

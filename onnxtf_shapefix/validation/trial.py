@@ -82,7 +82,10 @@ class Trial:
         return Oracle(self.validator.subject, self.validator.scratch, self.options, rounding)
 
     def expect(self, oracle: Oracle) -> Expectations:
-        return self.validator.expect(self.probes, oracle, only_these=bool(self.format.own_probes))
+        expectations = self.validator.expect(self.probes, oracle, only_these=bool(self.format.own_probes))
+        if self.format.own_answers:
+            self.format.own_answers(self, expectations)
+        return expectations
 
     def hold_to(self, standard: Standard, decode_with: Oracle | None = None) -> list[Objection]:
         """Run the probes in each of the format's runners, and decode if asked to. Earlier results are replaced."""
