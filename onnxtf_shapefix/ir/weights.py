@@ -13,13 +13,14 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
+from .limits import WEIGHT_BYTES
 from .model import numpy_type
 
 _live_maps: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
 
 @dataclass(frozen=True, eq=False)
-class Nibbles(np.lib.mixins.NDArrayOperatorsMixin):
+class Nibbles:
     """Stands in for an array of 4-bit numbers, to which numpy would give a byte each. They are unpacked on each use."""
 
     pairs: np.ndarray  # the bytes of the file, low nibble first
@@ -89,7 +90,9 @@ def as_nibbles(source: gs.Constant, name: str, shape: tuple[int, ...]) -> gs.Con
     values = Nibbles(source.values.reshape(-1), numpy_type(onnx.TensorProto.UINT4), shape)
     if isinstance(source, StoredConstant):
         return StoredConstant(name, values, source.file, source.offset)
-    return gs.Constant(name, np.asarray(values))
+    constant = gs.Constant(name, np.empty(0))
+    constant._values = values if values.nbytes >= WEIGHT_BYTES else np.asarray(values)
+    return constant
 
 
 def release_pages() -> None:

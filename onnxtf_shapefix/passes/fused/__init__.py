@@ -6,7 +6,9 @@
 This runs before everything else, so no later stage knows these operators. Each is one function under `@expands`.
 """
 
-from . import grouped_attention, normalisation, weights  # noqa: F401  (importing them registers them)
+# Importing the expansions registers them.
+from . import activations, attention, grouped_attention, normalisation, standard_attention, weights  # noqa: F401
+from .quantised import expose_quantisers
 from .walking import Expanded, expand_fused
 
-__all__ = ["Expanded", "expand_fused"]
+__all__ = ["Expanded", "expand_fused", "expose_quantisers"]

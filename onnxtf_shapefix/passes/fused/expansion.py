@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
+import onnx
 import onnx_graphsurgeon as gs
 
 from ...errors import BadInputError
@@ -18,6 +19,7 @@ from ...shapes.info import Shape
 # Expansions are written for this opset, the first with 4-bit blocks.
 OPSET = 21
 Tensor: TypeAlias = gs.Tensor
+Size: TypeAlias = gs.Tensor | int  # a tensor is an int64 scalar
 # What the expansions of one graph have made so far, so that all layers share one mask and one table of angles.
 Shared = dict[Hashable, Any]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -47,10 +49,17 @@ def refuse_any(**forms: Any) -> None:
             raise RefusedError(f"with {name}")
 
 
+def _refuse_others(attrs: Mapping[str, Any], known: Mapping[str, Any]) -> None:
+    for name in attrs:
+        if name not in known:
+            raise RefusedError(f"with the attribute {name}")
+
+
 class Expansion:
     def __init__(self, analysis: Analysis, node: gs.Node, shared: Shared) -> None:
         self.analysis, self.node, self.shared = analysis, node, shared
         self.builder = Builder(analysis.model, node.name)
+        self._output_names = {tensor.name for tensor in node.outputs}
 
     def run(self) -> list[gs.Node]:
         """The nodes that take this one's place. After a RefusedError the graph is as it was."""
@@ -69,18 +78,29 @@ class Expansion:
                 self.shared.popitem()
             raise
         detach(self.node)
+        delivered: dict[str, Tensor] = {}
         for index, tensor in wanted.items():
-            self._deliver(results[index], tensor)
+            self._deliver(delivered.get(results[index].name, results[index]), tensor)
+            delivered[results[index].name] = tensor
         return self.builder.nodes
 
     def op(self, op: str, *operands: Any, **attrs: Any) -> gs.Variable:
         """A standard node. A Python float becomes a float32 constant, and integers become an int64 one."""
+        return self.results(op, 1, *operands, **attrs)[0]
+
+    def results(self, op: str, count: int, *operands: Any, **attrs: Any) -> list[gs.Variable]:
         tensors = [self.tensor(item) for item in operands]
         key = op, tuple(tensor.name for tensor in tensors), repr(attrs)
         if key not in self.shared:
-            self.builder.op(op, *tensors, **attrs)
+            first = self.builder.op(op, *tensors, **attrs)
             self.shared[key] = self.builder.nodes[-1]
-        return self.shared[key].outputs[0]
+            self.shared[key].outputs.extend([self.analysis.model.variable(first.name) for _ in range(count - 1)])
+        return list(self.shared[key].outputs)
+
+    def attributes_of(self, op: str, attrs: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Attributes that are passed on to a standard operator, which must have them all."""
+        _refuse_others(attrs, onnx.defs.get_schema(op, OPSET).attributes)
+        return attrs
 
     def once(self, key: Hashable, make: Callable[[], Any]) -> Any:
         if key not in self.shared:
@@ -117,11 +137,11 @@ class Expansion:
             raise RefusedError("on an input whose type is unknown")
         return dtype
 
-    def pin(self, x: Tensor, axis: int, size: int) -> None:
-        """A model's input may declare a symbol where only this size works. It then gets the size."""
-        inputs = self.analysis.model.graph.inputs
-        if not x.inputs and any(x is tensor for tensor in inputs) and not isinstance(x.shape[axis], int):
-            x.shape[axis] = size
+    def pin(self, x: Tensor, sizes: Mapping[int, int]) -> None:
+        """A model's input may declare a symbol on an axis where only one size works. It then gets that size."""
+        self.require(self.rank(x) > max(sizes), f"{x.name!r} has too few axes")
+        if not x.inputs and any(x is tensor for tensor in self.analysis.model.graph.inputs):
+            x.shape = [dim if isinstance(dim, int) else sizes.get(axis, dim) for axis, dim in enumerate(x.shape)]
 
     # Small pieces of graph.
 
@@ -148,11 +168,33 @@ class Expansion:
         """A dim as a scalar. Lengths are always read at run time: `--dynamic` may yet free a static one."""
         return self.op("Gather", self.op("Shape", x), axis)
 
-    def vector(self, *sizes: Tensor | int) -> Tensor:
+    def length(self, x: Tensor, axis: int) -> Tensor:
+        """An input's dim, read from the first tensor that has it, so that the layers share all that follows from it."""
+        dim = self.shape(x)[axis]
+        return self.size(x, axis) if isinstance(dim, int) else self.once(("length", dim), lambda: self.size(x, axis))
+
+    def dim(self, x: Tensor, axis: int) -> Size:
+        """An input's width, as a number where it is one."""
+        return dim if isinstance(dim := self.shape(x)[axis], int) else self.length(x, axis)
+
+    def times(self, a: Size, b: Size) -> Size:
+        return a * b if isinstance(a, int) and isinstance(b, int) else self.op("Mul", a, b)
+
+    def over(self, a: Size, b: Size) -> Size:
+        return a // b if isinstance(a, int) and isinstance(b, int) else self.op("Div", a, b)
+
+    def rows(self, table: Tensor, indices: Tensor) -> Tensor:
+        """Rows of an input, in float32."""
+        found = self.op("Gather", table, indices)
+        return found if self.dtype(table) == np.float32 else self.cast(found, np.float32)
+
+    def vector(self, *sizes: Size) -> Tensor:
+        if all(isinstance(size, int) for size in sizes):
+            return self.tensor(sizes)
         parts = [[size] if isinstance(size, int) else self.op("Unsqueeze", size, [0]) for size in sizes]
         return self.op("Concat", *parts, axis=0)
 
-    def reshape(self, x: Tensor, *sizes: Tensor | int) -> Tensor:
+    def reshape(self, x: Tensor, *sizes: Size) -> Tensor:
         return self.op("Reshape", x, self.vector(*sizes), allowzero=1)
 
     def cut(self, x: Tensor, axis: int, start: int, stop: int) -> Tensor:
@@ -162,7 +204,7 @@ class Expansion:
         ends = np.cumsum(sizes).tolist()
         return [self.cut(x, axis, end - size, end) for size, end in zip(sizes, ends, strict=True)]
 
-    def count(self, size: Tensor | int) -> Tensor:
+    def count(self, size: Size) -> Tensor:
         """0, 1, ... size - 1."""
         return self.op("Range", 0, size, 1)
 
@@ -174,7 +216,8 @@ class Expansion:
         return self.once((values.dtype.name, values.shape, values.tobytes()), lambda: self.builder.tensor(values))
 
     def _operands(self, function: Callable[..., Any]) -> list[Tensor | None]:
-        formal = [p for p in inspect.signature(function).parameters.values() if p.kind is not p.KEYWORD_ONLY][1:]
+        formal = [p for p in inspect.signature(function).parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
+        del formal[0]
         for index in range(len(formal), len(self.node.inputs)):
             if operand(self.node, index) is not None:
                 raise RefusedError(f"with input {index}")
@@ -184,10 +227,10 @@ class Expansion:
         return given
 
     def _attributes(self, function: Callable[..., Any]) -> dict[str, Any]:
-        formal = {name: p for name, p in inspect.signature(function).parameters.items() if p.kind is p.KEYWORD_ONLY}
-        for name in self.node.attrs:
-            if name not in formal:
-                raise RefusedError(f"with the attribute {name}")
+        parameters = inspect.signature(function).parameters.values()
+        formal = {p.name: p for p in parameters if p.kind is p.KEYWORD_ONLY}
+        if not any(p.kind is p.VAR_KEYWORD for p in parameters):
+            _refuse_others(self.node.attrs, formal)
         for name, parameter in formal.items():
             is_optional = parameter.default is not parameter.empty
             self.require(is_optional or name in self.node.attrs, f"it lacks the attribute {name}")
@@ -195,9 +238,11 @@ class Expansion:
 
     def _deliver(self, result: Tensor, output: gs.Variable) -> None:
         """The node's own output tensor takes the place of a new one, so that its name lives on."""
-        if not result.inputs or not any(result.inputs[0] is made for made in self.builder.nodes):
+        is_new = result.inputs and any(result.inputs[0] is made for made in self.builder.nodes)
+        if not is_new or result.name in self._output_names:
             self.builder.op("Identity", result, out=output)
             return
         for user in list(result.outputs):
             user.inputs = [output if tensor is result else tensor for tensor in user.inputs]
-        result.inputs[0].outputs[0] = output
+        maker = result.inputs[0]
+        maker.outputs = [output if tensor is result else tensor for tensor in maker.outputs]

@@ -11,7 +11,7 @@ import onnx_graphsurgeon as gs
 
 from . import cache
 from .expansion import Expansion, RefusedError, Tensor, expands, refuse_any
-from .heads import Heads, capped, hiding, join_heads, rotated, split_heads
+from .heads import Heads, capped, hiding, join_heads, rotated, sees_any, split_heads
 from .normalisation import rms_normalised
 
 
@@ -61,9 +61,7 @@ def group_query_attention(
     e.require((past_key is None) == (past_value is None), "it has only half of a cache")
     q, k, v, depth = _by_heads(e, query, key, value, num_heads, kv_num_heads)
     for past in filter(None, (past_key, past_value)):
-        e.require(e.rank(past) == 4, "its cache does not have four axes")
-        e.pin(past, 1, kv_num_heads)
-        e.pin(past, 3, depth)
+        e.pin(past, {1: kv_num_heads, 3: depth})
     if q_norm_weight is not None:
         q = rms_normalised(e, q, q_norm_weight, q_norm_epsilon or qk_norm_epsilon)
     if k_norm_weight is not None:
@@ -88,12 +86,16 @@ def group_query_attention(
     scores = capped(e, heads.scores(q, k, scale or depth**-0.5), softcap)
     if attention_bias is not None:
         scores = e.op("Add", scores, e.wide(attention_bias))
-    scores = e.op("Add", scores, hiding(e, _visible(e, places, positions, lengths, causal, local_window_size)))
+    visible = _visible(e, places, positions, lengths, causal, local_window_size)
+    scores = e.op("Add", scores, hiding(e, visible))
     if head_sink is not None or smooth_softmax == 1:
         weights = _softmax_with_sink(e, scores, head_sink, num_heads, layout)
     else:
         weights = e.op("Softmax", scores, axis=-1)
-    output = e.like(join_heads(e, heads.mix(weights, v), num_heads * depth), query)
+    mixed = heads.mix(weights, v)
+    if local_window_size >= 0:  # far into the padding, the window holds no token
+        weights, mixed = (e.op("Mul", x, sees_any(e, visible)) for x in (weights, mixed))
+    output = e.like(join_heads(e, mixed, num_heads * depth), query)
     return [output, *presents, e.like(weights, query) if qk_output == 2 else None]
 
 
@@ -116,13 +118,7 @@ def _layout(
     e: Expansion, query: Tensor, past: Tensor | None, total: Tensor, lengths: Tensor, groups: int, depth: int
 ) -> tuple[cache.Layout, Tensor]:
     """The cache's layout, and the number of each of its places."""
-
-    def size(x: Tensor, axis: int) -> Tensor:
-        """Read from the first tensor that has this dim, so that the layers share all that follows from it."""
-        dim = e.shape(x)[axis]
-        return e.once(("size", x.name if isinstance(dim, int) else dim, axis), lambda: e.size(x, axis))
-
-    fresh, held = size(query, 1), e.tensor(0) if past is None else size(past, 2)
+    fresh, held = e.length(query, 1), e.tensor(0) if past is None else e.length(past, 2)
     if past is not None and _is_buffer(e, past):
         length, places = held, e.count(held)
     else:
@@ -130,7 +126,7 @@ def _layout(
         length = e.op("Add", held, fresh)
         places = e.reshape(e.count(length), total)
     start = e.op("Max", e.op("Sub", lengths, fresh), 0)
-    return cache.Layout(size(query, 0), groups, depth, held, fresh, length, start), places
+    return cache.Layout(e.length(query, 0), groups, depth, held, fresh, length, start), places
 
 
 def _is_buffer(e: Expansion, past: gs.Variable) -> bool:
@@ -140,21 +136,22 @@ def _is_buffer(e: Expansion, past: gs.Variable) -> bool:
 
 
 def _given_positions(e: Expansion, position_ids: Tensor, fresh: Tensor, total: Tensor) -> Tensor:
-    return e.op("Unsqueeze", e.cast(position_ids, np.int64), [1])
+    """A prompt, which has no past, counts on from the first of them."""
+    given = e.op("Unsqueeze", e.cast(position_ids, np.int64), [1])
+    counted = e.op("Add", e.op("Gather", e.op("Reshape", given, [-1]), 0), e.count(fresh))
+    return e.op("Where", e.op("Equal", fresh, total), counted, given)
 
 
 def _angles(e: Expansion, table: Tensor, positions: Tensor, total: Tensor | None) -> Tensor:
     # Taking the rows up to the total first shows the analysis that the table bounds it.
-    rows = e.op("Gather", table if total is None else e.op("Gather", table, e.count(total)), positions)
-    return rows if e.dtype(table) == np.float32 else e.cast(rows, np.float32)
+    return e.rows(table, positions) if total is None else e.op("Gather", e.rows(table, e.count(total)), positions)
 
 
 def _visible(e: Expansion, places: Tensor, positions: Tensor, lengths: Tensor, causal: int, window: int) -> Tensor:
     """[batch, 1, fresh, places]"""
     here, last = e.op("Unsqueeze", positions, [3]), e.op("Unsqueeze", e.op("Sub", lengths, 1), [3])
-    newest = e.op("Min", here, last) if causal else last
-    visible = e.op("LessOrEqual", places, newest)
-    return e.op("And", visible, e.op("Greater", places, e.op("Sub", newest, window))) if window >= 0 else visible
+    visible = e.op("LessOrEqual", places, e.op("Min", here, last) if causal else last)
+    return e.op("And", visible, e.op("Greater", places, e.op("Sub", here, window))) if window >= 0 else visible
 
 
 def _softmax_with_sink(e: Expansion, scores: Tensor, sinks: Tensor | None, heads: int, layout: cache.Layout) -> Tensor:

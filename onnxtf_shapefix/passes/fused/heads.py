@@ -6,23 +6,28 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .expansion import Expansion, Tensor
+from .expansion import Expansion, Size, Tensor
 
 LOWEST = float(np.finfo(np.float32).min)
 _HEADS_FIRST = [0, 2, 1, 3]
 
 
-def split_heads(e: Expansion, x: Tensor, heads: int, depth: int) -> Tensor:
-    return e.op("Transpose", e.op("Reshape", x, [0, 0, heads, depth]), perm=_HEADS_FIRST)
+def split_heads(e: Expansion, x: Tensor, heads: int, depth: Size) -> Tensor:
+    return e.op("Transpose", e.op("Reshape", x, e.vector(0, 0, heads, depth)), perm=_HEADS_FIRST)
 
 
-def join_heads(e: Expansion, x: Tensor, width: int) -> Tensor:
-    return e.op("Reshape", e.op("Transpose", x, perm=_HEADS_FIRST), [0, 0, width])
+def join_heads(e: Expansion, x: Tensor, width: Size) -> Tensor:
+    return e.op("Reshape", e.op("Transpose", x, perm=_HEADS_FIRST), e.vector(0, 0, width))
 
 
 def hiding(e: Expansion, visible: Tensor, value: float = LOWEST) -> Tensor:
     """What to add to the scores so that only these keys are seen."""
     return e.op("Where", visible, 0.0, float(value))
+
+
+def sees_any(e: Expansion, visible: Tensor) -> Tensor:
+    """1 for each query that sees a key, else 0."""
+    return e.op("ReduceMax", e.cast(visible, np.float32), [-1])
 
 
 def capped(e: Expansion, scores: Tensor, cap: float) -> Tensor:
@@ -34,8 +39,8 @@ class Heads:
     """Query heads, of which each group shares one key and value. A group's queries are stacked as extra rows."""
 
     e: Expansion
-    count: int
-    groups: int
+    count: Size
+    groups: Size
     length: Tensor  # of the queries
 
     def scores(self, query: Tensor, key: Tensor, scale: float) -> Tensor:
@@ -46,9 +51,10 @@ class Heads:
 
     def _product(self, rows: Tensor, matrix: Tensor) -> Tensor:
         e = self.e
-        if self.count == self.groups:
+        members = 1 if self.count is self.groups else e.over(self.count, self.groups)
+        if isinstance(members, int) and members == 1:
             return e.op("MatMul", rows, matrix)
-        stacked = e.op("Mul", self.length, self.count // self.groups)
+        stacked = e.times(self.length, members)
         product = e.op("MatMul", e.op("Reshape", rows, e.vector(0, self.groups, stacked, 0)), matrix)
         return e.op("Reshape", product, e.vector(0, self.count, self.length, 0))
 

@@ -81,14 +81,10 @@ def embed_layer(
     if (segment_ids is None) != (segment_embedding is None):
         raise RefusedError("with only one of segment_ids and segment_embedding")
 
-    def rows(table: Tensor, ids: Tensor) -> Tensor:
-        found = e.op("Gather", table, ids)
-        return found if e.dtype(table) == np.float32 else e.cast(found, np.float32)
-
     positions = e.count(e.size(input_ids, 1)) if position_ids is None else position_ids
-    total = e.add(rows(word_embedding, input_ids), rows(position_embedding, positions))
+    total = e.add(e.rows(word_embedding, input_ids), e.rows(position_embedding, positions))
     if segment_embedding is not None:
-        total = e.add(total, rows(segment_embedding, segment_ids))
+        total = e.add(total, e.rows(segment_embedding, segment_ids))
     if mask is None:
         lengths = e.op("Expand", np.int32(0), e.vector(e.size(input_ids, 0)))
     else:

@@ -40,7 +40,9 @@ class Expanded:
 
 def expand_fused(model: Model) -> Expanded:
     """Rewrite the model in place. A node that is refused stays as it is."""
-    if not any(operator_of(node).expansion for node in all_nodes(model.graph)):
+    # onnxruntime had a LayerNormalization in the default domain before ONNX did. A newer opset makes it standard.
+    early = {"LayerNormalization"} if model.opset < 17 else set()
+    if not any(operator_of(node).expansion or node.op in early for node in all_nodes(model.graph)):
         return Expanded()
     raise_opset(model, OPSET)
     walk = _Walk(model)

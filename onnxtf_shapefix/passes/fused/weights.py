@@ -17,6 +17,14 @@ from ...ir.weights import as_nibbles, reshaped, split_bytes
 from .expansion import Expansion, RefusedError, Tensor, expands, refuse_any
 
 UINT4 = numpy_type(onnx.TensorProto.UINT4)
+_FP4 = [0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4]
+# Quantiles of the normal distribution, from the QLoRA paper (arXiv 2305.14314, appendix E).
+_NF4 = [
+    -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635, -0.18477343022823334,
+    -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
+    0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
+]  # fmt: skip
+_CODE_BOOKS = [[*_FP4, *(-number for number in _FP4)], _NF4]  # by quant_type
 
 
 def stored(e: Expansion, tensor: Tensor, role: str) -> gs.Constant:
@@ -131,3 +139,41 @@ def gather_block_quantized(
     steps = _shaped(e, scales, "scales", steps_shape)
     table = e.op("DequantizeLinear", codes, steps, *zeros, axis=quantize_axis % len(shape), block_size=block_size)
     return e.op("Gather", table, indices, axis=gather_axis)
+
+
+@expands("MatMulBnb4")
+def matmul_bnb4(
+    e: Expansion,
+    x: Tensor,
+    weights: Tensor,
+    absmax: Tensor,
+    *,
+    K: int,  # noqa: N803
+    N: int,  # noqa: N803
+    block_size: int,
+    quant_type: int,
+    transB: int = 1,  # noqa: N803
+    training_mode: int = 0,
+) -> Tensor:
+    """Each code stands for a number in a table. Blocks run through the flattened matrix, across its rows."""
+    e.require(min(K, N, block_size) > 0 and quant_type in (0, 1), "its sizes or its quant_type are out of range")
+    if K % 2:
+        raise RefusedError("with an odd K")
+    # The largest blocks that no row cuts. Each has the scale of the block that it lies in.
+    block = math.gcd(K, block_size)
+    given = _shaped(e, absmax, "scales", (math.ceil(N * K / block_size),)).values
+    scales = given.repeat(block_size // block)[: N * K // block].reshape(N, K // block)
+    # bitsandbytes puts the first of two codes in the high bits, and ONNX in the low ones.
+    pairs = _shaped(e, weights, "weights", (N * K // 2,)).values
+    name = _name(e, stored(e, weights, "weights"))
+    codes = as_nibbles(gs.Constant(name, pairs << 4 | pairs >> 4), name, (N, K))
+    matrix = looked_up(e, codes, np.array(_CODE_BOOKS[quant_type], scales.dtype), scales)
+    return e.op("MatMul", x, e.op("Transpose", matrix, perm=[1, 0]) if transB else matrix)
+
+
+def looked_up(e: Expansion, codes: gs.Constant, code_book: np.ndarray, scales: np.ndarray) -> Tensor:
+    """code_book[codes] * scales, in the form that `lowering.packing` knows."""
+    (rows, columns), blocks = codes.values.shape, scales.shape[1]
+    numbers = e.op("Gather", code_book, e.cast(e.op("DequantizeLinear", codes, 1.0), np.int32))
+    scaled = e.op("Mul", e.op("Reshape", numbers, [rows, blocks, columns // blocks]), scales[..., None])
+    return e.op("Reshape", scaled, [rows, columns])
