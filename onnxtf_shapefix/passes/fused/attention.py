@@ -164,9 +164,9 @@ class Masking:
         added = None if self.mask is None else hiding(e, self._kept(e, self.mask, query, total), self.value)
         if self.is_causal:
             length = e.length(query, 1)
-            # A lone query sees every key, however many there are.
-            first = e.op("Where", e.op("Equal", length, 1), total, held)
-            newest = e.op("Unsqueeze", e.op("Add", e.count(length), first), [1])
+            queries = e.op("Unsqueeze", e.count(length), [1])
+            # The last query sees every key, even where there are more keys than queries.
+            newest = e.op("Where", e.op("Equal", queries, e.op("Sub", length, 1)), total, e.op("Add", queries, held))
             added = e.op("Where", e.op("LessOrEqual", e.count(total), newest), added or 0.0, LOWEST)
         if self.bias is not None:
             added = e.add(e.wide(self.bias), added)
@@ -186,10 +186,13 @@ class Masking:
         if count == 3 * batch + 2:
             raise RefusedError("with a mask of cumulative lengths")
         bounds = e.cast(mask, np.int64)
-        if count != 2 * batch:  # each sequence's end
-            return e.op("Less", places, e.reshape(bounds, e.length(query, 0), 1, 1, 1))
-        both = e.op("Reshape", bounds, [2, -1])
-        ends, starts = (e.op("Unsqueeze", e.op("Gather", both, index), [1, 2, 3]) for index in (0, 1))
+        if count == batch:
+            return e.op("Less", places, e.op("Unsqueeze", bounds, [1, 2, 3]))
+        # Each sequence's end, and then perhaps each one's start.
+        size = e.length(query, 0)
+        both = e.op("Concat", bounds, e.op("Expand", 0, e.vector(size)), axis=0)
+        rows = e.op("Unsqueeze", e.count(size), [1, 2, 3])
+        ends, starts = e.op("Gather", both, rows), e.op("Gather", both, e.op("Add", rows, size))
         return e.op("And", e.op("Less", places, ends), e.op("GreaterOrEqual", places, starts))
 
 

@@ -12,7 +12,7 @@ import onnx_graphsurgeon as gs
 
 from ...errors import BadInputError
 from ...ir.model import Builder, describe, detach, is_float, onnx_type, operand
-from ...ir.operators import MICROSOFT, declare, operator_of
+from ...ir.operators import MICROSOFT, declare
 from ...shapes.analysis import Analysis
 from ...shapes.info import Shape
 
@@ -61,10 +61,9 @@ class Expansion:
         self.builder = Builder(analysis.model, node.name)
         self._output_names = {tensor.name for tensor in node.outputs}
 
-    def run(self) -> list[gs.Node]:
+    def run(self, function: Callable[..., Any]) -> list[gs.Node]:
         """The nodes that take this one's place. After a RefusedError the graph is as it was."""
-        function, known = operator_of(self.node).expansion, len(self.shared)
-        assert function is not None
+        known = len(self.shared)
         try:
             found = function(self, *self._operands(function), **self._attributes(function))
             results = dict(enumerate(found if isinstance(found, list) else [found]))

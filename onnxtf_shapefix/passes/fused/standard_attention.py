@@ -40,34 +40,18 @@ def attention(
     q, count, depth = _by_heads(e, query, q_num_heads)
     k, groups, _ = _by_heads(e, key, kv_num_heads)
     v, _, value_depth = _by_heads(e, value, kv_num_heads)
-    length, total, first = e.length(query, -2), e.length(key, -2), e.tensor(0)
     if past_key is not None:
         k, v = (e.op("Concat", e.wide(past), new, axis=2) for past, new in ((past_key, k), (past_value, v)))
-        first = e.length(past_key, 2)
-        total = e.op("Add", first, total)
+    window = left_window_size, 0 if is_causal else right_window_size
+    visible, added = visible_keys(e, query, key, attn_mask, past_key, nonpad_kv_seqlen, window)
 
-    rules, places = [], e.count(total)
-    if nonpad_kv_seqlen is not None:
-        ends = e.op("Reshape", nonpad_kv_seqlen, [-1, 1, 1, 1])
-        rules, first = [e.op("Less", places, ends)], e.op("Sub", ends, length)
-    ahead = e.op("Sub", places, e.op("Add", e.op("Unsqueeze", e.count(length), [1]), first))
-    if is_causal or right_window_size >= 0:
-        rules.append(e.op("LessOrEqual", ahead, 0 if is_causal else right_window_size))
-    if left_window_size >= 0:
-        rules.append(e.op("GreaterOrEqual", ahead, -left_window_size))
-    mask = attn_mask and _whole(e, attn_mask, total)
-    is_additive = attn_mask is not None and e.dtype(attn_mask) != np.bool_
-    if mask is not None:
-        rules.append(e.op("Not", e.op("IsInf", mask, detect_positive=0)) if is_additive else mask)
-    visible = reduce(lambda a, b: e.op("And", a, b), rules) if rules else None
-
-    heads = Heads(e, count, groups, length)
-    if scale is None and isinstance(depth, Tensor):
+    heads = Heads(e, count, groups, e.length(query, -2))
+    if scale is None and not isinstance(depth, int):
         q, scale = e.op("Div", q, e.op("Sqrt", e.cast(depth, np.float32))), 1.0
     raw = heads.scores(q, k, depth**-0.5 if scale is None else scale)
     shown = masked = limited = capped(e, raw, softcap)
     if visible is not None:
-        masked = e.op("Add", limited, _bias(e, visible, mask) if is_additive else hiding(e, visible))
+        masked = e.op("Add", limited, hiding(e, visible) if added is None else _bias(e, visible, added))
         shown = e.op("Where", visible, masked, -math.inf)
     weights = e.op("Softmax", masked, axis=-1)
     mixed = heads.mix(weights, v)
@@ -76,6 +60,40 @@ def attention(
     output = mixed if e.rank(query) == 4 else join_heads(e, mixed, e.times(count, value_depth))
     scores = [raw, limited, shown, weights][qk_matmul_output_mode]
     return [e.like(output, query), e.like(k, key), e.like(v, value), e.like(scores, query)]
+
+
+def visible_keys(
+    e: Expansion,
+    query: Tensor,
+    key: Tensor,
+    mask: Tensor | None,
+    past_key: Tensor | None,
+    lengths: Tensor | None,
+    window: tuple[int, int],
+) -> tuple[Tensor | None, Tensor | None]:
+    """Which keys each query sees, unless it is all, and the mask, if it is one that is added.
+
+    The window is how far a query sees back and ahead; -1 is no limit.
+    """
+    length, total, first = e.length(query, -2), e.length(key, -2), e.tensor(0)
+    if past_key is not None:
+        first = e.length(past_key, 2)
+        total = e.op("Add", first, total)
+    rules, places, added = [], e.count(total), None
+    if lengths is not None:
+        ends = e.op("Reshape", lengths, [-1, 1, 1, 1])
+        rules, first = [e.op("Less", places, ends)], e.op("Sub", ends, length)
+    ahead = e.op("Sub", places, e.op("Add", e.op("Unsqueeze", e.count(length), [1]), first))
+    if window[0] >= 0:
+        rules.append(e.op("GreaterOrEqual", ahead, -window[0]))
+    if window[1] >= 0:
+        rules.append(e.op("LessOrEqual", ahead, window[1]))
+    if mask is not None and e.dtype(mask) == np.bool_:
+        rules.append(_whole(e, mask, total))
+    elif mask is not None:
+        added = _whole(e, mask, total)
+        rules.append(e.op("Not", e.op("IsInf", added, detect_positive=0)))
+    return reduce(lambda a, b: e.op("And", a, b), rules) if rules else None, added
 
 
 def _by_heads(e: Expansion, x: Tensor, count: int) -> tuple[Tensor, Size, Size]:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import onnx_graphsurgeon as gs
 
@@ -17,6 +19,9 @@ from ...shapes.facts import Facts
 from ...shapes.info import Info
 from ..opsets import raise_opset
 from .expansion import OPSET, Expansion, RefusedError, Shared
+
+# The expansion to use for a node, or None to keep it.
+Choice = Callable[[gs.Node], Callable[..., Any] | None]
 
 
 @dataclass
@@ -45,36 +50,46 @@ def expand_fused(model: Model) -> Expanded:
     if not any(operator_of(node).expansion or node.op in early for node in all_nodes(model.graph)):
         return Expanded()
     raise_opset(model, OPSET)
-    walk = _Walk(model)
-    walk.visit(model.graph, [walk._input(tensor) for tensor in model.graph.inputs], walk.analysis.facts)
+    expanded = expand_with(model, lambda node: operator_of(node).expansion)
+    used = {"", "ai.onnx", *(node.domain for node in all_nodes(model.graph))}
+    for entry in [entry for entry in model.header.opset_import if entry.domain not in used]:
+        model.header.opset_import.remove(entry)
+    return expanded
+
+
+def expand_with(model: Model, choose: Choice) -> Expanded:
+    walk = _Walk(model, choose)
+    walk.visit(model.graph, walk.inputs(), walk.analysis.facts)
     for graph in all_graphs(model.graph):
         if id(graph) not in walk.shared:  # a branch that the analysis knows is never taken
             walk.visit(graph, [Info(t.dtype) for t in graph.inputs], walk.inner_facts(graph, walk.analysis.facts))
     model.graph.cleanup()
-    used = {"", "ai.onnx", *(node.domain for node in all_nodes(model.graph))}
-    for entry in [entry for entry in model.header.opset_import if entry.domain not in used]:
-        model.header.opset_import.remove(entry)
     return walk.expanded
 
 
 class _Walk(Analyser):
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, choose: Choice) -> None:
         super().__init__(model, input_dims(model.graph), {})
-        self.expanded, self.shared = Expanded(), dict[int, Shared]()
+        self.choose, self.expanded, self.shared = choose, Expanded(), dict[int, Shared]()
+
+    def inputs(self) -> list[Info]:
+        return [self._input(tensor) for tensor in self.model.graph.inputs]
 
     def visit(self, graph: gs.Graph, inputs: list[Info], facts: Facts) -> list[Info]:
         shared, nodes = self.shared.setdefault(id(graph), {}), []
         super().visit(gs.Graph(inputs=graph.inputs), inputs, facts)
         for node in graph.nodes:
-            standard = self._expand(node, shared) if operator_of(node).expansion else [node]
+            standard = self._expand(node, shared)
             super().visit(gs.Graph(standard), [], facts)
             nodes += standard
         graph.nodes = nodes
         return [self.analysis.info(tensor) for tensor in graph.outputs]
 
     def _expand(self, node: gs.Node, shared: Shared) -> list[gs.Node]:
+        if (function := self.choose(node)) is None:
+            return [node]
         try:
-            nodes = Expansion(self.analysis, node, shared).run()
+            nodes = Expansion(self.analysis, node, shared).run(function)
         except RefusedError as form:
             self.expanded.refused[node.name] = f"{node.op} {form}"
             return [node]

@@ -157,6 +157,8 @@ def matmul_bnb4(
 ) -> Tensor:
     """Each code stands for a number in a table. Blocks run through the flattened matrix, across its rows."""
     e.require(min(K, N, block_size) > 0 and quant_type in (0, 1), "its sizes or its quant_type are out of range")
+    if not transB:
+        raise RefusedError("with transB=0")  # it is for training, and onnxruntime's CPU kernel gets it wrong
     if K % 2:
         raise RefusedError("with an odd K")
     # The largest blocks that no row cuts. Each has the scale of the block that it lies in.
@@ -168,7 +170,7 @@ def matmul_bnb4(
     name = _name(e, stored(e, weights, "weights"))
     codes = as_nibbles(gs.Constant(name, pairs << 4 | pairs >> 4), name, (N, K))
     matrix = looked_up(e, codes, np.array(_CODE_BOOKS[quant_type], scales.dtype), scales)
-    return e.op("MatMul", x, e.op("Transpose", matrix, perm=[1, 0]) if transB else matrix)
+    return e.op("MatMul", x, e.op("Transpose", matrix, perm=[1, 0]))
 
 
 def looked_up(e: Expansion, codes: gs.Constant, code_book: np.ndarray, scales: np.ndarray) -> Tensor:

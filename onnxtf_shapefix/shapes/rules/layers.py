@@ -1,4 +1,4 @@
-"""Matrix products, normalisations, attention, recurrences and quantisation."""
+"""Matrix products, normalisations, recurrences and quantisation."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from ...ir.model import numpy_type
 from ..context import NodeContext, Result, UnknownError, rule
 from ..expr import Dim
 from ..facts import ContradictionError
-from ..info import Info, Shape
+from ..info import Info
 
 
 @rule("MatMul", "MatMulInteger")
@@ -73,40 +73,6 @@ def channel_norm(context: NodeContext) -> Result:
 @rule("GroupNormalization", "LRN", "MeanVarianceNormalization", "Dropout")
 def same_shape(context: NodeContext) -> Result:
     return context.shape()
-
-
-@rule("RotaryEmbedding")
-def rotary_embedding(context: NodeContext) -> Result:
-    shape = context.shape()
-    for given, expected in zip(context.shape(3 if context.has(3) else 1), (shape[0], shape[-2]), strict=False):
-        context.facts.broadcast(given, expected)
-    if context.has(3) and (extremes := context.info(3).extremes()):
-        context.facts.require_at_least(context.shape(1)[0], extremes[1] + 1)
-    return shape
-
-
-def _by_heads(context: NodeContext, index: int, attribute: str) -> Shape:
-    shape = context.shape(index)
-    if len(shape) == 4:
-        return shape
-    return shape[0], context.attr(attribute), shape[1], shape[2] // context.attr(attribute)
-
-
-@rule("Attention")
-def attention(context: NodeContext) -> Result:
-    batch, heads, queries, depth = _by_heads(context, 0, "q_num_heads")
-    key, value = _by_heads(context, 1, "kv_num_heads"), _by_heads(context, 2, "kv_num_heads")
-    unify = context.facts.unify
-    batch, total = unify(unify(batch, key[0]), value[0]), unify(key[2], value[2])
-    unify(depth, key[3])
-    if context.has(4):
-        unify(unify(batch, context.shape(4)[0]), context.shape(5)[0])
-        total = total + unify(context.shape(4)[2], context.shape(5)[2])
-    scores = (batch, heads, queries, total)
-    if context.has(3) and context.opset < 24:  # later, a short mask is padded
-        context.broadcast(scores, context.shape(3))
-    output = (batch, heads, queries, value[3]) if len(context.shape()) == 4 else (batch, queries, heads * value[3])
-    return [output, (batch, key[1], total, depth), (batch, value[1], total, value[3]), scores]
 
 
 @rule("LSTM", "GRU", "RNN")
