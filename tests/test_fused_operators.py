@@ -194,8 +194,9 @@ def test_matmul_bnb4(tmp_path, quant_type, width):
 
 
 def test_raising_the_opset_keeps_the_answers(tmp_path):
-    graph = """g (float[b, 4, 6, 2] x, float[b, 2, 2, 2] grid) => (float mean, float left, float sampled, float spectrum,
-        float boxes) <float[1, 4] rois = {0.5, 0.5, 1.5, 4}, int64[1] which = {0}> {
+    graph = """g (float[b, 4, 6, 2] x, float[b, 2, 2, 2] grid)
+        => (float mean, float left, float sampled, float spectrum, float boxes)
+        <float[1, 4] rois = {0.5, 0.5, 1.5, 4}, int64[1] which = {0}> {
         mean = ReduceMean <axes = [1, 3]> (x)
         left, right = Split <axis = 1> (x)
         sampled = GridSample <mode = "bicubic"> (x, grid)

@@ -103,22 +103,18 @@ CORRECTIONS = [
 ]
 
 
-def notes_on(model: Model) -> list[str]:
-    return [correction.note for correction in CORRECTIONS if correction.nodes(model)]
-
-
-def corrected(path: Path) -> Path:
-    """The file itself, or a temporary copy."""
+def corrected(path: Path) -> tuple[Path, tuple[str, ...]]:
+    """The file itself, or a temporary copy, and what was corrected in it."""
     graphs = proto_graphs(parse_skeleton(memoryview(map_file(path))).graph)
     present = {node.op_type for graph in graphs for node in graph.node}
     if not any(correction.operator[1] in present for correction in CORRECTIONS):
-        return path
+        return path, ()
     model = load(path)
     if not (needed := [(correction, nodes) for correction in CORRECTIONS if (nodes := correction.nodes(model))]):
-        return path
+        return path, ()
     upgrade(model)
     for correction, nodes in needed:
         correction.apply(model, nodes)
     copy = Path(tempfile.mkdtemp()) / "model.onnx"
     save(model, copy, external=True)
-    return copy
+    return copy, tuple(correction.note for correction, _ in needed)
