@@ -133,7 +133,7 @@ class Pipeline:
             if self.in_tensorflow:
                 self.worker.submit(write_all, job, self.in_tensorflow)
                 is_small = weight_bytes(fixed) < _OVERLAP_BYTES
-                if validator and is_small:
+                if validator and is_small and not all(format.own_probes for format in self.formats):
                     validator.consult_oracle()
                 artifacts += self.worker.result()
                 if not (is_small and self.formats[0].runs_in_tensorflow):
