@@ -16,7 +16,7 @@ from .onnx_io.reading import load
 from .options import Options
 from .passes.fixing import fix_model
 from .passes.frozen.repair import Repair, repair_frozen
-from .passes.fused import Expanded, expand_fused
+from .passes.fused import Expanded, expand_fused, expose_quantisers
 from .passes.opsets import upgrade
 from .report.inspection import describe_model
 from .results import Change, Inspection
@@ -61,6 +61,7 @@ class Prepared:
 def prepare(path: Path, options: Options) -> Prepared:
     original = load(path)
     upgrade(original)
+    expose_quantisers(original)
     if is_cut := bool(options.cut_inputs or options.cut_outputs):
         _cut(original, options)
     model = clone(original)

@@ -117,8 +117,6 @@ declare(
     Trait.KEEPS_AXES,
 )
 declare("Softmax", Trait.ATTENDS)
-declare("Attention", Trait.ATTENDS, data_operands=EVERY_OPERAND, roles={3: "mask", 4: "cache", 5: "cache"})
-declare("RotaryEmbedding", data_operands=EVERY_OPERAND, roles={3: "positions"})
 declare("Gather GatherElements GatherND", data_operands=2, roles={1: "indices"})
 declare("Concat Einsum ScatterElements ScatterND", data_operands=EVERY_OPERAND)
 declare("MatMul", data_operands=2)

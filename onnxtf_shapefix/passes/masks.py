@@ -21,7 +21,7 @@ def soften_masks(model: Model) -> None:
     only_masks: dict[str, bool] = {}
 
     def masks(node: gs.Node) -> bool:
-        if has(node, Trait.ATTENDS) or node.op == "Shape":
+        if has(node, Trait.ATTENDS) or node.op in ("Shape", "IsInf"):
             return True
         shows_value = has(node, Trait.CONTRACTS) or node.op == "LogSoftmax"
         return not shows_value and all(only_masks.get(tensor.name, True) for tensor in node.outputs)

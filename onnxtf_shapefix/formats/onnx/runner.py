@@ -11,6 +11,7 @@ import onnxruntime
 from ...options import Options
 from ...system.resources import usable_cpus
 from ..running import Interface, Port, Tensors
+from .corrections import corrected
 from .exact_products import with_exact_products
 
 _DTYPES = {"float": "float32", "double": "float64"}
@@ -26,9 +27,10 @@ class Runner:
         settings.log_severity_level = 4
         settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
         settings.add_session_config_entry("session.disable_prepacking", "1")
+        path, notes = corrected(path)
         path = with_exact_products(path)
         self.session = onnxruntime.InferenceSession(str(path), settings, providers=["CPUExecutionProvider"])
-        self.interface = Interface(_ports(self.session.get_inputs()), _ports(self.session.get_outputs()))
+        self.interface = Interface(_ports(self.session.get_inputs()), _ports(self.session.get_outputs()), notes)
 
     def run(self, feed: Tensors) -> Tensors:
         names = list(self.interface.outputs)
