@@ -4,15 +4,13 @@ import os
 import re
 import subprocess
 import sys
-from dataclasses import fields
 from pathlib import Path
 
 import flags_table
+import options_table
 import pytest
 from support import ROOT
 
-from onnxtf_shapefix.cli.parser import build_parser
-from onnxtf_shapefix.options import Options
 from onnxtf_shapefix.system.javascript import PACKAGES
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -49,8 +47,5 @@ def test_links_lead_somewhere(page):
 
 def test_every_option_is_documented():
     assert flags_table.PAGE.read_text() == flags_table.page()
-    for flag in re.findall(r"^  (--[a-z-]+)", build_parser("convert").format_help(), re.M):
-        assert f"`{flag}" in (ROOT / "docs/command-line.md").read_text()
-    for option in fields(Options):
-        assert f"`{option.name}`" in (ROOT / "docs/python.md").read_text()
+    assert options_table.PAGE.read_text() == options_table.page()
     assert " ".join(map("@".join, PACKAGES.items())) in (ROOT / "docs/browser.md").read_text()
