@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import shlex
 import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import platformdirs
@@ -13,11 +15,27 @@ from ..errors import BadInputError
 
 SCRIPTS = Path(__file__).parents[1] / "js"
 PACKAGES = {
+    "@litertjs/core": "2.5.3",
     "@tensorflow/tfjs": "4.22.0",
     "@tensorflow/tfjs-backend-wasm": "4.22.0",
     "@tensorflow/tfjs-backend-webgpu": "4.22.0",
     "playwright-core": "1.66.1",
 }
+
+
+@dataclass(frozen=True)
+class Runtime:
+    name: str
+    script: str  # in SCRIPTS; it starts the runtime
+    packages: tuple[str, ...]
+    backends: Mapping[str, tuple[str, ...]]  # what --browser may be, and the further packages that each needs
+
+
+TFJS = Runtime(
+    "TF.js", "tfjs.cjs", ("@tensorflow/tfjs", "@tensorflow/tfjs-backend-wasm"),
+    {"wasm": (), "webgl": (), "webgpu": ("@tensorflow/tfjs-backend-webgpu",), "cpu": ()},
+)  # fmt: skip
+LITERT = Runtime("LiteRT.js", "litert.cjs", ("@litertjs/core",), {"wasm": (), "webgpu": ()})
 
 
 def package_home() -> Path:
@@ -33,23 +51,21 @@ def find_node() -> str:
     if node := shutil.which("node"):
         return node
     raise BadInputError(
-        "checking a TF.js model needs Node.js 18 or later. "
+        "checking a model for the browser needs Node.js 18 or later. "
         f"Install it, then run: {install_command()} (or pass --no-validate)"
     )
 
 
-def find_packages(browser: str | None = None) -> Path:
-    needed = ["@tensorflow/tfjs", "@tensorflow/tfjs-backend-wasm"]
-    if browser:
-        needed.append("playwright-core")
-    if browser == "webgpu":
-        needed.append("@tensorflow/tfjs-backend-webgpu")
+def find_packages(browser: str | None = None, runtime: Runtime = TFJS) -> Path:
+    if browser and browser not in runtime.backends:
+        raise BadInputError(f"{runtime.name} has no {browser} backend. Give --browser {' or '.join(runtime.backends)}.")
+    needed = [*runtime.packages, *(("playwright-core", *runtime.backends[browser]) if browser else ())]
     on_path = map(Path, filter(None, os.environ.get("NODE_PATH", "").split(os.pathsep)))
     for folder in (*on_path, package_home() / "node_modules", Path("node_modules")):
         if all((folder / name / "package.json").is_file() for name in needed):
             return folder.absolute()
     raise BadInputError(
-        f"checking a TF.js model needs the npm packages {', '.join(needed)}. "
+        f"checking a {runtime.name} model needs the npm packages {', '.join(needed)}. "
         f"Put their node_modules on NODE_PATH, or run: {install_command()}"
     )
 
@@ -62,8 +78,8 @@ def find_chromium() -> str:
     raise BadInputError("--browser needs Chromium or Chrome. Put it on PATH, or set CHROME_PATH to its executable.")
 
 
-def require_javascript(browser: str | None) -> None:
+def require_javascript(browser: str | None, runtime: Runtime = TFJS) -> None:
     find_node()
-    find_packages(browser)
+    find_packages(browser, runtime)
     if browser:
         find_chromium()

@@ -13,10 +13,11 @@ globalThis.openSession = async function openSession(tf, backend, io) {
   const arrays = { float32: Float32Array, int32: Int32Array, bool: Uint8Array };
 
   async function run(request) {
+    const inputs = request.inputs ?? request;
     const feed = {};
     let results = [];
     try {
-      for (const [index, { name, dtype, shape }] of request.entries()) {
+      for (const [index, { name, dtype, shape }] of inputs.entries()) {
         feed[name] = tf.tensor(new arrays[dtype](await io.readTensor(`in${index}`)), shape, dtype);
       }
       results = [await model.executeAsync(feed, names)].flat();

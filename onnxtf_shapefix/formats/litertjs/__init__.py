@@ -1,0 +1,32 @@
+"""The static format's two files, with the JavaScript module that serves them in LiteRT.js."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ...system.deferred import Deferred
+from ...system.javascript import LITERT, require_javascript
+from ..record import Usage, Writer, folder_holding
+from ..tflite_static import FORMAT as STATIC
+
+FOLDER, MODULE_FILE = "litertjs", "model.mjs"
+_USAGE = """import * as litert from "@litertjs/core";
+
+await litert.loadLiteRt("node_modules/@litertjs/core/wasm/");
+const { load } = await import(new URL($path + "/model.mjs", location.href));
+const model = await load(litert);
+// const outputs = await model.run({ name: { data, shape }, ... });
+// for await (const id of model.generate(promptIds, { maxTokens: 20 })) ...
+"""
+
+FORMAT = replace(
+    STATIC,
+    name="litertjs",
+    position=40,
+    description="a LiteRT.js folder",
+    writers=[Writer(Deferred("formats.litertjs.writer:write"))],
+    runners={"LiteRT.js": Deferred("formats.litertjs.runner:Runner")},
+    detect=folder_holding(MODULE_FILE, FOLDER),
+    usage=Usage("javascript", _USAGE, ""),
+    require_runtime=lambda options: require_javascript(options.browser, LITERT),
+)

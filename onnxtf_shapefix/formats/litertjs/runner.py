@@ -1,0 +1,29 @@
+"""Real LiteRT.js, through the folder's own model.mjs: under Node on wasm, or in headless Chromium."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import numpy as np
+
+from ...options import Options
+from ...system.javascript import LITERT
+from ..node_process import NodeProcess
+from ..running import Tensors
+from ..tflite_static.manifest import read_manifest
+from ..tflite_static.runner import interface_of
+
+
+class Runner:
+    """Of a decoder's logits it gives the last row, so that a prompt goes through the prefill signatures."""
+
+    def __init__(self, folder: Path, options: Options) -> None:
+        self.interface = interface_of(read_manifest(folder))
+        self.node = NodeProcess(LITERT, folder, options.browser)
+
+    def run(self, feed: Tensors) -> Tensors:
+        return self.node.outputs(self.node.ask(feed))
+
+    def generate(self, prompt: list[int], inputs: Tensors, count: int) -> list[int]:
+        carried = {name: np.asarray(values, self.interface.inputs[name].dtype) for name, values in inputs.items()}
+        return list(self.node.ask(carried, prompt=prompt, count=count)["tokens"])

@@ -1,0 +1,17 @@
+"""The static format's files, in forms that WebGPU takes, and model.mjs."""
+
+from __future__ import annotations
+
+import shutil
+from dataclasses import replace
+
+from ...system.javascript import SCRIPTS
+from ..job import Artifact, Job
+from ..tflite_static.writer import write_folder
+from . import FOLDER, MODULE_FILE
+
+
+def write(job: Job) -> list[Artifact]:
+    artifact = write_folder(job, "litertjs", job.folder / FOLDER, for_gpu=True)
+    module = shutil.copyfile(SCRIPTS / MODULE_FILE, artifact.path / MODULE_FILE)
+    return [replace(artifact, files=(module, *artifact.files))]

@@ -1,0 +1,30 @@
+"""A LiteRT file with a signature of fixed shapes for each length, and a manifest that says how to use them."""
+
+from __future__ import annotations
+
+from ...ir.capabilities import Can
+from ...system.deferred import Deferred
+from ..record import Format, Writer, folder_holding
+from ..tflite import CAPABILITIES as DYNAMIC_CAPABILITIES
+from .manifest import MANIFEST_FILE
+
+CAPABILITIES = DYNAMIC_CAPABILITIES & ~(Can.INT64 | Can.ANY_INTERFACE_TYPE)
+FOLDER = "static"
+
+FORMAT = Format(
+    name="tflite_static",
+    position=41,
+    description="a folder with a static .tflite file and its manifest",
+    writers=[Writer(Deferred("formats.tflite_static.writer:write"))],
+    runners={"Interpreter": Deferred("formats.tflite_static.runner:Runner")},
+    detect=folder_holding(MANIFEST_FILE, FOLDER),
+    capabilities=CAPABILITIES,
+    stand_in="tflite",
+    rounds_weights=lambda options: "float16" in options.weights,
+    rounded_weights=Deferred("formats.tflite_static.reading:halved_weights"),
+    has_integer_kernels=Deferred("formats.tflite_static.reading:has_quantised_tensors"),
+    open_decoder=Deferred("formats.tflite_static.runner:open_decoder"),
+    own_probes=Deferred("validation.static.probes:plan"),
+    own_answers=Deferred("validation.static.answers:as_served"),
+    own_checks=[Deferred("validation.static.decoding:check")],
+)

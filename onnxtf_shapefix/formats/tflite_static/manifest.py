@@ -1,0 +1,109 @@
+"""manifest.json, a stored format: which signature serves which sizes, and how. docs/browser.md describes each field."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ...errors import BadInputError, brief
+from ...shapes import expr as ex
+
+MANIFEST_VERSION = 1
+MANIFEST_FILE, MODEL_FILE = "manifest.json", "model.tflite"
+# A number, the name of a dim, or a list: an operator, then its operands. None is whatever the signature gives.
+Size = Any
+_OPERATORS: Mapping[str, Any] = {
+    "+": sum, "*": math.prod, "div": lambda pair: pair[0] // pair[1], "min": min, "broadcast": max,
+}  # fmt: skip
+
+
+@dataclass
+class Port:
+    dtype: str  # float32, int32, or bool, which the signatures take and give as int32
+    shape: list[Size] | None
+    purpose: str = "other"  # a decoder's inputs have those of ir.decoder
+    padding: float = 0  # what an input is padded with
+    usual: int | None = None  # for an input that a decoder has no use for: the one value that it may hold
+
+
+@dataclass
+class Requirement:
+    excess: Size  # must not be negative
+    equality: bool  # must be 0
+    text: str
+
+
+@dataclass
+class Decoding:
+    tokens: str
+    positions: str  # the signatures' own input: the position of each token
+    logits: str
+    vocabulary: int
+    cache_length: int
+    caches: dict[str, str]  # from an input to the output that is its next value
+    encoder_caches: dict[str, str]  # from an input to the output of the signature "start" that gives it
+    last_token_only: bool
+
+
+@dataclass
+class Manifest:
+    inputs: dict[str, Port]
+    outputs: dict[str, Port]
+    signatures: dict[str, dict[str, int]]  # the sizes of each, shortest first
+    batch: str | None  # the dim whose rows may be run one by one
+    padded: list[str] = field(default_factory=list)  # the dims that may be padded
+    requires: list[Requirement] = field(default_factory=list)
+    decoder: Decoding | None = None
+    weights: str = "float32"
+    bytes: int = 0  # of the model's file
+    version: int = MANIFEST_VERSION
+
+    def write(self, folder: Path) -> Path:
+        path = folder / MANIFEST_FILE
+        path.write_text(json.dumps(asdict(self), indent=1) + "\n", encoding="utf-8")
+        return path
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST_FILE
+    try:
+        stored = json.loads(path.read_bytes())
+        if stored["version"] != MANIFEST_VERSION:
+            raise BadInputError(
+                f"{path} has version {stored['version']}, and this release reads {MANIFEST_VERSION}. Upgrade it."
+            )
+        for side in ("inputs", "outputs"):
+            stored[side] = {name: Port(**port) for name, port in stored[side].items()}
+        stored["requires"] = [Requirement(**rule) for rule in stored["requires"]]
+        stored["decoder"] = stored["decoder"] and Decoding(**stored["decoder"])
+        return Manifest(**stored)
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise BadInputError(
+            f"{path} is not a manifest of this tool: {brief(error)}. Convert the model again."
+        ) from None
+
+
+def to_size(dim: ex.Dim) -> Size:
+    def applied(operator: str, operands: list[Size]) -> Size:
+        return operands[0] if len(operands) == 1 else [operator, *operands]
+
+    def of_atom(atom: ex.Atom) -> Size:
+        return atom.text if atom.kind == "symbol" else [atom.kind, *map(to_size, atom.args)]
+
+    if isinstance(dim, int) or not ex.is_known(dim):
+        return dim if isinstance(dim, int) else None
+    terms = [
+        applied("*", [*map(of_atom, monomial), *[factor] * (factor != 1 or not monomial)])
+        for monomial, factor in ex.ordered_terms(dim)
+    ]
+    return applied("+", terms)
+
+
+def evaluate(size: Size, sizes: Mapping[str, int]) -> int:
+    if isinstance(size, list):
+        return int(_OPERATORS[size[0]]([evaluate(operand, sizes) for operand in size[1:]]))
+    return sizes[size] if isinstance(size, str) else int(size)

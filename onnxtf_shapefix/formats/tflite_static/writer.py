@@ -1,0 +1,104 @@
+"""Convert each signature by itself, and write them as one file beside their manifest."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from ...ir.model import Model
+from ...ir.signature import Signature
+from ...onnx_io.exporting import pack, save, unpack
+from ...options import Options
+from ...passes.static.decoder import Decoder
+from ...passes.static.encoder import Encoder
+from ...passes.static.freezing import refusal
+from ...passes.static.gpu_forms import use_gpu_forms
+from ..job import Artifact, Job
+from ..onnx.runner import Runner as Onnxruntime
+from ..running import Tensors
+from ..tflite.converting import convert
+from ..tflite.flatbuffer import LiteModel, Operator, declared_shape
+from ..tflite.storage import write_at_width
+from ..tflite.writer import _use_fully_connected as use_fully_connected
+from ..tracing import trace
+from . import CAPABILITIES, FOLDER
+from .describing import describe_decoder, describe_encoder
+from .gpu_report import gpu_notes
+from .manifest import MODEL_FILE, Manifest
+from .merging import Merger
+
+
+def write(job: Job) -> list[Artifact]:
+    return [write_folder(job, "tflite_static", job.folder / FOLDER, job.options.gpu_delegate)]
+
+
+def write_folder(job: Job, format: str, folder: Path, for_gpu: bool) -> Artifact:
+    width = next(iter(job.options.weights), "float32")
+    folder.mkdir(exist_ok=True)
+    manifest, signatures, notes = _plan(job)
+    merger = Merger()
+    for key, model in signatures:
+        if for_gpu:
+            use_gpu_forms(model)
+        lite = merger.add(*_converted(job, key, model))
+    path = folder / MODEL_FILE
+    stored = write_at_width(job, lite, width, path)
+    manifest.weights, manifest.bytes = width, path.stat().st_size
+    notes += [*stored.notes, *gpu_notes(LiteModel.read(path), job.options.check_gpu_delegate)]
+    return replace(stored, format=format, path=folder, files=(path, manifest.write(folder)), notes=tuple(notes))
+
+
+def _plan(job: Job) -> tuple[Manifest, Iterator[tuple[str, Model]], list[str]]:
+    model, options = unpack(job.model), job.options
+    if job.decoder and job.decoder.names("cache"):
+        opener = partial(_in_onnxruntime, job.folder)
+        decoder = Decoder(model, job.decoder, options.static_lengths, options.cache_length, opener)
+        manifest = describe_decoder(decoder, job.signature, options.last_token_logits)
+        notes = [f"signatures {', '.join(manifest.signatures)}, over a cache of {decoder.cache_length} tokens"]
+        if left_out := [name for name in job.signature.outputs.values() if name not in manifest.outputs]:
+            notes.append(f"it gives logits and caches only, and not {', '.join(left_out[:4])}")
+        return manifest, decoder.signatures(), [*notes, *decoder.notes]
+    encoder = Encoder(model, options.static_lengths)
+    notes = [f"signatures {', '.join(encoder.sizes)}", *encoder.notes]
+    if options.cache_length:
+        notes.append("--cache-length was not used: the model is not a decoder with a cache")
+    if not options.validate and any(encoder.sizes.values()):
+        notes.append("it serves the signatures' exact sizes only: padding is allowed where validation shows it right")
+    return describe_encoder(encoder, job.signature), encoder.signatures(), notes
+
+
+def _in_onnxruntime(scratch: Path, model: Model) -> Callable[[Tensors], Tensors]:
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        runner = Onnxruntime(save(model, Path(folder, "positions.onnx"))[-1], Options())
+
+    def run(feed: Tensors) -> Tensors:
+        try:
+            return runner.run(feed)
+        except Exception as error:  # onnxruntime's errors share no narrower class
+            raise RuntimeError(str(error)) from error
+
+    return run
+
+
+def _converted(job: Job, key: str, model: Model) -> tuple[LiteModel, str, list[str], list[str]]:
+    names = job.signature
+    signature = Signature(
+        {tensor.name: names.inputs.get(tensor.name, tensor.name) for tensor in model.graph.inputs},
+        {tensor.name: names.outputs[tensor.name] for tensor in model.graph.outputs},
+        names.channels_last,
+    )
+    traced = trace(replace(job, model=pack(model), signature=signature), CAPABILITIES)
+    lite = convert(traced)
+    for values in traced.weights.values():
+        lite.make_constant(0, len(traced.inputs), lite.add_buffer(values.nbytes, lambda values=values: values))  # type: ignore[misc]
+    use_fully_connected(lite)
+    main = lite.model.subgraphs[0]
+    if any(-1 in declared_shape(tensor) for graph in lite.model.subgraphs for tensor in graph.tensors):
+        raise refusal("the size of a tensor, in a loop, a branch or an operator's lowering, depends on the data")
+    for position, index in enumerate(main.outputs):  # each output needs a buffer of its own, which an operator fills
+        if index in (*main.inputs, *main.outputs[:position]) or lite.is_constant(main.tensors[index]):
+            main.outputs[position] = lite.copy_tensor(main, index, Operator.CAST)
+    return lite, key, list(traced.inputs), list(traced.outputs)

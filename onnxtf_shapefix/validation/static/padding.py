@@ -1,0 +1,133 @@
+"""Find out whether an encoder's inputs may be padded, and its rows run one by one.
+
+The original is put in the place of the signatures, so the answer is the model's own, whatever the weights' width.
+A manifest allows neither until this has shown it, at every probe.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ...errors import BadInputError, WorkerError
+from ...formats.running import Tensors
+from ...formats.tflite_static.manifest import Manifest, evaluate, read_manifest
+from ...formats.tflite_static.serving import choose_signature, run_encoder
+from ...shapes.roles import Role
+from ..compare import COARSE, compare
+from ..judging import tolerance_for
+from ..probes.planning import Probe
+from ..quantised.piecewise import quantised_activations
+from ..reference.expectations import Expectations
+from ..reference.oracle import Oracle
+from ..trial import Trial
+from .naming import signature_in
+
+_HIDING_BIAS = -1e9
+
+
+class _OriginalAtFixedSizes:
+    def __init__(self, manifest: Manifest, oracle: Oracle, expectations: Expectations) -> None:
+        self.manifest, self.oracle, self.ports = manifest, oracle, expectations.inputs
+
+    def input_shapes(self, key: str) -> Mapping[str, Sequence[int]]:
+        sizes = self.manifest.signatures[key]
+        return {name: [evaluate(dim, sizes) for dim in port.shape or ()] for name, port in self.manifest.inputs.items()}
+
+    def call(self, key: str, feed: Tensors) -> Tensors:
+        with np.errstate(over="ignore"):
+            typed = {name: values.astype(self.ports[name].dtype) for name, values in feed.items()}
+        return self.oracle.run(typed, self.oracle.source_for(self.manifest.signatures[key]))
+
+
+def settle_padding(trial: Trial, manifest: Manifest, probes: list[Probe]) -> Manifest:
+    """Writes what was shown into the artifact's manifest. Takes and gives it in the ONNX model's terms."""
+    trial.say("finding out whether inputs may be padded")
+    scenario, longest = trial.validator.cases[0], list(manifest.signatures.values())[-1]
+    batch = next((dim for dim in scenario.planner.batches if longest.get(dim) == 1), None)
+    lengths = [dim for dim in longest if dim != batch]
+    inside = [p for p in probes if not p.past_bound and all(p.sizes[dim] <= longest[dim] for dim in lengths)]
+    expectations, oracle = trial.validator.expect(inside, trial.oracle(), only_these=True), trial.oracle()
+    attempts = []
+    try:
+        # Whether a mask marks the real tokens or the padding is only a guess, so the other reading is tried too.
+        for is_flipped in (False, True)[: 1 + any(role.kind == "mask" for role in scenario.roles.values())]:
+            inputs = {
+                name: replace(port, padding=_padding(scenario.roles[name], is_flipped))
+                for name, port in manifest.inputs.items()
+            }
+            hoped = replace(manifest, inputs=inputs, batch=batch, padded=lengths)
+            attempts.append(_shown(trial, hoped, expectations, oracle))
+            if attempts[-1].padded == lengths:
+                break
+    finally:
+        oracle.close()
+    shown = max(attempts, key=lambda attempt: len(attempt.padded))
+    stored, names = read_manifest(trial.artifact.path), signature_in(trial).inputs
+    stored.batch, stored.padded = shown.batch, shown.padded
+    for name, port in shown.inputs.items():
+        stored.inputs[names[name]].padding = port.padding
+    stored.write(trial.artifact.path)
+    trial.check.notes += _describe(shown, batch, lengths)
+    return shown
+
+
+def _padding(role: Role, is_flipped: bool) -> float:
+    return _HIDING_BIAS if role.kind == "bias" else int(role.kind == "mask" and role.inverted != is_flipped)
+
+
+def _shown(trial: Trial, hoped: Manifest, expectations: Expectations, oracle: Oracle) -> Manifest:
+    """What is hoped for, less each dim on which a probe went wrong or none was tried."""
+    signatures = _OriginalAtFixedSizes(hoped, oracle, expectations)
+    is_rough = bool(quantised_activations(trial.validator.analysis))  # its scales are taken over the padding too
+    tolerance = COARSE if is_rough else tolerance_for(expectations, trial.options)
+
+    def stretched(probe: Probe) -> set[str]:
+        key = choose_signature(hoped, probe.sizes | ({hoped.batch: 1} if hoped.batch else {}))
+        return {dim for dim, size in hoped.signatures.get(key or "", {}).items() if probe.sizes[dim] != size}
+
+    def matches(probe: Probe) -> bool:
+        try:
+            outputs = run_encoder(hoped, signatures, probe.feed)
+        except (WorkerError, BadInputError):
+            return False
+        return not any(
+            compare(
+                name, outputs[name].astype(values.dtype), values, tolerance,
+                expectations.scales.get(name, 0), probe.undefined.get(name),
+            ).problem
+            for name, values in (probe.expected or {}).items()
+        )  # fmt: skip
+
+    right, wrong = set[str](), set[str]()
+    for probe in sorted(expectations.probes, key=lambda probe: (len(stretched(probe)), probe.volume)):
+        if not probe.expected or not (dims := stretched(probe)) or dims & wrong:
+            continue
+        if matches(probe):
+            right |= dims
+        else:
+            wrong |= dims - {hoped.batch} or dims
+    allowed = right - wrong
+    return replace(
+        hoped, batch=hoped.batch if hoped.batch in allowed else None, padded=[d for d in hoped.padded if d in allowed]
+    )
+
+
+def _describe(shown: Manifest, batch: str | None, lengths: list[str]) -> list[str]:
+    notes = []
+    for dim in lengths:
+        sizes = [own[dim] for own in shown.signatures.values()]
+        if dim in shown.padded:
+            notes.append(
+                f"it serves any {dim} up to {sizes[-1]}: padding was shown not to change the original's results"
+            )
+        else:
+            notes.append(
+                f"it serves only the exact sizes {dim} = {', '.join(map(str, sizes))}: padding was not shown to "
+                "leave the original's results unchanged. --static-lengths and -ois choose the sizes"
+            )
+    if batch and not shown.batch:
+        notes.append(f"it serves only {batch} = 1: rows were not shown to be independent. -b fixes another size")
+    return notes
