@@ -18,7 +18,7 @@ MAY_IMPORT = {
 
 
 # A format's record names its own check of an artifact, which is run by the validator and so may build on it.
-HOOK_KEYWORDS = {"own_probes", "own_checks"}
+HOOK_KEYWORDS = {"own_probes", "own_answers", "own_checks"}
 # Elsewhere a module is named by `Deferred`, where this test can read it.
 MAY_COMPUTE_IMPORTS = {
     "__init__.py", "system/deferred.py", "system/worker.py", "formats/__init__.py", "shapes/rules/__init__.py",
