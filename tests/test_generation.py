@@ -37,6 +37,13 @@ def test_it_gives_onnxruntimes_tokens(tmp_path, model, runtime):
         assert list(generator.generate(PROMPT, 10)) == greedy(*open_onnx(model), PROMPT, 10)
 
 
+def test_a_static_decoder_serves_two_texts_at_once(tmp_path):
+    convert(GPT2_CACHE, tmp_path, to="tflite_static", static_lengths=[4], validate=False)
+    generator, prompts = Generator(tmp_path), (PROMPT, PROMPT[::-1])
+    steps = zip(*(generator.generate(prompt, 6) for prompt in prompts), strict=True)
+    assert [list(ids) for ids in zip(*steps, strict=True)] == [greedy(*open_onnx(GPT2_CACHE), p, 6) for p in prompts]
+
+
 def test_stop_tokens_seeds_and_the_bound(lite):
     generator = Generator(lite)
     sampled = list(generator.generate(PROMPT, 12, temperature=2, seed=1))

@@ -4,30 +4,56 @@ from __future__ import annotations
 
 import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ..errors import BadInputError, ShapefixError, brief
 from ..formats import detect_format
-from ..formats.running import Port, Runner
+from ..formats.running import Port, Runner, Tensors
 from ..ir.decoder import DecoderPlan, Purpose, plan_decoder
 from ..options import Options
 from ..results import REPORT_NAME
+from ..system.deferred import Deferred
+from .session import GrowingSession, Session, StaticSession
+
+
+@dataclass(frozen=True)
+class OpenDecoder:
+    purposes: Mapping[str, Purpose]
+    begin: Callable[[Tensors], Session]  # from an encoder's states and mask, if it reads them
 
 
 def open_runner(artifact: Path) -> Runner:
     format, path = detect_format(artifact)
     format.require_runtime(Options())
+    return _loaded(format.runner, path, Options())
+
+
+def open_decoder(artifact: Path) -> OpenDecoder:
+    format, path = detect_format(artifact)
+    if format.open_decoder:
+        static = _loaded(format.open_decoder, path)
+        return OpenDecoder(
+            {name: port.purpose for name, port in static.manifest.inputs.items()},
+            lambda given: StaticSession(static, given),
+        )
+    runner = open_runner(artifact)
+    plan = _plan_of(artifact, runner)
+    return OpenDecoder(plan.purposes, lambda given: GrowingSession(plan, runner.interface.inputs, runner.run, given))
+
+
+def _loaded(load: Deferred, path: Path, *arguments: Any) -> Any:
     try:
-        return format.runner(path, Options())
+        return load(path, *arguments)
     except ShapefixError:
         raise
     except Exception as error:  # the runtimes' errors share no narrower class
-        raise BadInputError(f"{artifact} cannot be loaded: {brief(error)}. Convert the model again.") from None
+        raise BadInputError(f"{path} cannot be loaded: {brief(error)}. Convert the model again.") from None
 
 
-def plan_of(artifact: Path, runner: Runner) -> DecoderPlan:
+def _plan_of(artifact: Path, runner: Runner) -> DecoderPlan:
     inputs, outputs = runner.interface.inputs, runner.interface.outputs
     stored_inputs, stored_outputs = _reported(artifact)
     if set(stored_inputs) == set(inputs) and set(stored_outputs) == set(outputs) and all(stored_inputs.values()):

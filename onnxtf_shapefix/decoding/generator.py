@@ -12,7 +12,7 @@ import numpy as np
 from ..errors import BadInputError, ShapefixError, brief
 from ..formats.running import Tensors
 from ..options import PathLike
-from .artifacts import open_runner, plan_of, purposes_from_names
+from .artifacts import open_decoder, open_runner, purposes_from_names
 from .sampling import sample
 from .session import GrowingSession, Session
 
@@ -21,14 +21,14 @@ class Generator:
     """Loads the artifacts into this process, once."""
 
     def __init__(self, decoder: PathLike, encoder: PathLike | None = None) -> None:
-        self._decoder = open_runner(Path(decoder))
-        self._plan = plan = plan_of(Path(decoder), self._decoder)
+        self._decoder = open_decoder(Path(decoder))
+        purposes = set(self._decoder.purposes.values())
         self._encoder = None if encoder is None else open_runner(Path(encoder))
-        if plan.names("encoder_cache") and not plan.names("use_cache"):
+        if "encoder_cache" in purposes and "use_cache" not in purposes:
             raise BadInputError(
                 f"{decoder} takes only the steps after the first. Use the merged decoder, or the one without a cache."
             )
-        if bool(plan.names("encoder_states")) != (encoder is not None):
+        if ("encoder_states" in purposes) != (encoder is not None):
             problem = "reads an encoder's states. Give the encoder too" if encoder is None else "takes no encoder"
             raise BadInputError(f"{decoder} {problem}.")
 
@@ -87,9 +87,8 @@ class Generator:
         except Exception as error:
             raise BadInputError(f"the encoder refuses its input: {brief(error)}. Check its shapes.") from None
         mask = next((feed[name] for name in ports if purposes[name] == "mask"), np.ones(states.shape[:2]))
-        return dict.fromkeys(self._plan.names("encoder_states"), states) | dict.fromkeys(
-            self._plan.names("encoder_mask"), mask
-        )
+        made = {"encoder_states": states, "encoder_mask": mask}
+        return {name: made[purpose] for name, purpose in self._decoder.purposes.items() if purpose in made}
 
 
 def _read(session: Session, ids: list[int], length: int) -> np.ndarray:

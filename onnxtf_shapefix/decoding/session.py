@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -14,6 +15,17 @@ from ..ir.decoder import CACHES, DecoderPlan
 class Session(Protocol):
     def read(self, ids: Sequence[int]) -> np.ndarray:
         """Append these tokens to the text, and give the logits of the next one."""
+
+
+class StaticSession:
+    """For a format that drives its own cache of fixed size."""
+
+    def __init__(self, decoder: Any, given: Tensors) -> None:
+        self.decoder = copy.copy(decoder)  # a text of its own, in the same loaded file
+        self.decoder.reset(given)
+
+    def read(self, ids: Sequence[int]) -> np.ndarray:
+        return np.array(self.decoder.feed(ids), np.float64)
 
 
 class GrowingSession:
