@@ -23,11 +23,14 @@ _MERGED = ({"Add", "Sub"}, {"Mul", "Div"})
 def fence_constants(analysis: Analysis) -> list[Change]:
     changes = []
     for graph in all_graphs(analysis.model.graph):
-        builder = Builder(analysis.model, "fence")
+        builder, computed = Builder(analysis.model, "fence"), dict[str, gs.Variable]()
         for node in graph.nodes:
             at_risk = _at_risk(node)
             for index in at_risk:
-                node.inputs[index] = _computed(builder, node.inputs[index])
+                constant = node.inputs[index]
+                if constant.name not in computed:
+                    computed[constant.name] = _computed(builder, constant)
+                node.inputs[index] = computed[constant.name]
             builder.nodes.append(node)
             if fenced := node.op in _TAKEN_FOR_TRANSPOSED or _would_merge(node):
                 result, node.outputs[0] = node.outputs[0], analysis.model.variable(node.name)
@@ -51,17 +54,13 @@ def _at_risk(node: gs.Node) -> list[int]:
     return [] if node.op == "Identity" and len(node.inputs[0].shape) in (0, 2) else [0]
 
 
-def _computed(builder: Builder, constant: gs.Constant) -> gs.Variable:
+def _computed(builder: Builder, constant: gs.Tensor) -> gs.Variable:
     values = constant.values
     if values.ndim in (0, 2):
         return builder.op("Identity", constant)
-    matrix = builder.op("Identity", values.reshape(1, -1))
-    return builder.op(
-        "Reshape",
-        matrix,
-        values.shape if values.size else _computed(builder, builder.tensor([values.shape])),
-        allowzero=1,
-    )
+    # The handler reads a constant 0 in the target as "copy this dim".
+    target = values.shape if values.size else _computed(builder, builder.tensor(values.shape))
+    return builder.op("Reshape", builder.op("Identity", values.reshape(1, -1)), target, allowzero=1)
 
 
 def _would_merge(node: gs.Node) -> bool:

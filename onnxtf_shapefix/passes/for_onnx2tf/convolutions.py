@@ -10,6 +10,8 @@ These are the only tensors inside the model whose shapes are declared.
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import onnx_graphsurgeon as gs
 
 from ...errors import ConversionError
@@ -19,61 +21,61 @@ from ...results import Change
 from ...shapes.analysis import Analysis
 
 
+class ChannelsLast(NamedTuple):
+    """A tensor that in ONNX equals another, and that onnx2tf holds with the channels last."""
+
+    tensor: gs.Variable
+    channels: int
+    rank: int
+
+
 def mark_convolutions(analysis: Analysis) -> list[Change]:
     changes = []
     for graph in all_graphs(analysis.model.graph):
-        builder = Builder(analysis.model, "channels")
-        # For a tensor, the equal one that onnx2tf holds with the channels last.
-        channels_last: dict[str, gs.Variable] = {}
+        builder, moved = Builder(analysis.model, "channels"), dict[str, ChannelsLast]()
         for node in graph.nodes:
             if node.op == "Conv":
-                _enter(builder, node, channels_last)
+                channels, rank = _enter(builder, node, moved)
                 changes.append(Change("convolutions", node.name, "is marked as channels-last"))
-            elif not _can_stay(analysis, node, channels_last):
+            elif _can_stay(analysis, node, moved):
+                _, channels, rank = next(moved[tensor.name] for tensor in node.inputs if tensor.name in moved)
+            else:
                 builder.nodes.append(node)
                 continue
-            for index, tensor in enumerate(node.inputs):
-                node.inputs[index] = channels_last.get(tensor.name, tensor)
-            _leave(analysis, builder, node, channels_last)
+            result = node.outputs[0]
+            node.inputs = [moved[tensor.name].tensor if tensor.name in moved else tensor for tensor in node.inputs]
+            node.outputs[0] = inner = analysis.model.variable(result.name)
+            builder.nodes.append(node)
+            moved[result.name] = ChannelsLast(inner, channels, rank)
+            # The way back is dropped later if nothing takes it.
+            marked = _declared(analysis.model, builder.op("Identity", inner), channels, rank)
+            builder.op("Transpose", marked, perm=list(range(rank)), out=result)
         graph.nodes = builder.nodes
     return changes
 
 
 def _declared(model: Model, tensor: gs.Variable, channels: int, rank: int) -> gs.Variable:
-    """No two dims share a name, or onnx2tf would take the padding for "SAME"."""
+    """No two dims share a name, which would tell onnxruntime that they are equal."""
     tensor.shape = [channels if axis == 1 else model.tensor_names.claim("size") for axis in range(rank)]
     return tensor
 
 
-def _enter(builder: Builder, node: gs.Node, channels_last: dict[str, gs.Variable]) -> None:
+def _enter(builder: Builder, node: gs.Node, moved: dict[str, ChannelsLast]) -> tuple[int, int]:
+    """Gives the channels and the rank of the result."""
     x, weights = node.inputs[:2]
     if not isinstance(weights, gs.Constant):
         raise ConversionError(f"onnx2tf cannot convert {describe(node)}: its weights are computed.")
-    if x.name not in channels_last:
-        channels, rank = weights.shape[1] * node.attrs.get("group", 1), len(weights.shape)
-        pinned = builder.op("Reshape", x, [0, channels, *[0] * (rank - 2)])
+    outputs, per_group, *kernel = weights.shape
+    channels, rank = per_group * node.attrs.get("group", 1), len(kernel) + 2
+    if x.name not in moved:
+        pinned = builder.op("Reshape", x, [0, channels, *[0] * len(kernel)])
         node.inputs[0] = _declared(builder.model, pinned, channels, rank)
+    return outputs, rank
 
 
-def _can_stay(analysis: Analysis, node: gs.Node, channels_last: dict[str, gs.Variable]) -> bool:
+def _can_stay(analysis: Analysis, node: gs.Node, moved: dict[str, ChannelsLast]) -> bool:
     """Activations and residual sums are the same in any layout."""
-    moved = [tensor for tensor in node.inputs if tensor.name in channels_last]
-    if not moved or not has(node, Trait.ELEMENTWISE) or len({analysis.info(t).shape for t in moved}) > 1:
+    tensors = [tensor for tensor in node.inputs if not (isinstance(tensor, gs.Constant) and not tensor.shape)]
+    if not has(node, Trait.ELEMENTWISE) or any(tensor.name not in moved for tensor in tensors):
         return False
-    others = [tensor for tensor in node.inputs if tensor.name not in channels_last]
-    return all(isinstance(tensor, gs.Constant) and not tensor.shape for tensor in others)
-
-
-def _leave(analysis: Analysis, builder: Builder, node: gs.Node, channels_last: dict[str, gs.Variable]) -> None:
-    """The way back is dropped later if nothing takes it."""
-    result, model = node.outputs[0], builder.model
-    if node.op == "Conv":
-        channels, rank = node.inputs[1].shape[0], len(node.inputs[1].shape)
-    else:
-        channels, rank = next(t.layout for t in node.inputs if hasattr(t, "layout"))
-    node.outputs[0] = channels_last[result.name] = inner = model.variable(result.name)
-    inner.layout = channels, rank
-    builder.nodes.append(node)
-    builder.op(
-        "Transpose", _declared(model, builder.op("Identity", inner), channels, rank), perm=list(range(rank)), out=result
-    )
+    return len({analysis.info(tensor).shape for tensor in tensors}) == 1

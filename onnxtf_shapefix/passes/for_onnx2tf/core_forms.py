@@ -70,13 +70,13 @@ def _kept_positions(site: Site, position: int, axis: int, step: int) -> Term:
 @RULES.on("Range")
 def range_(site: Site) -> Any:
     """TensorFlow fails where ONNX gives an empty result."""
-    (start, limit, step), rising = site.inputs(), site.constant(2)
-    known = [site.context.info(index).elements() for index in (0, 1)]
-    if rising is None or (
-        rising > 0 and known[0] and known[1] and site.context.facts.at_least(known[1][0], known[0][0])
-    ):
+    (start, limit, step), stride = site.inputs(), site.constant(2)
+    if stride is None:
+        return site.again(start, site.where(step > 0, site.maximum(limit, start), site.minimum(limit, start)), step)
+    first, last = (site.context.info(index).elements() for index in (0, 1))
+    if stride > 0 and first and last and site.context.facts.at_least(last[0], first[0]):
         return None
-    return site.op("Range", start, site.op("Max" if rising > 0 else "Min", limit, start), step)
+    return site.again(start, site.op("Max" if stride > 0 else "Min", limit, start), step)
 
 
 @RULES.on("Gather")
@@ -85,7 +85,7 @@ def gather(site: Site) -> Any:
     constant, axis = site.constant(1), site.context.axis()
     if constant is None:
         return None if site.input(1).dtype == INT64 else site.again(site.input(), site.cast(site.input(1), INT64))
-    indices = constant.astype(np.int64)
+    indices: Any = constant.astype(np.int64)
     if (indices < 0).any():
         indices = indices + site.dim(axis) * (indices < 0).astype(np.int64)
     elif indices.ndim < 2:
@@ -97,7 +97,9 @@ def gather(site: Site) -> Any:
 
 def _of_known_length(site: Site, index: int) -> Any:
     """TensorFlow knows a result's rank only if it knows the length of its shape."""
-    if site.constant(index) is not None or producer(site.node.inputs[index], "Concat", "Shape"):
+    if (constant := site.constant(index)) is not None:
+        return constant
+    if producer(site.node.inputs[index], "Concat", "Shape"):
         return site.input(index)
     return site.reshape(site.input(index), [len(site.context.ints(index))])
 
@@ -105,26 +107,23 @@ def _of_known_length(site: Site, index: int) -> Any:
 @RULES.on("Reshape")
 def reshape(site: Site) -> Any:
     """The handler takes a constant 0 from the declared shape, and a computed 0 for an empty axis."""
-    target, known = _of_known_length(site, 1), site.context.ints(1)
-    doubtful = [
+    known, facts = site.context.ints(1), site.context.facts
+    may_copy = [
         axis
-        for axis, size in enumerate(known)
-        if size == 0 or not (isinstance(size, int) or site.context.facts.at_least(size, 1))
+        for axis, size in enumerate(known[: site.rank()])
+        if not (site.attr("allowzero") or size == -1 or facts.at_least(size, 1))
     ]
-    if not site.attr("allowzero") and (copying := [axis for axis in doubtful if axis < site.rank()]):
+    if may_copy:
         sizes = [site.element(1, axis) for axis in range(len(known))]
-        for axis in copying:
-            size = sizes[axis]
-            sizes[axis] = (
-                site.dim(axis) if size == 0 else site.where(site.combine("Equal", size, 0), site.dim(axis), size)
-            )
+        for axis in may_copy:
+            given, own = sizes[axis], site.dim(axis)
+            sizes[axis] = own if isinstance(given, int) else site.where(site.combine("Equal", given, 0), own, given)
         target = site.vector(sizes)
-    constant = (
-        target if isinstance(target, np.ndarray) else site.constant(1) if target.tensor is site.node.inputs[1] else None
-    )
-    if constant is not None and not constant.all():
-        return site.again(site.input(), site.op("Identity", constant), allowzero=1)
-    return None if getattr(target, "tensor", None) is site.node.inputs[1] else site.again(site.input(), target)
+    else:
+        target = _of_known_length(site, 1)
+    if isinstance(target, np.ndarray) and not target.all():
+        return site.again(site.input(), site.op("Identity", target), allowzero=1)
+    return site.again(site.input(), target) if site.builder.nodes or may_copy else None
 
 
 @RULES.on("Expand")
@@ -137,7 +136,8 @@ def expand(site: Site) -> Any:
 def unsqueeze(site: Site) -> Any:
     """The handler inserts only the first of several axes, and misplaces a negative one."""
     axes = site.context.axes(1, len(site.result_shape())) or []
-    return None if len(axes) == 1 and np.array_equal(axes, site.constant(1)) else site.unsqueeze(site.input(), *axes)
+    is_plain = len(axes) == 1 and site.context.static_ints(1) == axes and site.rank(1) == 1
+    return None if is_plain else site.unsqueeze(site.input(), *axes)
 
 
 @RULES.on("Squeeze")

@@ -27,14 +27,28 @@ def forget_shapes(analysis: Analysis) -> list[Change]:
                     tensor.shape = None
                     continue
                 node.outputs[index] = inner = model.variable(f"{node.name}/result")
-                for user in list(tensor.outputs):
-                    user.inputs = [inner if operand is tensor else operand for operand in user.inputs]
+                _replace(tensor, inner)
                 builder.op("Identity", inner, out=tensor)
             for body in subgraphs(node):
                 for position, tensor in enumerate(body.inputs):  # onnxruntime needs the counter's and the flag's
                     tensor.shape = [] if node.op == "Loop" and position < 2 else None
-    model.graph.nodes = [*model.graph.nodes, *builder.nodes]
+    model.graph.nodes = [*_scalar_inputs(model), *model.graph.nodes, *builder.nodes]
     return [Change("declared shapes", node.name, "hides the declared shape of an output") for node in builder.nodes]
+
+
+def _replace(old: gs.Tensor, new: gs.Tensor) -> None:
+    for user in list(old.outputs):
+        user.inputs = [new if operand is old else operand for operand in user.inputs]
+
+
+def _scalar_inputs(model: Model) -> list[gs.Node]:
+    """onnx2tf makes a vector of each."""
+    builder = Builder(model, "scalar")
+    for tensor in model.graph.inputs:
+        if not tensor.shape:
+            _replace(tensor, scalar := model.variable(tensor.name))
+            builder.op("Reshape", tensor, [], out=scalar)
+    return builder.nodes
 
 
 def declare_types(analysis: Analysis) -> list[Change]:

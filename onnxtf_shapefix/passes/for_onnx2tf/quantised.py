@@ -12,9 +12,21 @@ from typing import Any
 
 import numpy as np
 
-from .rewriting import Rules, Site
+from ...ir.model import all_graphs
+from ...results import Change
+from ...shapes.analysis import Analysis
+from ..integer_operators import in_floats, is_integer_operator
+from .rewriting import Rules, Site, Term
 
 RULES = Rules("quantised operators")
+
+
+def expand_integer_operators(analysis: Analysis) -> list[Change]:
+    changes = []
+    for graph in all_graphs(analysis.model.graph):
+        changes += [Change(RULES.step, n.name, "computes in floats") for n in graph.nodes if is_integer_operator(n)]
+        graph.nodes = [new for n in graph.nodes for new in (in_floats(analysis, n) if is_integer_operator(n) else [n])]
+    return changes
 
 
 def _spread(site: Site, index: int) -> Any:
@@ -31,12 +43,12 @@ def _spread(site: Site, index: int) -> Any:
     return site.unsqueeze(values, *range(1, site.rank() - axis))
 
 
-def _spread_constant(site: Site, values: np.ndarray) -> np.ndarray:
+def _spread_constant(site: Site, values: np.ndarray) -> Any:
     if values.size == 1:
         return values.astype(np.float32).reshape([])
     axis = site.context.axis(1)
     if block := site.attr("block_size"):
-        return values.astype(np.float32).take(np.arange(site.dim(axis)) // block, axis)
+        return np.take(values.astype(np.float32), np.arange(site.node.inputs[0].shape[axis]) // block, axis)
     return values.astype(np.float32).reshape(-1, *[1] * (site.rank() - axis - 1))
 
 
@@ -45,10 +57,32 @@ def dequantise(site: Site) -> Any:
     stored, scale, dtype = site.constant(0), site.constant(1), site.term(site.node.outputs[0]).dtype
     zero = site.constant(2) if site.has(2) else np.zeros([])
     if stored is not None and scale is not None and zero is not None:
-        return ((stored.astype(np.float32) - _spread_constant(site, zero)) * _spread_constant(site, scale)).astype(
-            dtype
-        )
+        steps = stored.astype(np.float32) - _spread_constant(site, zero)
+        return np.asarray(steps * _spread_constant(site, scale), dtype)
     return site.cast((site.cast(site.input(), np.float32) - _spread(site, 2)) * _spread(site, 1), dtype)
+
+
+@RULES.on("MatMulInteger", "ConvInteger")
+def integer_product(site: Site) -> Any:
+    """In float32, as LiteRT has no such product in int32."""
+
+    def centred(index: int, trailing: int) -> Term:
+        x = site.cast(site.input(index), np.float32) if site.constant(index) is None else _as_floats(site, index)
+        if not site.has(index + 2):
+            return x
+        zero = site.cast(site.input(index + 2), np.float32)
+        return x - (site.unsqueeze(zero, *range(1, trailing + 1)) if site.rank(index + 2) == 1 else zero)
+
+    if site.node.op == "MatMulInteger":
+        result = site.op("MatMul", centred(0, 1), centred(1, 0))
+    else:
+        result = site.op("Conv", centred(0, 0), centred(1, site.rank(1) - 1), **site.node.attrs)
+    return site.cast(site.op("Round", result), np.int32)
+
+
+def _as_floats(site: Site, index: int) -> Term:
+    """The analysis folds no Cast that makes a weight larger."""
+    return site.op("Identity", site.cast(site.constant(index), np.float32))
 
 
 @RULES.on("QuantizeLinear")

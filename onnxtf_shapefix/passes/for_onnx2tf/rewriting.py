@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
@@ -76,7 +77,7 @@ class Site:
 
     def constant(self, index: int) -> np.ndarray | None:
         tensor = operand(self.node, index)
-        return tensor.values if isinstance(tensor, gs.Constant) else None
+        return np.asarray(tensor.values) if isinstance(tensor, gs.Constant) else None
 
     def rank(self, index: int = 0) -> int:
         return len(self.context.shape(index))
@@ -104,6 +105,7 @@ class Site:
     def op(self, op: str, *operands: Any, **attrs: Any) -> Term:
         """Plain numbers and lists become int64 constants."""
         tensors = [self.builder.tensor(item.tensor if isinstance(item, Term) else item) for item in operands]
+        dtype: np.dtype
         if op in ("Shape", "Size"):
             dtype = INT64
         elif op in _PREDICATES:
@@ -180,7 +182,7 @@ Rule = Callable[[Site], Any]
 
 
 def product(sizes: Sequence[Size]) -> Size:
-    return reduce(lambda a, b: a * b, sizes, 1)
+    return reduce(operator.mul, sizes, 1)
 
 
 @dataclass(eq=False)

@@ -60,6 +60,11 @@ def pool(site: Site) -> Any:
     return x
 
 
+@RULES.on("Col2Im", "DeformConv", "GlobalLpPool", "GridSample", "LpPool", "LRN", "MaxRoiPool", "MaxUnpool", "RoiAlign")
+def channels_last_only(site: Site) -> Any:
+    raise site.refusal("its handler takes the channels to be last, and no rewrite of it is known")
+
+
 @RULES.on("Conv")
 def convolution(site: Site) -> Any:
     """With explicit padding. A grouped one over one axis gets a second, where TensorFlow has a depthwise kernel."""

@@ -1,0 +1,100 @@
+"""The two ways to TensorFlow: this package's own lowering, and unmodified onnx2tf on a model rewritten for it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from ..errors import ConversionError, InternalError, ShapefixError
+from ..formats.record import Format, Writer
+from ..ir.model import Model
+from ..lowering.support import require_support
+from ..options import Options
+from ..system.deferred import Deferred
+from . import onnx2tf_route as route
+
+Requested = Sequence[tuple[Format, Writer]]
+
+
+class Builtin:
+    """Each format's own writers. `in_tensorflow` run in the worker, and `in_process` after them."""
+
+    def __init__(self, options: Options, requested: Requested) -> None:
+        self.options, self.requested = options, requested
+        self.in_tensorflow = [writer.function for format, writer in requested if format.capabilities is not None]
+        self.in_process = [writer.function for format, writer in requested if format.capabilities is None]
+
+    def exact_writer(self, format: Format) -> Deferred:
+        return format.write_exactly
+
+    def require_convertible(self, fixed: Model) -> None:
+        if self.in_tensorflow:
+            require_support(fixed)
+
+    def onnx2tf_arguments(self, fixed: Model) -> list[str]:
+        return []
+
+    def alternative(self, fixed: Model) -> str:
+        """A sentence about the other converter, if it might take the model."""
+        try:
+            Onnx2tf(self.options, self.requested).require_convertible(fixed)
+        except ShapefixError:
+            return ""
+        return "The other converter might take it: --converter onnx2tf" if self.in_tensorflow else ""
+
+    def with_alternative(self, message: str, fixed: Model) -> str:
+        return f"{message}\n{other}" if (other := self.alternative(fixed)) else message
+
+    @contextlib.contextmanager
+    def suggesting_alternative(self, fixed: Model) -> Iterator[None]:
+        try:
+            yield
+        except InternalError as error:  # it ends its own sentence
+            raise InternalError(". ".join(filter(None, [error.args[0], self.alternative(fixed)]))) from error
+        except ConversionError as error:
+            raise ConversionError(self.with_alternative(str(error), fixed)) from error
+
+
+class Onnx2tf(Builtin):
+    """One call of onnx2tf makes every format that goes through TensorFlow."""
+
+    def __init__(self, options: Options, requested: Requested) -> None:
+        super().__init__(options, requested)
+        route.require_possible(options, requested)
+        self.in_tensorflow = [Deferred("converters.onnx2tf_writer:write")] if self.in_tensorflow else []
+
+    def exact_writer(self, format: Format) -> Deferred:
+        if format.name == "tflite":
+            return Deferred("converters.onnx2tf_writer:write_tflite")
+        return Deferred("converters.onnx2tf_writer:write_saved_model") if format.capabilities else format.write_exactly
+
+    def require_convertible(self, fixed: Model) -> None:
+        require_support(fixed)
+        route.require_interface(fixed)
+
+    def alternative(self, fixed: Model) -> str:
+        try:
+            require_support(fixed)
+        except ShapefixError:
+            return ""
+        return "The default converter might take it: --converter builtin"
+
+
+class ForOnnx2tf(Onnx2tf):
+    """`fix --for`: the user is to run onnx2tf."""
+
+    def __init__(self, options: Options, requested: Requested) -> None:
+        super().__init__(options, requested)
+        self.in_process = [Deferred("converters.rewritten:write")]
+
+    def onnx2tf_arguments(self, fixed: Model) -> list[str]:
+        return route.arguments(fixed)
+
+
+def converter_for(options: Options, requested: Requested) -> Builtin:
+    if options.for_converter:
+        return ForOnnx2tf(options, requested)
+    if options.converter == "onnx2tf":
+        return Onnx2tf(options, requested)
+    route.require_no_keywords(options)
+    return Builtin(options, requested)

@@ -1,0 +1,37 @@
+"""The ONNX file that onnx2tf is given, by this package or by its user."""
+
+from __future__ import annotations
+
+from collections import Counter
+from pathlib import Path
+
+from ..errors import ConversionError
+from ..formats.job import Artifact, Job
+from ..ir.model import Model
+from ..onnx_io.exporting import unpack, weight_bytes
+from ..passes.for_onnx2tf import rewrite_for_onnx2tf
+from ..passes.for_onnx2tf.saving import save_for_onnx2tf
+from .onnx2tf_route import would_download
+
+_MOST_BYTES = 2**31 - 2**26  # leaves room for the graph
+
+
+def write(job: Job) -> list[Artifact]:
+    """For `fix --for`."""
+    path, model = job.folder / (job.file_name or f"{job.stem}_fixed.onnx"), unpack(job.model)
+    notes = [rewrite_into(path, model, job.options.for_converter == "onnx2tf:tflite")]
+    if scalars := [tensor.name for tensor in model.graph.inputs if not tensor.shape]:
+        notes.append(f"onnx2tf will declare {', '.join(scalars)} as a vector: pass it one element")
+    if would_download(model):
+        notes.append("this version of onnx2tf will download sample images")
+    return [Artifact("onnx", path, (path,), notes=tuple(notes))]
+
+
+def rewrite_into(path: Path, model: Model, for_litert: bool) -> str:
+    """Gives a summary of what was done."""
+    changes = rewrite_for_onnx2tf(model, for_litert)
+    if weight_bytes(model) > _MOST_BYTES:
+        raise ConversionError("onnx2tf passes the weights through a protobuf, which holds 2 GB.")
+    save_for_onnx2tf(model, path)
+    counts = Counter(change.step for change in changes)
+    return "nodes rewritten for onnx2tf: " + ", ".join(f"{step} {count}" for step, count in counts.items())
