@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
+# passed: handed to onnx2tf under --converter onnx2tf, and refused without.
+Fate = Literal["honoured", "accepted", "passed", "refused"]
+
 
 class Flag(NamedTuple):
     short: str
     long: str
     values: int | str  # 0, 1, "+" or "*"
-    fate: Literal["honoured", "accepted", "refused"]
+    fate: Fate
     note: str
 
 
-def _flags(fate: Literal["honoured", "accepted", "refused"], table: list[tuple[str, str]]) -> list[Flag]:
+def _flags(fate: Fate, table: list[tuple[str, str]]) -> list[Flag]:
     """Each row lists flags as `-short --long` and a mark: nothing for no value, `=` for one, `+` or `*` for several."""
     flags = []
     for listing, note in table:
@@ -29,17 +32,20 @@ _HONOURED = [
     ("-o --output_folder_path=", "the output folder"),
     ("-V --version", "prints the version"),
     ("-b --batch_size=", "fixes the dynamic first axis of each input"),
-    ("-ois --overwrite_input_shape+", "fixes dynamic axes: NAME:1,3,224,224"),
+    ("-ois --overwrite_input_shape+", "sets the sizes of axes, dynamic or static: NAME:1,3,224,224"),
     ("-sh --shape_hints+", "adds a probe of these shapes"),
     ("-vh --value_hints+", "fills an input of every probe with one value: NAME:1 or *:1"),
     (
         "-k --keep_ncw_or_nchw_or_ncdhw_input_names+ -kt --keep_nwc_or_nhwc_or_ndhwc_input_names+ "
         "-kat --keep_shape_absolutely_input_names+",
-        "these inputs keep their ONNX axis order under --channels-last",
+        "these inputs keep their ONNX axis order under --channels-last; without it all do, and the run says so",
     ),
     ("-inimc --input_names_to_interrupt_model_conversion+", "starts the model at these tensors"),
     ("-onimc --output_names_to_interrupt_model_conversion+", "ends the model at these tensors"),
-    ("-rtpo --replace_to_pseudo_operators*", "spells these operators out in simpler ones"),
+    (
+        "-rtpo --replace_to_pseudo_operators*",
+        "spells these operators out in simpler ones. Pow needs a whole constant exponent; PRelu and GatherND always are",
+    ),
     ("-prf --param_replacement_file=", "the nodes that it names go through onnx2tf's handlers, with its parameters"),
     ("-snms --switch_nms_version=", "passed to onnx2tf's NonMaxSuppression"),
     ("-otfv1pb --output_tfv1_pb", "also writes `<stem>_float32.pb`"),
@@ -57,6 +63,11 @@ _HONOURED = [
     ("-cotof --check_onnx_tf_outputs_elementwise_close_full", "also compares every intermediate tensor"),
     ("-cotor --check_onnx_tf_outputs_elementwise_close_rtol= -ert --eval_rtol=", "the same as --rtol"),
     ("-cotoa --check_onnx_tf_outputs_elementwise_close_atol= -eat --eval_atol=", "the same as --atol"),
+    (
+        "-tb --tflite_backend=",
+        "under --converter onnx2tf, the backend that writes the .tflite file (default: tf_converter); "
+        "the default converter needs neither",
+    ),
     ("-n --non_verbose", "prints errors only"),
     ("-v --verbosity=", "debug shows TensorFlow's log, info is the default, warn hides progress, error is -n"),
 ]
@@ -67,7 +78,6 @@ _ACCEPTED = [
         "-ett --eval_target_tflite=",
         "every artifact is compared with onnxruntime, and a mismatch fails the run",
     ),
-    ("-tb --tflite_backend=", "there is one route, and it writes what either backend would"),
     (
         "-nuo --not_use_onnxsim -nlt --no_large_tensor",
         "onnxsim is never run, and no constant is folded into a larger one",
@@ -75,14 +85,29 @@ _ACCEPTED = [
     ("-nuonag --not_use_opname_auto_generate", "nodes keep their names"),
     ("-dgc --disable_group_convolution", "grouped convolutions are always split"),
     ("-dsm --disable_strict_mode", "layouts are never searched for; validation is separate (--no-validate)"),
-    ("-onwdt --output_nms_with_dynamic_tensor", "NonMaxSuppression always gives ONNX's dynamic result"),
+    (
+        "-onwdt --output_nms_with_dynamic_tensor",
+        "NonMaxSuppression always gives ONNX's dynamic result, never tf_converter's padded one",
+    ),
+]
+_PASSED = [
+    (
+        "-oh5 --output_h5 -okv3 --output_keras_v3",
+        "writes Keras 2 files, which are run like any artifact; Keras 3 loads any SavedModel with "
+        '`keras.layers.TFSMLayer(DIR, call_endpoint="serving_default")`',
+    ),
+    ("-ow --output_weights", "writes `<stem>_float32_weights.h5`; it holds no model, so it is not run"),
+    ("-ebu --enable_batchmatmul_unfold", "unfolds products whose batch is static; others stay as they are"),
+    ("-eru --enable_rnn_unroll", "has nothing to unroll; recurrent layers reach onnx2tf as loops"),
+    (
+        "-dsft --disable_suppression_flextranspose -dsfs --disable_suppression_flexstridedslice "
+        "-nodaftc --number_of_dimensions_after_flextranspose_compression= "
+        "-nodafsc --number_of_dimensions_after_flexstridedslice_compression=",
+        "governs transposes and slices of a high rank; a file that then needs Flex cannot be run, and fails",
+    ),
 ]
 _REFUSED = [
     ("-it --input_tflite_file_path=", "the input must be ONNX; use onnx2tf itself for a .tflite file"),
-    (
-        "-oh5 --output_h5 -okv3 --output_keras_v3 -ow --output_weights",
-        "no Keras model is built; load the SavedModel with keras.layers.TFSMLayer",
-    ),
     (
         "-fdopt --flatbuffer_direct_output_pytorch -fdots --flatbuffer_direct_output_torchscript "
         "-fdodo --flatbuffer_direct_output_dynamo_onnx -fdoep --flatbuffer_direct_output_exported_program "
@@ -111,7 +136,7 @@ _REFUSED = [
     ),
     (
         "-roc --report_op_coverage",
-        "unsupported operators are listed before any slow work; see `inspect` and docs/operators.md",
+        "no report file is written; `inspect` lists the operators that each format cannot take",
     ),
     (
         "-qt --quant_type= -iqd --input_quant_dtype= -oqd --output_quant_dtype=",
@@ -131,16 +156,6 @@ _REFUSED = [
         "it changes the model's results, which must equal the original's; edit the ONNX model instead",
     ),
     (
-        "-ebu --enable_batchmatmul_unfold -eru --enable_rnn_unroll",
-        "unrolling needs static sizes; leave it out, as products and loops stay built-in operators",
-    ),
-    (
-        "-dsft --disable_suppression_flextranspose -dsfs --disable_suppression_flexstridedslice "
-        "-nodaftc --number_of_dimensions_after_flextranspose_compression= "
-        "-nodafsc --number_of_dimensions_after_flexstridedslice_compression=",
-        "Flex operators are never written, and ranks are lowered as needed; leave it out",
-    ),
-    (
         "-ofgd --optimization_for_gpu_delegate -cgdc --check_gpu_delegate_compatibility "
         "-eatfp16 --enable_accumulation_type_float16",
         "only the default CPU delegate is validated; check the file with tf.lite.experimental.Analyzer",
@@ -151,7 +166,12 @@ _REFUSED = [
     ),
     ("-dms --disable_model_save", "an artifact is validated from disk; give -o a scratch folder, or use `inspect`"),
 ]
-FLAGS = [*_flags("honoured", _HONOURED), *_flags("accepted", _ACCEPTED), *_flags("refused", _REFUSED)]
+FLAGS = [
+    *_flags("honoured", _HONOURED),
+    *_flags("accepted", _ACCEPTED),
+    *_flags("passed", _PASSED),
+    *_flags("refused", _REFUSED),
+]
 # A refused flag is fine when it only spells out what is done anyway.
 HARMLESS_VALUES = {"-qt": "per-channel", "-iqd": "int8", "-oqd": "int8", "-ecm": "auto"}
 PSEUDO_OPERATORS = (

@@ -22,6 +22,9 @@ def options_from(given: Mapping[str, Any]) -> dict[str, Any]:
     ]
     if refused:
         raise BadInputError("\n".join(f"{flag.short} ({flag.long}) is not supported: {flag.note}." for flag in refused))
+    passed = [flag for flag in FLAGS if flag.fate == "passed" and flag.short in given]
+    if passed and given.get("--converter") != "onnx2tf":
+        raise BadInputError("\n".join(f"{f.short} ({f.long}) needs --converter onnx2tf. It {f.note}." for f in passed))
     if "--no-validate" in given and (checks := [flag for flag in _NEEDING_VALIDATION if flag in given]):
         raise BadInputError(f"--no-validate contradicts {checks[0]}. Leave one of them out.")
     options: dict[str, Any] = {"verbose": given.get("-v") == "debug", "handler_options": _handler_options(given)}
@@ -46,7 +49,12 @@ def _read(option: Declaration, flag: str, given: Any) -> Any:
 
 def _handler_options(given: Mapping[str, Any]) -> dict[str, Any]:
     names = {"-rtpo": "replace_to_pseudo_operators", "-snms": "switch_nms_version"}
+    names |= {"-tb": "tflite_backend"} if given.get("--converter") == "onnx2tf" else {}
     options = {name: given[flag] for flag, name in names.items() if flag in given}
+    for flag in (flag for flag in FLAGS if flag.fate == "passed" and flag.short in given):
+        if flag.values and not given[flag.short].isdecimal():
+            raise BadInputError(f"{flag.short} takes a whole number, not {given[flag.short]!r}.")
+        options[flag.long.removeprefix("--")] = int(given[flag.short]) if flag.values else True
     if path := given.get("-prf"):
         try:
             entries = json.loads(Path(path).read_bytes())["operations"]

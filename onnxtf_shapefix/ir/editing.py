@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import onnx_graphsurgeon as gs
 
 from ..errors import BadInputError
-from .model import Model
+from .model import Model, all_graphs
+
+Axis = tuple[str, int]  # of an input
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> BadInputError:
@@ -24,7 +26,7 @@ def find_input(model: Model, name: str) -> gs.Variable:
     raise unknown_name("input", name, (tensor.name for tensor in model.graph.inputs))
 
 
-def parse_dynamic(model: Model, requests: Sequence[str]) -> dict[tuple[str, int], str]:
+def parse_dynamic(model: Model, requests: Sequence[str]) -> dict[Axis, str]:
     """From "INPUT:AXIS=DIM" to {(input, axis): dim}."""
     axes = {}
     for request in requests:
@@ -37,19 +39,35 @@ def parse_dynamic(model: Model, requests: Sequence[str]) -> dict[tuple[str, int]
     return axes
 
 
-def fix_sizes(model: Model, batch_size: int | None, shapes: Mapping[str, Sequence[int]]) -> None:
-    """-b and -ois. A dim that is fixed in one input is fixed in all that share its name."""
-    pinned: dict[str, int] = {}
+def resize_static_axes(model: Model, shapes: Mapping[str, Sequence[int]], freed: Collection[Axis]) -> list[Axis]:
+    """-ois on a static axis means the same graph on inputs of another size. Gives the axes that changed."""
+    changed = []
     for name, shape in shapes.items():
         tensor = find_input(model, name)
-        declared = [None] * len(shape) if tensor.shape is None else tensor.shape
-        if len(shape) != len(declared) or any(
-            isinstance(a, int) and b > 0 and a != b for a, b in zip(declared, shape, strict=True)
-        ):
+        if tensor.shape is not None and len(shape) != len(tensor.shape):
             raise BadInputError(
-                f"-ois gives {name!r} the shape {list(shape)}, but it is declared {declared}. "
-                "Only dynamic axes can be given a size; --dynamic frees a static one."
+                f"-ois gives {name!r} the shape {list(shape)}, but it is declared {tensor.shape}. "
+                f"Give {len(tensor.shape)} sizes."
             )
+        for axis, (old, new) in enumerate(zip(tensor.shape or (), shape, strict=False)):
+            if isinstance(old, int) and new > 0 and old != new and (name, axis) not in freed:
+                tensor.shape[axis] = new
+                changed.append((name, axis))
+    for graph in all_graphs(model.graph) if changed else ():
+        for tensor in (*graph.outputs, *(graph.inputs if graph is not model.graph else ())):
+            if tensor not in model.graph.inputs and isinstance(tensor, gs.Variable):
+                tensor.shape = tensor.shape and [None] * len(tensor.shape)
+    return changed
+
+
+def fix_sizes(
+    model: Model, batch_size: int | None, shapes: Mapping[str, Sequence[int]], freed: Collection[Axis] = ()
+) -> None:
+    """-b and -ois. A dim that is fixed in one input is fixed in all that share its name. Freed axes stay as they are."""
+    pinned: dict[str, int] = {}
+    for name, given in shapes.items():
+        tensor, shape = find_input(model, name), [-1 if (name, axis) in freed else n for axis, n in enumerate(given)]
+        declared = [None] * len(shape) if tensor.shape is None else tensor.shape
         pinned |= {old: new for old, new in zip(declared, shape, strict=True) if isinstance(old, str) and new >= 0}
         tensor.shape = [new if new >= 0 else old for old, new in zip(declared, shape, strict=True)]
     for tensor in model.graph.inputs:

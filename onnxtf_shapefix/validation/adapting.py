@@ -59,6 +59,12 @@ def _match(side: str, ours: Mapping[str, Port], theirs: Mapping[str, Port]) -> d
     return matched
 
 
+def _by_position(ours: Mapping[str, Port], theirs: Mapping[str, Port]) -> dict[str, str]:
+    """onnx2tf's command calls a SavedModel's outputs output_0, output_1 and so on, in the model's order."""
+    numbered = {name: f"output_{position}" for position, name in enumerate(ours)}
+    return numbered if set(theirs) == set(numbered.values()) and set(theirs) != set(ours) else {}
+
+
 class AdaptedRunner:
     """With a signature the artifact must be exactly that; without, it is someone else's, and is matched up."""
 
@@ -71,13 +77,24 @@ class AdaptedRunner:
         narrow: bool,
     ) -> None:
         self.runner, self.narrow, self.notes = runner, narrow, list[str]()
-        theirs = runner.interface
+        theirs, self.vectors = runner.interface, set[str]()
         if signature is None:
-            names = _match("input", inputs, theirs.inputs), _match("output", outputs, theirs.outputs)
+            numbered = _by_position(outputs, theirs.outputs)
+            names = _match("input", inputs, theirs.inputs), numbered or _match("output", outputs, theirs.outputs)
             sides = zip(names, (inputs, outputs), (theirs.inputs, theirs.outputs), strict=True)
             moved = {a for found, ours, other in sides for a, b in found.items() if _is_moved(ours[a], other[b])}
             signature = Signature(*names, frozenset(moved))
-            self.notes += [f"took its {new!r} for {old!r}" for old, new in signature.renamed.items()]
+            renamed = signature.renamed.items()
+            self.notes += [f"took its {new!r} for {old!r}" for old, new in renamed if old not in numbered]
+            if numbered:
+                pairs = ", ".join(f"{new} for {old!r}" for old, new in numbered.items())
+                self.notes.append(f"its outputs are only numbered, so they were matched by position: {pairs}")
+            self.vectors = {
+                name
+                for name, port in inputs.items()
+                if port.shape == () and len(theirs.inputs[signature.inputs[name]].shape or ()) == 1
+            }
+            self.notes += [f"passed the scalar {name!r} as a vector of one" for name in sorted(self.vectors)]
             self.notes += [f"took {name!r} to be channels-last" for name in sorted(moved)]
         self.signature, self.dtypes = signature, {name: port.dtype for name, port in outputs.items()}
         if set(signature.inputs.values()) != set(theirs.inputs):
@@ -96,6 +113,7 @@ class AdaptedRunner:
         signature, sent = self.signature, {}
         for name, values in feed.items():
             values = values.transpose(to_channels_last(values.ndim)) if name in signature.channels_last else values
+            values = values.reshape(1) if name in self.vectors else values
             sent[signature.inputs[name]] = np.asarray(values, self._carried(values.dtype), order="C")
         received, results = self.runner.run(sent), {}
         for name, theirs in signature.outputs.items():

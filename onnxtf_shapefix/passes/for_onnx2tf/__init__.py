@@ -20,7 +20,14 @@ from .declaring import declare_types, forget_shapes
 
 Pass = Callable[[Analysis], list[Change]]
 # Each may write operators that another expands, so they repeat until none finds anything.
-_EXPANSIONS: list[Pass] = [quantised.expand_integer_operators, quantised.RULES, recurrent.RULES, windows.RULES, layers.RULES, indexing.RULES]
+_EXPANSIONS: list[Pass] = [
+    quantised.expand_integer_operators,
+    quantised.RULES,
+    recurrent.RULES,
+    windows.RULES,
+    layers.RULES,
+    indexing.RULES,
+]
 # Each runs once, and writes only what the later ones take.
 _FORMS: list[Pass] = [
     numbers.compute_in_float32,
