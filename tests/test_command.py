@@ -96,6 +96,13 @@ def test_a_refused_flag_says_why(flag):
             options_from(vars(parse(["-i", "m.onnx", spelling, *["1"] * bool(flag.values)])))
 
 
+@pytest.mark.parametrize("flag", [flag for flag in FLAGS if flag.fate == "passed"], ids=lambda flag: flag.short)
+def test_a_flag_for_onnx2tf_needs_that_converter(flag):
+    arguments = ["-i", "m.onnx", flag.short, *["4"] * bool(flag.values)]
+    with pytest.raises(BadInputError, match=f"{flag.long}. needs --converter onnx2tf"):
+        options_from(vars(parse(arguments)))
+
+
 def test_help_version_and_verbosity(tmp_path, image):
     assert len(run("--help").stdout.splitlines()) < 90
     assert run("-V").stdout == "onnxtf-shapefix 0.1.0\n"

@@ -44,7 +44,7 @@ _HONOURED = [
     ("-onimc --output_names_to_interrupt_model_conversion+", "ends the model at these tensors"),
     (
         "-rtpo --replace_to_pseudo_operators*",
-        "spells these operators out in simpler ones. Pow needs a whole constant exponent; PRelu and GatherND always are",
+        "spells these operators out: PRelu and GatherND always are, and Pow needs a whole constant exponent",
     ),
     ("-prf --param_replacement_file=", "the nodes that it names go through onnx2tf's handlers, with its parameters"),
     ("-snms --switch_nms_version=", "passed to onnx2tf's NonMaxSuppression"),

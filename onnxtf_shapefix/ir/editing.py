@@ -63,7 +63,7 @@ def resize_static_axes(model: Model, shapes: Mapping[str, Sequence[int]], freed:
 def fix_sizes(
     model: Model, batch_size: int | None, shapes: Mapping[str, Sequence[int]], freed: Collection[Axis] = ()
 ) -> None:
-    """-b and -ois. A dim that is fixed in one input is fixed in all that share its name. Freed axes stay as they are."""
+    """-b and -ois. A dim that is fixed in one input is fixed in all that share its name. Freed axes are left."""
     pinned: dict[str, int] = {}
     for name, given in shapes.items():
         tensor, shape = find_input(model, name), [-1 if (name, axis) in freed else n for axis, n in enumerate(given)]
