@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from .errors import BadInputError
+from .onnx_io.reading import load
 from .options import PathLike, make_options
 from .preparing import prepare
 from .results import FixResult, Inspection, Report
@@ -17,6 +18,8 @@ def convert(model: PathLike, output: PathLike = "saved_model", **options: Any) -
     """Rewrite, convert and validate. Raises ValidationError, which holds the report, if an artifact does not pass."""
     from .pipeline import Pipeline
 
+    if options.get("for_converter"):
+        raise BadInputError("for_converter is an option of fix. To convert with onnx2tf, give converter='onnx2tf'.")
     return Pipeline(Path(model), make_options(options)).run(Path(output))
 
 
@@ -33,7 +36,7 @@ def fix(model: PathLike, output: PathLike, **options: Any) -> FixResult:
     pipeline.prepared.require_other_file(path, "-o")
     pipeline.prepared.require_other_file(path.with_name(path.name + ".data"), "-o")
     report = pipeline.run(path.parent, path.name)
-    return FixResult(str(path), pipeline.fixed_nodes, report)
+    return FixResult(str(path), load(path).file_nodes, report)
 
 
 def validate(model: PathLike, artifact: PathLike, **options: Any) -> Report:

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from .converters import converter_for
+from .converters.differences import differences
 from .errors import ConversionError, ValidationError
 from .formats import format_named, requested_writers
 from .formats.calibration import for_artifact, read_samples
@@ -18,10 +20,9 @@ from .formats.running import Port, RemoteRunner, Tensors
 from .ir.editing import find_input, unknown_name
 from .ir.model import Model, all_nodes
 from .ir.signature import Signature, signature_of
-from .lowering.support import require_support
 from .onnx_io.exporting import pack, weight_bytes
 from .options import DECLARATIONS, Options
-from .passes.channels_last import channels_last_names, convolved_inputs
+from .passes.channels_last import channels_last_names
 from .preparing import Prepared, prepare
 from .publishing import FAILED_FOLDER, clear_errors, publish, write_html
 from .report.text import format_failure
@@ -41,6 +42,9 @@ _PROTOBUF_BYTES = 2**31
 def make_validator(prepared: Prepared, options: Options, scratch: Path, samples: Sequence[Tensors] = ()) -> Validator:
     path = None if prepared.is_cut else prepared.path
     subject = Subject(path, prepared.original, prepared.model, prepared.repair.traced, options.last_token_logits)
+    if options.dynamic:  # a freed axis is not fixed by -ois, but probed at that size
+        whole = {name: shape for name, shape in options.input_shapes.items() if min(shape, default=0) > 0}
+        options = replace(options, shape_hints={**whole, **options.shape_hints})
     return Validator(subject, prepared.analysis, options, scratch, samples)
 
 
@@ -49,7 +53,8 @@ class Pipeline:
         self.options, self.seconds = options, dict[str, float]()
         self.writers = requested_writers(options)
         self.formats = list({format.name: format for format, _ in self.writers}.values())
-        self.in_tensorflow = [writer.function for format, writer in self.writers if format.capabilities is not None]
+        self.converter = converter_for(options, self.writers)
+        self.in_tensorflow = self.converter.in_tensorflow
         for format in self.formats if options.validate else ():
             format.require_runtime(options)
         with self._stage("analysis", f"Reading {path}"):
@@ -62,12 +67,8 @@ class Pipeline:
         self.signature = signature_of(prepared.model, moved, any(format.runs_in_tensorflow for format in self.formats))
         if moved:
             prepared.inspection.notes.append(f"channels are last in: {', '.join(sorted(moved))}")
-        elif self.in_tensorflow and (
-            names := [n for n in convolved_inputs(prepared.analysis) if n not in options.keep_layout]
-        ):
-            prepared.inspection.notes.append(
-                f"{names[0]} keeps ONNX's channels-first order; --channels-last gives onnx2tf's NHWC"
-            )
+        if self.in_tensorflow:
+            prepared.inspection.notes += differences(prepared.analysis, options)
         self.samples = read_samples(prepared.analysis, options.calibration) if options.calibration else []
 
     @contextlib.contextmanager
@@ -91,24 +92,27 @@ class Pipeline:
             )
             with self._stage("rewrite", "Rewriting shapes"):
                 fixed, changes = self.prepared.fixed(self.options)
-                self.fixed_nodes = sum(1 for _ in all_nodes(fixed.graph))
+            with self.converter.suggesting_alternative(fixed):
                 self._require_convertible(fixed)
-            artifacts = self._write(fixed, staging, validator, onnx_name)
+                artifacts = self._write(fixed, staging, validator, onnx_name)
             conversion = Conversion(fixed, self.signature, self._converter, staging.files / FAILED_FOLDER)
             checks = [self._check(artifact, validator, conversion) for artifact in artifacts]
             self.worker.stop()
             report = Report(
                 self.prepared.inspection, checks, changes, self.signature.renamed, self.options.seed, self.seconds
             )
+            report.onnx2tf_arguments = self.converter.onnx2tf_arguments(fixed)
             publish(staging, artifacts, report, self.signature, self.prepared.original.files, onnx_name is None)
             write_html(report, self.options)
         if report.verdict in ("failed", "unverified"):
-            raise ValidationError(format_failure(report), report)
+            failure = format_failure(report)
+            raise ValidationError(
+                self.converter.with_alternative(failure, fixed) if report.verdict == "failed" else failure, report
+            )
         return report
 
     def _require_convertible(self, fixed: Model) -> None:
-        if self.in_tensorflow:
-            require_support(fixed)
+        self.converter.require_convertible(fixed)
         names = [node.name for node in all_nodes(fixed.graph)]
         for entry in self.options.handler_options.get("replacement_parameters", ()):
             if entry["op_name"] not in names:
@@ -138,7 +142,7 @@ class Pipeline:
                 artifacts += self.worker.result()
                 if not (is_small and self.formats[0].runs_in_tensorflow):
                     self.worker.stop()  # nothing needs TensorFlow soon, and its memory is needed
-            artifacts += write_all(job, [writer.function for _, writer in self.writers[len(self.in_tensorflow) :]])
+            artifacts += write_all(job, self.converter.in_process)
         return artifacts
 
     def _check(self, artifact: Artifact, validator: Validator | None, conversion: Conversion) -> ArtifactCheck:
@@ -158,7 +162,8 @@ class Pipeline:
             if format.capabilities is None:
                 signature = Signature({n: n for n in signature.inputs}, {n: n for n in signature.outputs})
             options = Options(handler_options=self.options.handler_options)
-            [artifact] = self.worker.call(format.write_exactly, Job(pack(model), signature, folder, "model", options))
+            job = Job(pack(model), signature, folder, "model", options)
+            [artifact] = self.worker.call(self.converter.exact_writer(format), job)
             remote = RemoteRunner(self.worker, format.runner, artifact.path, self.options)
             inputs, outputs = (
                 {t.name: Port(str(t.dtype), None) for t in side} for side in (model.graph.inputs, model.graph.outputs)

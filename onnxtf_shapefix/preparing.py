@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from .passes.fixing import fix_model
 from .passes.frozen.repair import Repair, repair_frozen
 from .passes.fused import Expanded, expand_fused, expose_quantisers
 from .passes.opsets import upgrade
+from .passes.whole_powers import multiply_out_powers
 from .report.inspection import describe_model
 from .results import Change, Inspection
 from .shapes import expr as ex
@@ -30,7 +32,7 @@ from .validation.generation import plan_from_graph
 class Prepared:
     path: Path
     original: Model  # as in the file, but for a cut and a raised opset
-    is_cut: bool
+    is_cut: bool  # or resized by -ois: the file is not the model meant
     model: Model  # with the sizes that were asked for, fused operators expanded, and frozen sizes freed
     analysis: Analysis
     repair: Repair
@@ -55,7 +57,10 @@ class Prepared:
         self.expanded.require_complete()
         self.repair.require_settled()
         model = clone(self.model)
-        return model, [*self.expanded.changes, *self.repair.changes, *fix_model(model, options.last_token_logits)]
+        changes = [*self.expanded.changes, *self.repair.changes]
+        if not {"pow", "power"}.isdisjoint(options.handler_options.get("replace_to_pseudo_operators", ())):
+            changes += multiply_out_powers(model)
+        return model, [*changes, *fix_model(model, options.last_token_logits)]
 
 
 def prepare(path: Path, options: Options) -> Prepared:
@@ -64,17 +69,26 @@ def prepare(path: Path, options: Options) -> Prepared:
     expose_quantisers(original)
     if is_cut := bool(options.cut_inputs or options.cut_outputs):
         _cut(original, options)
+    freed = editing.parse_dynamic(original, options.dynamic)
+    resized = editing.resize_static_axes(original, options.input_shapes, freed)
     model = clone(original)
-    freed = editing.parse_dynamic(model, options.dynamic)
-    editing.fix_sizes(model, options.batch_size, options.input_shapes)
+    editing.fix_sizes(model, options.batch_size, options.input_shapes, freed)
     expanded = expand_fused(model)
     analysis, repair = repair_frozen(model, freed, options.traced, options.readings)
     if analysis.contradictions:
         advice = "Check -b and -ois." if options.batch_size or options.input_shapes else "Export the model again."
+        if resized:
+            flags = " ".join(f"--dynamic {shlex.quote(f'{name}:{axis}=size{axis}')}" for name, axis in resized)
+            advice = f"Give -ois every input that has this size. If the graph holds the old size, add {flags}"
         raise BadInputError(f"no input can get through {analysis.contradictions[0]}. {advice}")
     inspection = describe_model(path, original.file_nodes, analysis, repair)
     inspection.notes += expanded.notes
-    return Prepared(path, original, is_cut, model, analysis, repair, inspection, expanded)
+    if any(name in options.input_shapes for name, _ in freed):
+        inspection.notes.append(
+            "an axis that --dynamic frees stays dynamic, and -ois adds a probe of its size; "
+            "to make it static, give -ois the model that `fix` writes"
+        )
+    return Prepared(path, original, is_cut or bool(resized), model, analysis, repair, inspection, expanded)
 
 
 def _cut(model: Model, options: Options) -> None:

@@ -199,6 +199,7 @@ class Report:
     seconds: dict[str, float] = field(default_factory=dict)
     version: int = REPORT_VERSION
     stale: list[str] = field(default_factory=list)  # artifacts in the output folder that this run did not write
+    onnx2tf_arguments: list[str] = field(default_factory=list)  # after `fix --for`: its flags, but for -i and -o
 
     @property
     def verdict(self) -> Verdict:

@@ -9,10 +9,11 @@ from support import ROOT
 
 PACKAGE = ROOT / "onnxtf_shapefix"
 ORDER = """errors results ir options system onnx_io shapes passes lowering formats
-decoding validation report preparing publishing pipeline api pytest_plugin testing cli __main__""".split()
+decoding converters validation report preparing publishing pipeline api pytest_plugin testing cli
+onnx2tf __main__""".split()
 MAY_IMPORT = {
-    "onnx2tf": {"lowering/handlers.py"},
-    "tensorflow": {"lowering", "formats"},
+    "onnx2tf": {"lowering/handlers.py", "converters/onnx2tf_writer.py"},
+    "tensorflow": {"lowering", "formats", "converters/onnx2tf_writer.py"},
     "onnxruntime": {"formats/onnx"},
 }
 

@@ -1,6 +1,6 @@
-"""Call onnx2tf's handler for one node. This is the only module that imports onnx2tf.
+"""Call onnx2tf's handler for one node.
 
-`onnx2tf.convert` is not used: it would guess the layout between nodes, build both branches of an If,
+`onnx2tf.convert` is not used here: it would guess the layout between nodes, build both branches of an If,
 and copy every weight. Its handlers are called as its own loop calls them, and nothing of it is patched.
 """
 

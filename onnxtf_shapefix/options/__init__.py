@@ -58,6 +58,14 @@ class Options:
     )
 
     to: Sequence[str] = _output(("saved_model", "tflite"), WORDS, "--to LIST", "(default: saved_model,tflite)")
+    converter: Literal["builtin", "onnx2tf"] = _output(
+        "builtin", TEXT, "--converter NAME", "builtin, or onnx2tf on a model rewritten for it",
+        one_of("builtin", "onnx2tf"),
+    )  # fmt: skip
+    for_converter: str | None = _output(
+        None, TEXT, "--for ROUTE", "rewrite for onnx2tf:saved_model or onnx2tf:tflite",
+        one_of("onnx2tf:saved_model", "onnx2tf:tflite"), commands=("fix",),
+    )  # fmt: skip
     channels_last: bool = _output(False, SWITCH, "--channels-last", "NHWC images in and out, as onnx2tf gives")
     keep_layout: Sequence[str] = _output((), NAMES, "-k -kt -kat NAME", "inputs that keep their axis order")
     weights: Sequence[str] = _output(

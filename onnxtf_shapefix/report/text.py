@@ -198,7 +198,10 @@ def warnings_of(report: Report) -> list[str]:
 
 def format_fix(fixed: FixResult) -> str:
     wrote = f"Wrote {fixed.path}: {fixed.nodes} nodes, from {fixed.report.inspection.nodes}"
-    return f"{format_report(fixed.report)}\n{printable(wrote)}"
+    command = shlex.join(["onnx2tf", "-i", fixed.path, "-o", "saved_model", *fixed.report.onnx2tf_arguments])
+    next_steps = ["Convert it with this command, then check the result with `validate`:", f"  {command}"]
+    lines = [wrote, *(next_steps if fixed.report.onnx2tf_arguments else ())]
+    return f"{format_report(fixed.report)}\n{as_text(lines)}"
 
 
 def format_outcomes(outcomes: Sequence[Outcome], output: Path) -> str:
