@@ -44,6 +44,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGINT
     except BrokenPipeError:
         return _BROKEN_PIPE
+    except Exception as error:
+        console.fail(InternalError(f"the command crashed ({type(error).__name__}: {brief(error)})"))
+        return InternalError.exit_code
 
 
 def _attempt(model: Path, given: Mapping[str, Any], options: dict[str, Any], console: Console) -> Outcome:

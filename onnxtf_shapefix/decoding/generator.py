@@ -14,7 +14,7 @@ from ..formats.running import Tensors
 from ..options import PathLike
 from .artifacts import open_decoder, open_runner, purposes_from_names
 from .sampling import sample
-from .session import GrowingSession, Session
+from .session import Session
 
 
 class Generator:
@@ -54,10 +54,7 @@ class Generator:
         if (source is None) != (self._encoder is None):
             raise BadInputError("an encoder needs a source, and a source an encoder. Give both or neither.")
         random = np.random.default_rng(seed)
-        session = GrowingSession(
-            self._plan,
-            self._decoder.interface.inputs,
-            self._decoder.run,
+        session = self._decoder.begin(
             {} if source is None else self._encode(source),
         )
 
