@@ -1,6 +1,7 @@
 """Quantised models and files: the verdict is on the conversion, and the loss of quality is reported apart."""
 
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,7 +10,7 @@ from ai_edge_litert.interpreter import Interpreter
 from onnxruntime.quantization import QuantFormat, QuantType, quantize_dynamic, quantize_static
 from support import command, normal, open_runner, write
 
-from onnxtf_shapefix import ValidationError, convert, pipeline, validate
+from onnxtf_shapefix import BadInputError, ValidationError, convert, pipeline, validate
 from onnxtf_shapefix.validation.compare import COARSE, compare
 from onnxtf_shapefix.validation.quantised import float_forms
 
@@ -26,28 +27,45 @@ def network(tmp_path):
     return write(tmp_path, NETWORK, first=(32, 3, 3, 3), second=(32, 32, 3, 3), gain=gain, bias=(32,), head=(32, 40))
 
 
-def test_quantised_files_keep_their_dynamic_dims(tmp_path, network):
-    np.save(tmp_path / "samples.npy", np.random.default_rng(0).normal(5, 2, (30, 12, 12, 3)))
-    calibration = ["-cind", "image", tmp_path / "samples.npy", "[[[[5,5,5]]]]", "2"]
-    done = command("-i", network, "-o", tmp_path, "--to", "tflite", "-odrqt", "-oiqt", *calibration)
+def test_quantised_files_keep_their_dynamic_dims_and_are_probed_in_the_calibrated_range(tmp_path, network):
+    """onnx2tf's recipe: pixels, with a mean of 0 and a deviation of 255."""
+    np.save(tmp_path / "samples.npy", np.random.default_rng(0).uniform(0, 255, (30, 12, 12, 3)))
+    calibration = ["-cind", "image", tmp_path / "samples.npy", "[[[[0,0,0]]]]", "255"]
+    done = command("-i", network, "-o", tmp_path, "--to", "onnx", "-oiqt", *calibration)
     assert done.returncode == 0, done.stderr
-    assert "--channels-last gives" in done.stdout and done.stdout.count("tightly piece by piece") == 3
+    assert "--channels-last gives" in done.stdout and done.stdout.count("tightly piece by piece") == 4
     assert not (tmp_path / "unquantised").exists()
-    for kind in ("dynamic_range_quant", "integer_quant", "full_integer_quant"):
+    kinds = [f"{full}integer_quant{wide}" for full in ("", "full_") for wide in ("", "_with_int16_act")]
+    for kind in ("dynamic_range_quant", *kinds):
         [details] = Interpreter(str(tmp_path / f"model_{kind}.tflite")).get_input_details()
         assert details["shape_signature"].tolist() == [-1, 3, -1, -1]
-    assert validate(network, tmp_path / "model_integer_quant.tflite").verdict == "unverified"
-    assert validate(network, tmp_path / "model_integer_quant.tflite", min_agreement=0.5).passed
+    assert validate(network, tmp_path / "model_dynamic_range_quant.tflite").verdict == "unverified"
+    assert validate(network, tmp_path / "model_dynamic_range_quant.tflite", min_agreement=0.5).passed
 
 
-def test_poor_calibration_is_a_loss_of_quality_with_a_floor(tmp_path, network):
-    np.save(tmp_path / "samples.npy", normal(8, 12, 12, 3) / 20)
-    options = {"to": "onnx", "integer_quant": True, "calibration": [["image", tmp_path / "samples.npy"]]}
+def test_a_feed_outside_the_calibrated_range_is_a_loss_of_quality_with_a_floor(tmp_path):
+    path = write(tmp_path, "g (float[n, 16] x) => (float[n, 40] y) { a = MatMul(x, w) y = Sin(a) }", w=(16, 40))
+    np.save(tmp_path / "samples.npy", normal(64, 16) / 20)
+    np.savez(tmp_path / "feed.npz", x=normal(9, 16))
+    options = {"to": "onnx", "integer_quant": True, "calibration": [["x", tmp_path / "samples.npy"]], "lengths": [1, 5]}
     with pytest.raises(ValidationError, match="overall.*--min-agreement"):
-        convert(network, tmp_path / "out", **options)
-    assert convert(network, tmp_path / "out", min_agreement=0, **options).passed
-    with pytest.raises(ValidationError, match="top-1 agreement is .* under --min-agreement 1"):
-        convert(network, tmp_path / "out", min_agreement=1, **options)
+        convert(path, tmp_path / "out", feeds=[tmp_path / "feed.npz"], **options)
+    with pytest.raises(ValidationError, match="top-1 agreement is .* under --min-agreement 0.9") as raised:
+        convert(path, tmp_path / "out", feeds=[tmp_path / "feed.npz"], min_agreement=0.9, **options)
+    files = {Path(check.path).stem: check for check in raised.value.report.artifacts}
+    assert {objection.topic for objection in files["model_full_integer_quant"].objections} == {"quality"}
+    assert (
+        "float operators, which integer-only hardware cannot run: 1 SIN" in files["model_full_integer_quant"].notes[0]
+    )
+
+
+def test_calibration_data_is_checked(tmp_path):
+    path = write(tmp_path, "g (float[n, 4] x, float[n, 4] z) => (float[n, 4] y) { y = Add(x, z) }")
+    np.save(tmp_path / "x.npy", normal(3, 4))
+    with pytest.raises(BadInputError, match="STD cannot be 0"):
+        convert(path, tmp_path / "out", to="onnx", calibration=[["x", tmp_path / "x.npy", "0", "[1, 1, 0, 1]"]])
+    with pytest.raises(BadInputError, match="no data for the input 'z'"):
+        convert(path, tmp_path / "out", to="onnx", calibration=[["x", tmp_path / "x.npy"]], integer_quant=True)
 
 
 def test_a_floor_does_not_excuse_a_file_in_which_nothing_was_quantised(tmp_path):
@@ -66,14 +84,17 @@ def test_a_small_fault_does_not_hide_in_the_rounding(tmp_path, network, monkeypa
     def with_a_wrong_scale(self, artifact, *rest):
         if artifact.unquantised:
             lite = float_forms.read(artifact.path)
-            weights = next(filter(float_forms.is_quantised, lite.model.subgraphs[0].tensors))
+            tensors = lite.model.subgraphs[0].tensors
+            weights = next(t for t in tensors if float_forms.is_quantised(t) and list(t.shape) == [40, 32])
             weights.quantization.scale = weights.quantization.scale * np.float32(1.02)
             lite.write(artifact.path)
         return check(self, artifact, *rest)
 
     monkeypatch.setattr(pipeline.Pipeline, "_check", with_a_wrong_scale)
+    np.save(tmp_path / "samples.npy", normal(30, 12, 12, 3))
+    options = {"integer_quant": True, "calibration": [["image", tmp_path / "samples.npy"]], "lengths": [5, 9]}
     with pytest.raises(ValidationError, match="with its rounding undone"):
-        convert(network, tmp_path / "out", to="onnx", dynamic_range_quant=True)
+        convert(network, tmp_path / "out", to="onnx", **options)
 
 
 def test_a_dynamically_quantised_model_is_checked_piece_by_piece(tmp_path):

@@ -13,6 +13,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -117,6 +118,20 @@ def _storable(scales: np.ndarray, bits: int) -> np.ndarray:
         return np.maximum(scales, np.float32(1e-30))
     rounded = (scales.astype(np.float32).view(np.uint32) + np.uint32(0x8000)) & np.uint32(0xFFFF0000)
     return np.maximum(rounded.view(np.float32), np.float32(SMALLEST_SCALE)).astype(np.float16).astype(np.float32)
+
+
+def from_grid(matrix: np.ndarray) -> IntegerWeight | None:
+    """The int8 weight that these floats were made from, if there is one."""
+    ordered = np.sort(np.abs(matrix), 1)
+    gaps, peaks = np.diff(ordered, axis=1, prepend=np.float32(0)), ordered[:, -1:]
+    steps = np.where(gaps > peaks / 256, gaps, np.inf).min(1, keepdims=True)
+    # A short row may have no two values one step apart, but then the whole tensor may have one step.
+    for guess in (steps, np.full_like(steps, steps.min())):
+        codes = np.rint(matrix / guess)
+        scales = np.maximum(best_scales(matrix, codes), np.float32(1e-30))
+        if -128 <= codes.min() and codes.max() <= 127 and (np.abs(codes * scales - matrix) <= 1e-5 * peaks).all():
+            return IntegerWeight(8, matrix.shape[1], scales, partial(codes.astype, np.int8), lambda: matrix)
+    return None
 
 
 def kept_block(weight: PackedWeight, bits: int) -> int | None:

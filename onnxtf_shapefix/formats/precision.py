@@ -5,8 +5,11 @@ from __future__ import annotations
 from typing import Literal
 
 import numpy as np
+import onnx_graphsurgeon as gs
 
+from ..ir.limits import WEIGHT_BYTES
 from ..ir.model import Model, all_constants, is_float
+from ..ir.operators import Trait, has
 from ..ir.packed import PackedWeight
 from ..ir.weights import release_pages
 
@@ -33,10 +36,33 @@ def reducible_weights(model: Model) -> frozenset[Fingerprint]:
     """Writers round only these, so that the validator can round the original in exactly the same way."""
     found = set()
     for constant in all_constants(model.graph):
-        if is_reducible(constant.values):
+        if is_reducible(constant.values) and not _may_be_folded_in_part(constant):
             found.add(fingerprint(constant.values.astype(np.float32, copy=False)))
             release_pages()
     return frozenset(found)
+
+
+def _may_be_folded_in_part(constant: gs.Constant) -> bool:
+    """TensorFlow's converter folds small constants and kernels into their neighbours, before they could be rounded.
+
+    If it did that for only some of a weight's readers, no oracle could know for which.
+    """
+    if len(readers := _readers(constant)) < 2:
+        return False
+    convolved = [node.outputs[0] for node in readers if node.op in ("Conv", "ConvTranspose")]
+    is_scaled = any(node.op in ("BatchNormalization", "Mul", "Div") for t in convolved for node in t.outputs)
+    return is_scaled or 4 * constant.values.size < WEIGHT_BYTES
+
+
+def _readers(tensor: gs.Tensor) -> list[gs.Node]:
+    """Looking through transposes and the like."""
+    found, pending = [], list(tensor.outputs)
+    while pending:
+        if has(node := pending.pop(), Trait.REARRANGES):
+            pending += node.outputs[0].outputs
+        else:
+            found.append(node)
+    return found
 
 
 def affine_range(values: np.ndarray) -> tuple[float, float]:

@@ -12,9 +12,13 @@ from ..system.worker import Worker
 from .adapting import InterfaceError
 from .compare import COARSE
 from .judging import Standard, judge, tolerance_for
+from .quantised.calibrated import in_calibrated_range
 from .quantised.float_forms import write_unrounded
+from .quantised.integer_file import check_integer_file
+from .quantised.loss import measure_loss
 from .quantised.piecewise import check_pieces, quantised_activations
-from .quantised.rounding import find_rounding, is_quantised_file
+from .quantised.rounding import as_folded, find_rounding, is_quantised_file
+from .reference.oracle import Oracle, Rounding
 from .trial import Trial
 from .verdict import doubt, fault, has_fault
 
@@ -22,32 +26,55 @@ _FLOOR_ADVICE = ". To accept that much loss from quantising, set a floor of your
 
 
 def check_outputs(trial: Trial) -> list[Objection]:
-    options, exact = trial.options, trial.expectations
-    oracle = trial.oracle(find_rounding(trial.format, trial.artifact.path))
-    expectations = trial.expect(oracle) if oracle.rounding else exact
-    if oracle.rounding:
+    if trial.artifact.source_weights:
+        objections = check_integer_file(trial, _check_floats)
+    elif is_quantised_file(trial.format, trial.artifact.path):
+        objections = _check_integer_kernels(trial)
+    else:
+        objections = _check_floats(trial, find_rounding(trial.format, trial.artifact.path))
+    if trial.standard and trial.standard.exact and not has_fault(objections):
+        measure_loss(trial)
+    return [*objections, *_floor(trial)]
+
+
+def _check_floats(trial: Trial, rounding: Rounding | None = None) -> list[Objection]:
+    """Tightly, against the original with its weights rounded the same way."""
+    exact = expectations = trial.expectations
+    oracle = trial.oracle(rounding)
+    if rounding:
+        oracle.subject = as_folded(oracle.subject, trial.validator.analysis)
+        expectations = trial.expect(oracle)
         trial.check.notes.append("compared with the original after rounding its weights the same way")
     pieces = quantised_activations(trial.validator.analysis)
-    has_integer_kernels = is_quantised_file(trial.format, trial.artifact.path)
-    if not has_integer_kernels:
-        tight = Standard(
-            expectations, tolerance_for(expectations, options),
-            None if pieces else oracle, exact if oracle.rounding or pieces else None,
-        )  # fmt: skip
-        objections = trial.hold_to(tight, oracle)
-        if not (pieces and has_fault(objections)):
-            return [*objections, *_floor(trial)]
-    own_floor = bool(has_integer_kernels and trial.artifact.unquantised and options.min_agreement is not None)
+    tight = Standard(
+        expectations, tolerance_for(expectations, trial.options),
+        None if pieces else oracle, exact if rounding or pieces else None,
+    )  # fmt: skip
+    objections = trial.hold_to(tight, oracle)
+    if pieces and has_fault(objections):
+        return _roughly_then_in_pieces(trial, Standard(expectations, COARSE, exact=exact), oracle, pieces)
+    return objections
+
+
+def _check_integer_kernels(trial: Trial) -> list[Objection]:
+    """A file from TensorFlow's quantiser, or from someone else."""
+    own_floor = bool(trial.artifact.unquantised) and trial.options.min_agreement is not None
     tolerance = replace(COARSE, rms=math.inf) if own_floor else COARSE  # the user's floor takes the place of ours
-    objections = trial.hold_to(Standard(expectations, tolerance, exact=exact), oracle)
-    trial.worker.stop()
-    if trial.conversion is None:
-        objections += _without_a_twin(trial)
-    elif not has_fault(objections):
-        objections += _piece_by_piece(trial, pieces)
+    expectations = in_calibrated_range(trial) if trial.artifact.unquantised else trial.expectations
+    pieces = quantised_activations(trial.validator.analysis)
+    standard = Standard(expectations, tolerance, exact=expectations)
+    objections = _roughly_then_in_pieces(trial, standard, trial.oracle(), pieces)
     if own_floor and trial.check.quality is None:
         objections.append(doubt("quality", "no output has a top-1 to measure. Leave --min-agreement out."))
-    return [*(_with_advice(trial, objection) for objection in objections), *_floor(trial)]
+    return [_with_advice(trial, objection) for objection in objections]
+
+
+def _roughly_then_in_pieces(trial: Trial, standard: Standard, oracle: Oracle, pieces: list[str]) -> list[Objection]:
+    objections = trial.hold_to(standard, oracle)
+    trial.worker.stop()
+    if trial.conversion is None:
+        return objections + _without_a_twin(trial)
+    return objections if has_fault(objections) else objections + _piece_by_piece(trial, pieces)
 
 
 def _with_advice(trial: Trial, objection: Objection) -> Objection:

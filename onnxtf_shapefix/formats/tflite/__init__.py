@@ -34,7 +34,7 @@ FORMAT = Format(
     description="a .tflite file",
     writers=[
         Writer(Deferred("formats.tflite.writer:write")),
-        Writer(Deferred("formats.tflite.writer:write_dynamic_range"), "dynamic_range_quant", through_protobuf=True),
+        Writer(Deferred("formats.tflite.writer:write_dynamic_range"), "dynamic_range_quant"),
         Writer(Deferred("formats.tflite.writer:write_integer"), "integer_quant", through_protobuf=True),
     ],
     runners={"Interpreter": Deferred("formats.tflite.runner:Runner")},

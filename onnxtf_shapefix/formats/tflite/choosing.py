@@ -9,13 +9,14 @@ import numpy as np
 
 from ...ir.packed import PackedWeight
 from ...ir.weights import release_pages
-from ..integers import INT4_BLOCK, IntegerWeight, from_floats, from_packed, kept_block
+from ..integers import INT4_BLOCK, IntegerWeight, from_floats, from_grid, from_packed, kept_block
 from ..precision import is_reducible
 from .editing import Type
 from .flatbuffer import LiteModel, Operator
 from .integer_weights import weight_operand
 
 _FEWEST_ELEMENTS = 1024
+_LARGEST_KERNEL = 1 << 24
 _SHORTEST_ROW = 32  # below it, a row's scale and zero point take up what its integers save
 # A table under this share of all weights holds positions or the like: precise values, and little to save.
 _SMALL_TABLE = 0.02
@@ -40,32 +41,36 @@ class Choice:
     rounded_scales: int = 0  # how many keep their integers, but have scales that float16 does not hold
 
 
-def choose(lite: LiteModel, bits: int) -> Choice:
+def choose(lite: LiteModel, bits: int, was_quantised: bool) -> Choice:
     candidates, choice = _candidates(lite), Choice()
     total = sum(candidate.size for candidate in candidates.values())
-    values = {index: lite.contents(candidate.tensor, np.float32) for index, candidate in candidates.items()}
-    was_quantised = any(isinstance(weight, PackedWeight) for weight in values.values())
     for index, candidate in candidates.items():
-        weight, rows = values[index], int(candidate.tensor.shape[0])
+        weight, rows = lite.contents(candidate.tensor, np.float32), int(candidate.tensor.shape[0])
         is_packed = isinstance(weight, PackedWeight)
-        if None not in candidate.readers and is_packed and (kept := _kept(weight, bits)):
+        has_kernels = None not in candidate.readers and (is_packed or _is_worth_it(candidate, weight, total))
+        if has_kernels and was_quantised and (kept := _kept(weight, rows, bits)):
             choice.weights[index] = kept
             choice.rounded_scales += kept.bits == 4 and not _fits_float16(weight.scales)
-            continue
-        choice.rounded_again += is_packed
-        if None in candidate.readers or candidate.size // rows < _SHORTEST_ROW:
-            continue
-        if candidate.readers == {Operator.GATHER} and candidate.size < _SMALL_TABLE * total:
-            continue
-        if is_packed or is_reducible(weight.reshape(rows, -1)):
+        elif has_kernels:
             # What the model's own quantiser left in floats, it left for a reason.
             narrow = bits == 4 and _suits_4_bits(candidate) and (is_packed or not was_quantised)
             choice.weights[index] = _rounded(weight, rows, narrow)
+            choice.rounded_again += was_quantised
+        else:
+            choice.rounded_again += is_packed  # to float16
         release_pages()
     return choice
 
 
-def _kept(weight: PackedWeight, bits: int) -> IntegerWeight | None:
+def _is_worth_it(candidate: _Candidate, values: np.ndarray, total: int) -> bool:
+    matrix = values.reshape(candidate.tensor.shape[0], -1)
+    is_small_table = candidate.readers == {Operator.GATHER} and candidate.size < _SMALL_TABLE * total
+    return matrix.shape[1] >= _SHORTEST_ROW and not is_small_table and is_reducible(matrix)
+
+
+def _kept(weight: Any, rows: int, bits: int) -> IntegerWeight | None:
+    if not isinstance(weight, PackedWeight):  # a kernel or a small matrix, which TensorFlow's converter had to see
+        return from_grid(weight.reshape(rows, -1)) if weight.size <= _LARGEST_KERNEL else None
     for width in [4, 8] if bits == 4 and weight.bits <= 4 else [bits]:
         if block := kept_block(weight, width):
             return from_packed(weight, width, block)

@@ -18,6 +18,7 @@ from ..precision import contiguous
 from .versions import OFFSET_BUFFERS, RUNTIME_VERSION_KEY, least_runtime
 
 Operator = schema.BuiltinOperator
+OPERATOR_NAMES = {code: name for name, code in vars(Operator).items() if isinstance(code, int)}
 _ALIGNMENT = 64
 _INLINE_ALIGNMENT = 16  # the schema asks for it, and its Python classes forget it
 _FLATBUFFER_LIMIT = 2**31 - 2**20

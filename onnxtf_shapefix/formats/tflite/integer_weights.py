@@ -74,8 +74,8 @@ class _Rewriter(GraphEditor):
         self._sums: dict[tuple[int, int], int] = {}
 
     def rewrite(self) -> None:
-        for index, stored in self.stored.items():
-            self._retype(index, stored)
+        for index in self.stored:
+            self._retype(index, self.stored[index])
         for operator in self.take_operators():
             position = weight_operand(self.lite, self.graph, operator)
             if position is None or (stored := self.stored.get(operator.inputs[position])) is None:

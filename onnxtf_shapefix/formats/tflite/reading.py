@@ -14,7 +14,8 @@ from ...ir.weights import map_file
 
 def has_quantised_tensors(path: Path) -> bool:
     tensors = _tensors(schema.Model.GetRootAs(map_file(path), 0))
-    return any(tensor.Quantization() and tensor.Quantization().ScaleLength() for tensor in tensors)
+    parameters = filter(None, (tensor.Quantization() for tensor in tensors))
+    return any(entry.ScaleLength() or entry.DetailsType() for entry in parameters)
 
 
 def _tensors(model: Any) -> Iterator[Any]:

@@ -19,19 +19,19 @@ from .choosing import Choice, choose
 from .editing import Type
 from .flatbuffer import LiteModel, Operator
 from .integer_weights import use_integer_kernels
+from .widths import INTEGER_BITS, quantised_width
 
-INTEGER_BITS = {"int8": 8, "int4": 4}
 # By buffer: a function that gives the floats which it stands for.
 Sources = Mapping[int, Callable[[], Any]]
 
 
 def write_at_width(job: Job, lite: LiteModel, width: str, path: Path) -> Artifact:
-    """`lite` is a finished float32 model, and is left as it is."""
+    """`lite` is a finished float32 model, traced from `job_for_width(job, width)`. It is left as it is."""
     lite, notes, folder = lite.copy(), list[str](), None
     if width == "float16":
         _halve(lite, lambda values: fingerprint(values) in job.reducible)
     elif width in INTEGER_BITS:
-        choice = choose(lite, INTEGER_BITS[width])
+        choice = choose(lite, INTEGER_BITS[width], bool(quantised_width(job)))
         sources = {index: weight.read_floats for index, weight in use_integer_kernels(lite, choice.weights).items()}
         sources |= _halve(lite, lambda values: values.nbytes >= WEIGHT_BYTES and is_reducible(values))
         notes = _describe(choice, width)
@@ -62,8 +62,8 @@ def _describe(choice: Choice, width: str) -> list[str]:
         notes.append(f"{wider} of {len(choice.weights)} weights are int8: 4 bits do not fit them, or cost too much")
     if choice.rounded_again:
         notes.append(
-            f"{choice.rounded_again} weights that were integers already are rounded again: LiteRT takes "
-            "8 bits with a scale for each row, or 4 bits in blocks of a multiple of 32, in products and lookups"
+            f"{choice.rounded_again} weights of this quantised model are rounded (again): LiteRT's kernels take 8 bits "
+            "with a scale for each channel, and for products and lookups 4 bits in blocks of a multiple of 32"
         )
     if choice.rounded_scales:
         notes.append(f"{choice.rounded_scales} weights keep their integers, with scales rounded to float16")
@@ -73,7 +73,7 @@ def _describe(choice: Choice, width: str) -> list[str]:
 def _halve(lite: LiteModel, wanted: Callable[[np.ndarray], bool]) -> dict[int, Callable[[], Any]]:
     """Store weights as float16, each behind a Dequantize, as TensorFlow's converter does. Returns their Sources."""
     halved: dict[int, int | None] = {}
-    sources = {}
+    sources: dict[int, Callable[[], Any]] = {}
 
     def halve(tensor: Any) -> int | None:
         values = lite.contents(tensor, np.float32)

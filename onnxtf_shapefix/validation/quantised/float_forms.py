@@ -14,7 +14,9 @@ from ai_edge_litert import schema_py_generated as schema
 
 from ...formats.tflite.flatbuffer import LiteModel, Operator
 
-_STORED = {schema.TensorType.INT8: np.int8, schema.TensorType.INT32: np.int32, schema.TensorType.FLOAT32: np.float32}
+STORED_AS: dict[int, Any] = {
+    getattr(schema.TensorType, name.upper()): np.dtype(name) for name in ("int8", "int16", "int32", "int64", "float32")
+}
 _SAMPLE = 4096
 # From a quantised constant's values and its step, the values that take its place.
 Restore = Callable[[np.ndarray, np.ndarray], np.ndarray]
@@ -30,7 +32,7 @@ def is_quantised(tensor: Any) -> bool:
 
 def constant_values(lite: LiteModel, tensor: Any) -> tuple[np.ndarray, np.ndarray]:
     """The real values of a constant, and the step between those that it could hold."""
-    stored = lite.contents(tensor, _STORED[tensor.type])
+    stored = lite.contents(tensor, STORED_AS[tensor.type])
     stored = stored.reshape(() if tensor.shape is None else tensor.shape)
     if not is_quantised(tensor):
         return stored, np.zeros([])

@@ -10,14 +10,15 @@ import numpy as np
 
 from ...formats.running import Tensors
 from ...formats.tflite import runner as tflite
-from ...formats.tflite.flatbuffer import Operator
+from ...formats.tflite.flatbuffer import OPERATOR_NAMES, Operator
 from ...options import Options
 from ..compare import COARSE, FLOAT32, Tolerance, compare
 from . import float_forms
 
-_NAMES = {code: name for name, code in vars(Operator).items() if isinstance(code, int)}
 # Integer kernels round twice, and some use tables.
 _STEPS = 2.5
+# Their 16-bit tables have 512 entries, and they rescale by a 16-bit factor. This is a quarter of an 8-bit step.
+_STEPS_OF_16_BITS = 64
 
 
 class Runner:
@@ -40,13 +41,14 @@ class Runner:
                     step, zero = float(tensor.quantization.scale[0]), int(tensor.quantization.zeroPoint[0])
                     # An integer has no NaN to match.
                     want = np.where(np.isnan(expected[name]), actual[name], expected[name])
-                    want = np.clip(want, (-128 - zero) * step, (127 - zero) * step)
-                    tolerance = Tolerance(rtol=0, atol=_STEPS * step)
+                    limits = np.iinfo(float_forms.STORED_AS[tensor.type])
+                    want = np.clip(want, (limits.min - zero) * step, (limits.max - zero) * step)
+                    tolerance = Tolerance(rtol=0, atol=step * (_STEPS if limits.bits == 8 else _STEPS_OF_16_BITS))
                 else:
                     want, tolerance = expected[name], self._float_tolerance(operator, actual)
                 tolerance = COARSE if self.lite.kind(operator) in (Operator.IF, Operator.WHILE) else tolerance
                 if problem := compare(name, actual[name], np.asarray(want, expected[name].dtype), tolerance).problem:
-                    raise ValueError(f"operator {number} ({_NAMES[self.lite.kind(operator)]}): {problem}")
+                    raise ValueError(f"operator {number} ({OPERATOR_NAMES[self.lite.kind(operator)]}): {problem}")
         return {}
 
     def _float_tolerance(self, operator: Any, values: Tensors) -> Tolerance:

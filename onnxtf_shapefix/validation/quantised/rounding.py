@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from ...formats.precision import Fingerprint, Storage, decode, encode, fingerprint
+from ...formats.precision import Fingerprint, Storage, decode, encode, fingerprint, is_reducible
 from ...formats.record import Format
-from ...ir.model import is_float
-from ...ir.weights import release_pages
-from ..reference.oracle import Rounding
+from ...ir.model import Builder, Model, all_graphs, all_nodes, is_float, producer
+from ...ir.operators import Trait, has
+from ...ir.weights import StoredConstant, release_pages
+from ...onnx_io.exporting import clone
+from ...shapes.analysis import Analysis
+from ..reference.oracle import Rounding, Subject
+
+_UNROUNDED = "shapefix/unrounded/"  # starts the name of a constant that the oracle leaves as it is
 
 
 def find_rounding(format: Format, path: Path) -> Rounding | None:
@@ -28,6 +34,8 @@ def find_rounding(format: Format, path: Path) -> Rounding | None:
 
     def rounded(constant: gs.Constant) -> np.ndarray:
         values = constant.values
+        if constant.name.startswith(_UNROUNDED):
+            return values
         for storage in sorted(
             {storage for size, storage in candidates if size == values.size and is_float(values.dtype)}
         ):
@@ -37,6 +45,59 @@ def find_rounding(format: Format, path: Path) -> Rounding | None:
         return values
 
     return rounded if stored else None
+
+
+def as_folded(subject: Subject, analysis: Analysis) -> Subject:
+    """What is computed from constants alone was computed before any rounding, so it gets unrounded copies of them.
+
+    before   MatMul(table, w), MatMul(x, w)        after   MatMul(copy of table, copy of w), MatMul(x, w)
+    """
+    folded = {
+        node.outputs[0].name for node in all_nodes(analysis.model.graph) if _computes_from_weights(analysis, node)
+    }
+    if not folded:
+        return subject
+    return replace(subject, original=_with_copies(subject.original, folded), model=_with_copies(subject.model, folded))
+
+
+def _computes_from_weights(analysis: Analysis, node: gs.Node) -> bool:
+    """A transpose or the like does not count: its result is the same weight, and is rounded as such."""
+    results = [analysis.info(tensor).constant for tensor in node.outputs if tensor.name]
+    if not results or all(result is None for result in results):
+        return False
+    operands = (analysis.info(tensor).constant for tensor in node.inputs if tensor.name)
+    weights = [values for values in operands if values is not None and is_reducible(values)]
+    return bool(weights) and not (len(weights) == 1 and _same_elements(weights[0], results[0]))
+
+
+def _same_elements(weight: np.ndarray, result: np.ndarray | None) -> bool:
+    if result is None or result.size != weight.size or not is_float(result.dtype):
+        return False
+    return fingerprint(weight.astype(np.float32, copy=False)) == fingerprint(result.astype(np.float32, copy=False))
+
+
+def _with_copies(model: Model, folded: set[str]) -> Model:
+    model = clone(model)
+    for graph in all_graphs(model.graph):
+        builder = Builder(model, "unrounded")
+        for node in graph.nodes:
+            if node.outputs[0].name in folded:
+                node.inputs = [_unrounded(builder, tensor, folded) for tensor in node.inputs]
+            builder.nodes.append(node)
+        graph.nodes = builder.nodes
+    return model
+
+
+def _unrounded(builder: Builder, tensor: gs.Tensor, folded: set[str]) -> gs.Tensor:
+    if isinstance(tensor, gs.Constant) and is_reducible(tensor.values):
+        name = builder.model.tensor_names.claim(_UNROUNDED + tensor.name)
+        if isinstance(tensor, StoredConstant):
+            return StoredConstant(name, tensor.values, tensor.file, tensor.offset)
+        return gs.Constant(name, tensor.values)
+    node = producer(tensor)
+    if node is None or tensor.name in folded or len(node.outputs) > 1 or not has(node, Trait.REARRANGES):
+        return tensor
+    return builder.op(node.op, _unrounded(builder, node.inputs[0], folded), *node.inputs[1:], **node.attrs)
 
 
 def is_quantised_file(format: Format, path: Path) -> bool:

@@ -1,0 +1,107 @@
+"""Bring each quantised weight into a form in which a writer gets it whole, as integers and scales.
+
+before   Gather(codes, ids) -> DequantizeLinear          after   DequantizeLinear(codes) -> Gather(., ids)
+before   DequantizeLinear(matrix), by tensor or by axis  after   the same, with each channel as one block
+before   DequantizeLinear(kernel or bias)                after   a constant
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from ..ir.limits import WEIGHT_BYTES
+from ..ir.model import Builder, Model, all_graphs, all_nodes, bit_width, detach, operand, producer, set_operands
+from ..shapes.analysis import analyse
+from .simplify import fold_constants, merge_repeats, redirect
+
+# operator: the position of its integer weights
+_READERS = {
+    "DequantizeLinear": 0,
+    "MatMulInteger": 1,
+    "ConvInteger": 1,
+    "QLinearConv": 3,
+    "QLinearMatMul": 3,
+    "QGemm": 3,
+}
+
+
+def own_width(model: Model) -> str | None:
+    """The width that most of a quantised model's weights have, counting only those of 8 bits or fewer."""
+    elements = Counter[str]()
+    for node in all_nodes(model.graph):
+        codes = node.inputs[_READERS[node.op]] if node.op in _READERS else None
+        if lookup := producer(codes, "Gather"):
+            codes = lookup.inputs[0]
+        if isinstance(codes, gs.Constant) and len(codes.shape) > 1 and _is_narrow_integer(codes):
+            elements["int4" if bit_width(codes.dtype) <= 4 else "int8"] += codes.values.size
+    return max(elements, key=elements.__getitem__, default=None)
+
+
+def _is_narrow_integer(codes: gs.Constant) -> bool:
+    return "int" in np.dtype(codes.dtype).name and bit_width(codes.dtype) <= 8
+
+
+def expose_integer_weights(model: Model) -> None:
+    fold_constants(analyse(model))
+    _dequantise_tables(model)
+    folded = {}
+    for node in all_nodes(model.graph):
+        if node.op != "DequantizeLinear" or node.attrs.get("block_size") or not _are_constant(node.inputs):
+            continue
+        codes = node.inputs[0]
+        if len(codes.shape) == 2 and _is_narrow_integer(codes) and 4 * codes.values.size >= WEIGHT_BYTES:
+            _as_blocks(model, node)
+        elif "int" in np.dtype(codes.dtype).name:
+            scale, zero = _parameters(node)
+            values = (np.asarray(codes.values).astype(np.float32) - zero) * scale
+            folded[node.outputs[0].name] = model.constant(values, node.inputs[1].dtype, f"{codes.name}/floats")
+    redirect(model, folded)
+    merge_repeats(model)
+    model.graph.cleanup()
+
+
+def _are_constant(tensors: list[gs.Tensor]) -> bool:
+    return all(isinstance(tensor, gs.Constant) for tensor in tensors if tensor.name)
+
+
+def _dequantise_tables(model: Model) -> None:
+    for graph in all_graphs(model.graph):
+        nodes: list[gs.Node] = []
+        for node in graph.nodes:
+            builder = Builder(model, node.name)
+            lookup = producer(node.inputs[0], "Gather") if node.op == "DequantizeLinear" else None
+            if lookup and _are_constant([lookup.inputs[0], *node.inputs[1:]]) and node.inputs[1].values.size == 1:
+                table, result = builder.op(node.op, lookup.inputs[0], *node.inputs[1:]), node.outputs[0]
+                detach(node)
+                builder.op("Gather", table, lookup.inputs[1], out=result, **lookup.attrs)
+            nodes += builder.nodes or [node]
+        graph.nodes = nodes
+
+
+def _parameters(node: gs.Node) -> list[np.ndarray]:
+    """The scale and the zero point, shaped to broadcast against the codes."""
+    rank, zero = len(node.inputs[0].shape), operand(node, 2)
+    spread = [-1 if axis == node.attrs.get("axis", 1) % rank else 1 for axis in range(rank)]
+    parts = (node.inputs[1].values, zero.values if zero else 0)
+    return [np.asarray(part).astype(np.float32).reshape(spread) for part in parts]
+
+
+def _as_blocks(model: Model, node: gs.Node) -> None:
+    shape, (scale, zero) = node.inputs[0].shape, _parameters(node)
+    channels = node.attrs.get("axis", 1) % 2 if scale.size > 1 else _channel_axis(node.outputs[0])
+    each = [size if axis == channels else 1 for axis, size in enumerate(shape)]
+    scale, zero = np.broadcast_to(scale, each), np.broadcast_to(zero, each)
+    dtypes = node.inputs[1].dtype, node.inputs[0].dtype
+    set_operands(node, 1, [model.constant(np.array(part), t) for part, t in zip((scale, zero), dtypes, strict=True)])
+    node.attrs |= {"axis": 1 - channels, "block_size": int(shape[1 - channels])}
+
+
+def _channel_axis(matrix: gs.Tensor) -> int:
+    """The axis that its first reader does not sum over."""
+    reader = next(iter(matrix.outputs), None)
+    if reader is not None and reader.op == "Transpose":
+        return 1 - _channel_axis(reader.outputs[0])
+    return int(reader is not None and reader.op in ("MatMul", "Gemm") and not reader.attrs.get("transB"))
