@@ -16,6 +16,7 @@ from .generation import Decoder
 from .lower_precision import check_outputs
 from .node_by_node import check_nodes
 from .probes.planning import Probe, check_requests, plan_probes, scenarios
+from .quantised.samples import text_samples
 from .reference.expectations import Expectations, expect
 from .reference.oracle import Oracle, Subject
 from .trial import Conversion, Trial
@@ -33,6 +34,8 @@ class Validator:
         self.subject, self.analysis, self.options, self.scratch = subject, analysis, options, scratch
         self.cases = scenarios(analysis, options)
         self.decoder = Decoder(self.cases) if options.generate else None
+        if options.text:
+            text_samples(self.cases, options)  # a bad text or tokenizer is refused before the conversion
 
     @cached_property
     def probes(self) -> list[Probe]:
