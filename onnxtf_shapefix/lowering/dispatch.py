@@ -16,7 +16,7 @@ from ..shapes import expr as ex
 from ..shapes.context import UnknownError
 from ..shapes.info import Info
 from . import portable
-from .guards import guard
+from .guards import guard, keep_guard
 from .handlers import lower_with_handler, replacements_for
 from .op import LOWERINGS, Op, UnsupportedError
 from .scope import Order, Scope, Value
@@ -26,12 +26,14 @@ _SCOPE_NAME = re.compile(r"onnx_node_(\d+)")
 
 def lower_graph(scope: Scope, graph: gs.Graph, inputs: Sequence[Value] = ()) -> list[Value]:
     analysis = scope.analysis
-    scope.values.update(zip((tensor.name for tensor in graph.inputs), inputs, strict=True))
-    guard(scope, graph, analysis.facts if graph is analysis.model.graph else analysis.graph_facts.get(id(graph)))
+    for tensor, value in zip(graph.inputs, inputs, strict=True):
+        scope.define(tensor, value)
+    facts = analysis.facts if graph is analysis.model.graph else analysis.graph_facts.get(id(graph))
+    checked = guard(scope, graph, facts)
     for node in graph.nodes:
         infos = [analysis.info(tensor) for tensor in node.outputs]
         # Shape arithmetic and constants are made on demand, from the analysis.
-        if node.op != "Identity" and all(info.is_computable or info.constant is not None for info in infos):
+        if node.op != "Identity" and all(scope.computes(info) or info.constant is not None for info in infos):
             continue
         try:
             with tf.name_scope(f"onnx_node_{scope.number(node)}"):
@@ -46,7 +48,7 @@ def lower_graph(scope: Scope, graph: gs.Graph, inputs: Sequence[Value] = ()) -> 
             raise InternalError(
                 f"converting {describe(node)} crashed ({type(error).__name__}: {brief(error)})"
             ) from error
-    return [scope.value(tensor) for tensor in graph.outputs]
+    return keep_guard(scope, checked, [scope.value(tensor) for tensor in graph.outputs])
 
 
 def node_number(tensorflow_name: str) -> int | None:
@@ -64,13 +66,11 @@ def _lower_node(scope: Scope, node: gs.Node, infos: list[Info]) -> None:
     convert = lower_with_handler if replacements_for(op) else LOWERINGS.get(key_of(node), lower_with_handler)
     op.layout = None if replacements_for(op) else _pending_layout(op)
     results = convert(op)
-    for tensor, info, result in zip(
-        node.outputs, infos, results if isinstance(results, list) else [results], strict=False
-    ):
+    results = results if isinstance(results, list) else [results]
+    for tensor, info, result in zip(node.outputs, infos, results, strict=False):
         if tensor.name and result is not None:
-            scope.values[tensor.name] = _conform(
-                scope, result if isinstance(result, Value) else Value(result, op.layout), info
-            )
+            value = result if isinstance(result, Value) else Value(result, op.layout)
+            scope.define(tensor, _conform(scope, value, info))
 
 
 def _pending_layout(op: Op) -> Order | None:

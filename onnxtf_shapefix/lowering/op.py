@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,7 +11,8 @@ import onnx_graphsurgeon as gs
 import tensorflow as tf
 
 from ..shapes import expr as ex
-from ..shapes.context import UnknownError
+from ..shapes.context import NodeContext, UnknownError
+from ..shapes.facts import Facts
 from ..shapes.info import Info
 from . import portable, sizes
 from .scope import Order, Scope, Value, inverse
@@ -79,19 +81,30 @@ class Op:
     def dims(self, index: int = 0) -> list[Size]:
         """An operand's dims: from the analysis where it knows them, else read at run time."""
         shape = self.context.info(index).shape
-        if shape is not None and all(map(ex.is_known, shape)):
+        if shape is not None and self.scope.knows(*shape):
             return [self.scope.dim(dim) for dim in shape]
         self.rank(index)
         return sizes.dims_of(self.scope.tensor(self.value(index)))
 
+    def measured_context(self) -> NodeContext:
+        """A context in which any formula of the first operand's dims can be computed, even if the data decide them."""
+        context = self.context
+        shape = tuple(
+            dim if ex.is_known(dim) else ex.symbol(f"{ex.UNKNOWN}:{self.node.name}:axis{axis}")
+            for axis, dim in enumerate(context.shape())
+        )
+        self.scope.measure(self.value(), shape)
+        inputs = [replace(context.info(), shape=shape), *context.inputs[1:]]
+        return NodeContext(self.node, inputs, Facts(context.facts.order, context.facts), context.opset)
+
     def result_dims(self) -> list[Size] | None:
         shape = self.result.shape
-        return [self.scope.dim(dim) for dim in shape] if shape is not None and all(map(ex.is_known, shape)) else None
+        return [self.scope.dim(dim) for dim in shape] if shape is not None and self.scope.knows(*shape) else None
 
     def ints(self, index: int) -> list[Size]:
         """The elements of a short integer operand, clamped to where webgl's floats still behave."""
         limit, elements = 2**30, self.context.info(index).elements()
-        if elements is not None and all(map(ex.is_known, elements)):
+        if elements is not None and self.scope.knows(*elements):
             return [max(-limit, min(e, limit)) if isinstance(e, int) else self.scope.dim(e) for e in elements]
         count = self.input(index).shape.num_elements()
         if count is None:

@@ -19,6 +19,7 @@ from ..ir.packed import PackedWeight
 from ..shapes import expr as ex
 from ..shapes.analysis import Analysis
 from ..shapes.expr import Atom, Dim
+from ..shapes.info import Info
 from . import portable, sizes
 from .sizes import Size
 from .target import Target
@@ -54,6 +55,8 @@ class Scope:
         self.analysis, self.target = analysis, target
         self.values: ChainMap[str, Value] = outer.values.new_child() if outer else ChainMap()
         self.dims: ChainMap[Dim, Size] = outer.dims.new_child() if outer else ChainMap()
+        # Lengths that depend on the data, each with the tensor and the axis to read it from.
+        self._measured: ChainMap[Dim, tuple[tf.Tensor, int]] = outer._measured.new_child() if outer else ChainMap()
         self.guarded: set[str] = set(outer.guarded) if outer else set()
         self._made: ChainMap[Hashable, tuple[Any, Any]] = outer._made.new_child() if outer else ChainMap()
         self._numbers: dict[str, int] = (
@@ -63,10 +66,36 @@ class Scope:
     def number(self, node: gs.Node) -> int:
         return self._numbers[node.name]
 
+    def define(self, tensor: gs.Tensor, value: Value) -> None:
+        self.values[tensor.name] = value
+        if value.array is None:
+            self.measure(value, self.analysis.info(tensor).shape or ())
+
+    def measure(self, value: Value, shape: Sequence[Dim]) -> None:
+        """The first tensor to have a length that depends on the data tells that length to all that follow."""
+        for axis, dim in enumerate(shape):
+            if not self.knows(dim):
+                self._measured[dim] = value.source, value.order[axis] if value.order else axis
+
+    def knows(self, *dims: Dim) -> bool:
+        """Whether `dim` can give these, from the inputs and the tensors defined so far."""
+        return all(
+            ex.is_known(dim) or dim in self._measured or all(map(self._knows_atom, ex.outer_atoms(dim))) for dim in dims
+        )
+
+    def _knows_atom(self, atom: Atom) -> bool:
+        if atom.expr in self._measured:
+            return True
+        return ex.is_known(atom.expr) if atom.kind == "symbol" else self.knows(*atom.args)
+
+    def computes(self, info: Info) -> bool:
+        """Whether a tensor is shape arithmetic that can be made from dims, without its node."""
+        return info.holds_sizes and self.knows(*info.elements() or [])
+
     def value(self, tensor: gs.Tensor) -> Value:
         if tensor.name not in self.values:
             info = self.analysis.info(tensor)
-            if info.is_computable and info.value is not None:
+            if self.computes(info) and info.value is not None:
                 flat = self.vector(info.elements() or [])
                 result = portable.cast(portable.reshape(flat, info.value.shape), self.target.working_dtype(info.dtype))
                 self.values[tensor.name] = Value(result)
@@ -104,6 +133,9 @@ class Scope:
     def dim(self, dim: Dim) -> Size:
         if isinstance(dim, int):
             return dim
+        if dim in self._measured and dim not in self.dims:
+            source, axis = self._measured[dim]
+            self.dims[dim] = tf.shape(source)[axis]
         if dim not in self.dims:
             terms = [
                 sizes.product([*map(self._atom, monomial), coefficient])
@@ -124,6 +156,8 @@ class Scope:
         self._made = ChainMap({key: made for key, made in self._made.items() if made[0] is not None})
 
     def _atom(self, atom: Atom) -> Size:
+        if atom.expr in self._measured:
+            return self.dim(atom.expr)
         if atom.expr not in self.dims:
             args = [self.dim(arg) for arg in atom.args]
             if atom.kind == "div":

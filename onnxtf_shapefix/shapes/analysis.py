@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
@@ -20,6 +21,8 @@ from .info import Info, of_constant, of_elements
 
 # Later passes only make expressions plainer, so stopping early is safe.
 _REFINING_PASSES = 4
+# Such formulas double with each join of two paths, and nothing can be computed from them in advance.
+_MOST_DATA_ATOMS = 5
 
 
 @dataclass
@@ -95,6 +98,13 @@ def analyse(model: Model, flags: Mapping[str, np.ndarray] | None = None) -> Anal
     return analysis
 
 
+def _abridged(dim: Dim) -> Dim:
+    """A long formula of lengths that depend on the data gets a symbol of its own, the same wherever it occurs."""
+    if len(ex.atoms(dim)) <= _MOST_DATA_ATOMS or ex.is_known(dim):
+        return dim
+    return ex.symbol(f"{ex.UNKNOWN}:length:{hashlib.sha256(str(dim).encode()).hexdigest()[:16]}")
+
+
 class Analyser:
     def __init__(self, model: Model, dims: InputDims, flags: Mapping[str, np.ndarray]) -> None:
         self.model, self.dims, self.flags = model, dims, flags
@@ -168,7 +178,7 @@ class Analyser:
             elements = info.elements() or []
             if (plainer := [facts.simplify(element) for element in elements]) != elements:
                 return of_elements(plainer, info.value.shape, info.dtype, info.denominator)
-        if info.shape and (shape := tuple(map(facts.simplify, info.shape))) != info.shape:
+        if info.shape and (shape := tuple(_abridged(facts.simplify(dim)) for dim in info.shape)) != info.shape:
             return replace(info, shape=shape)
         return info
 

@@ -30,11 +30,19 @@ class Atom:
 
 
 class Expr:
-    __slots__ = ("_hash", "terms")
+    __slots__ = ("_atoms", "_hash", "terms")
 
     def __init__(self, terms: dict[Monomial, int]) -> None:
         self.terms = terms
         self._hash = hash(frozenset(terms.items()))
+        self._atoms: frozenset[Atom] | None = None
+
+    @property
+    def atoms(self) -> frozenset[Atom]:
+        if self._atoms is None:
+            outermost = outer_atoms(self)
+            self._atoms = outermost.union(*(atoms(arg) for atom in outermost for arg in atom.args))
+        return self._atoms
 
     def __hash__(self) -> int:
         return self._hash
@@ -79,11 +87,15 @@ class Expr:
     def __str__(self) -> str:
         text = ""
         for monomial, coefficient in ordered_terms(self):
-            alone = len(monomial) == 1 and abs(coefficient) == 1 and (text or coefficient > 0)
+            if text:
+                sign = " - " if coefficient < 0 else " + "
+            else:
+                sign = "-" if coefficient < 0 else ""
+            # A quotient needs brackets beside a factor, or after a leading minus.
+            alone = len(monomial) == 1 and abs(coefficient) == 1 and sign != "-"
             factors = [f"({a.text})" if a.kind == "div" and not alone else a.text for a in monomial]
             if abs(coefficient) != 1 or not factors:
                 factors.insert(0, str(abs(coefficient)))
-            sign = (" - " if coefficient < 0 else " + ") if text else "-" * (coefficient < 0)
             text += sign + "*".join(factors)
         return text
 
@@ -116,10 +128,28 @@ def as_atom(dim: Dim) -> Atom | None:
     return None
 
 
-def atoms(dim: Dim) -> set[Atom]:
+def outer_atoms(dim: Dim) -> frozenset[Atom]:
+    return frozenset(atom for monomial in terms_of(dim) for atom in monomial)
+
+
+def atoms(dim: Dim) -> frozenset[Atom]:
     """All atoms, nested ones too."""
-    found = {atom for monomial in terms_of(dim) for atom in monomial}
-    return found.union(*(atoms(arg) for atom in found for arg in atom.args))
+    return dim.atoms if isinstance(dim, Expr) else frozenset()
+
+
+def linear_atoms(dim: Dim) -> list[tuple[Atom, int]]:
+    """The atoms that are terms by themselves, with their coefficients."""
+    return sorted((monomial[0], c) for monomial, c in terms_of(dim).items() if len(monomial) == 1)
+
+
+def as_clamped(dim: Dim) -> tuple[Dim, int] | None:
+    """(formula, least), if the dim is the larger of a formula and a number."""
+    for atom, coefficient in linear_atoms(dim):
+        if atom.kind == "min" and coefficient < 0:
+            least, formula = (dim + (arg - atom.expr) * coefficient for arg in atom.args)
+            if isinstance(least, int):
+                return formula, least
+    return None
 
 
 def symbols(dim: Dim) -> set[str]:
@@ -228,11 +258,16 @@ def alternatives(dim: Dim) -> tuple[Dim, ...]:
 
 def _call(kind: str, *args: Dim) -> Expr:
     if kind == "div":
-        plain = [isinstance(arg, int) or ((atom := as_atom(arg)) and atom.kind != "div") for arg in args]
-        text = " // ".join(str(arg) if bare else f"({arg})" for arg, bare in zip(args, plain, strict=True))
+        text = " // ".join(map(_as_operand, args))
     else:
         text = f"{kind}({', '.join(map(str, args))})"
     return Atom(text, kind, args).expr
+
+
+def _as_operand(dim: Dim) -> str:
+    atom = as_atom(dim)
+    needs_no_brackets = isinstance(dim, int) or (atom is not None and atom.kind != "div")
+    return str(dim) if needs_no_brackets else f"({dim})"
 
 
 def rebuild(dim: Dim, replace: Callable[[Atom], Dim]) -> Dim:

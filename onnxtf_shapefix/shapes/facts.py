@@ -18,6 +18,7 @@ Interval = tuple[float, float]
 # Symbols for the values (not the sizes) of tensors may be negative.
 SIGNED = ex.UNKNOWN + "value"
 _PROOF_DEPTH = 5
+_SMALL_SIZES = 257
 
 
 class ContradictionError(Exception):
@@ -128,7 +129,7 @@ class Facts:
             return
         if isinstance(excess, int):
             raise ContradictionError(f"{a} is less than {b}")
-        for atom, coefficient in _linear_atoms(excess):
+        for atom, coefficient in ex.linear_atoms(excess):
             rest = excess - atom.expr * coefficient
             if atom.kind == "min" and coefficient > 0:
                 for arg in atom.args:
@@ -179,7 +180,7 @@ class Facts:
         if self.same(a, b) or self.at_least(1, a) or self.at_least(1, b):
             return
         for clipped, full in ((a, b), (b, a)):
-            for atom, sign in _linear_atoms(clipped):
+            for atom, sign in ex.linear_atoms(clipped):
                 # table[:n] meets something n long. Past the table's end they differ, and neither is 1.
                 if atom.kind == "min" and sign == 1 and isinstance(atom.args[1], int):
                     rest = clipped - atom.expr
@@ -195,15 +196,29 @@ class Facts:
             if excess:
                 raise ContradictionError("two sizes that should be equal never are")
             return
-        for atom, coefficient in _linear_atoms(excess):
+        for atom, coefficient in ex.linear_atoms(excess):
             if atom.kind == "min":
                 for kept, other in (atom.args, atom.args[::-1]):
                     if excess + (kept - atom.expr) * coefficient == 0:
                         self.require_at_least(other, kept)
                         return
+        if self._rule_out_small_sizes(excess):
+            self._equate(reduced(*ex.sides(self.simplify(excess))))
+            return
         self._record(Constraint(excess, True, self.node))
         if solution := solve(excess, self.order):
             self._solved[solution[0]] = solution[1]
+
+    def _rule_out_small_sizes(self, excess: Expr) -> bool:
+        """A U-Net's paths never meet at sizes so small that a pooling is clamped. Says whether that bound is new."""
+        names = ex.symbols(excess)
+        if len(names) != 1 or not ex.is_known(excess) or all(atom.kind != "min" for atom in ex.atoms(excess)):
+            return False
+        [name], equality = names, Constraint(excess, True)
+        start = int(self.interval(ex.symbol(name))[0])
+        least = next((size for size in range(start, _SMALL_SIZES) if equality.holds({name: size})), start)
+        self.require_at_least(ex.symbol(name), least)
+        return least > start
 
     def _record(self, constraint: Constraint) -> None:
         if constraint not in self.constraints:
@@ -233,7 +248,7 @@ class Facts:
                 shared = [(c, excess.terms[m]) for m, c in ex.terms_of(slack).items() if m and m in excess.terms]
                 if any(c * d > 0 and self.interval(excess * abs(c) - slack * abs(d))[0] >= 0 for c, d in shared):
                     return True
-        for atom, coefficient in _linear_atoms(excess) if depth else ():
+        for atom, coefficient in ex.linear_atoms(excess) if depth else ():
             rest = excess - atom.expr * coefficient
             if atom.kind in ("min", "broadcast"):
                 cases = (self._prove(rest + arg * coefficient, depth - 1) for arg in atom.args)
@@ -279,7 +294,7 @@ def reduced(a: Dim, b: Dim, symbolic: bool = True) -> Dim:
 def solve(excess: Dim, order: list[str]) -> tuple[str, Dim] | None:
     """Pick an atom of `excess == 0` to express by the others: an unknown first, else the latest input dim."""
     choices = []
-    for atom, coefficient in _linear_atoms(excess):
+    for atom, coefficient in ex.linear_atoms(excess):
         value = ex.exact_quotient(atom.expr * coefficient - excess, coefficient)
         if value is None or atom in ex.atoms(value) or atom.kind in ("min", "div"):
             continue
@@ -293,10 +308,6 @@ def solve(excess: Dim, order: list[str]) -> tuple[str, Dim] | None:
         return None
     rank, value = max(choices, key=lambda choice: choice[0])
     return rank[2], value
-
-
-def _linear_atoms(dim: Dim) -> list[tuple[Atom, int]]:
-    return sorted((monomial[0], c) for monomial, c in ex.terms_of(dim).items() if len(monomial) == 1)
 
 
 def _complexity(dim: Dim) -> tuple[bool, int]:

@@ -35,10 +35,14 @@ class Info:
         return self.value is not None and self.value.dtype == object
 
     @property
+    def holds_sizes(self) -> bool:
+        """Whether it holds integers that vary, each known as an expression."""
+        return self.dtype is not None and self.dtype.kind == "i" and self.is_symbolic
+
+    @property
     def is_computable(self) -> bool:
-        """Whether it holds integers that vary, and follow from the input dims alone."""
-        integer = self.dtype is not None and self.dtype.kind == "i"
-        return integer and self.is_symbolic and all(map(ex.is_known, self.elements() or []))
+        """Whether it holds sizes that follow from the input dims alone."""
+        return self.holds_sizes and all(map(ex.is_known, self.elements() or []))
 
     @property
     def static_shape(self) -> list[int | None] | None:

@@ -9,7 +9,6 @@ import onnx_graphsurgeon as gs
 import tensorflow as tf
 
 from ...ir.capabilities import Can
-from ...shapes import expr as ex
 from ...shapes.context import UnknownError
 from ...shapes.info import Info
 from .. import portable, sizes
@@ -101,7 +100,7 @@ def _rows(op: Op, outputs: Sequence[gs.Tensor]) -> list[tuple[Any, list[Size]]]:
     return [
         (
             op.target.working_dtype(info.dtype),
-            [op.scope.dim(dim) if ex.is_known(dim) else 0 for dim in info.shape or ()],
+            [op.scope.dim(dim) if op.scope.knows(dim) else 0 for dim in info.shape or ()],
         )
         for info in infos
     ]

@@ -30,14 +30,25 @@ def size(op: Op) -> Any:
 
 def _known_reshape(op: Op) -> tf.Tensor | None:
     shape = op.result.shape
-    if shape is None or not all(map(ex.is_known, shape)):
+    if shape is None or not op.scope.knows(*shape):
         return None
     return tf.reshape(op.input(), portable.constant_target(shape) or op.scope.vector(shape))
 
 
+def _may_copy_another_dim(op: Op) -> bool:
+    """A length that depends on the data is often 0, and a 0 in the target stands for the input's dim at that place."""
+    if op.attr("allowzero"):
+        return False
+    source = op.context.info().shape or ()
+    return any(
+        not ex.is_known(dim) and not op.context.facts.at_least(dim, 1) and source[axis : axis + 1] != (dim,)
+        for axis, dim in enumerate(op.context.info(1).elements() or ())
+    )
+
+
 @lowers("Reshape")
 def reshape(op: Op) -> Any:
-    if (result := _known_reshape(op)) is not None:
+    if not _may_copy_another_dim(op) and (result := _known_reshape(op)) is not None:
         return result
     if op.attr("allowzero") or op.context.info().shape is None:
         return tf.reshape(op.input(), portable.cast(op.input(1), tf.int32))

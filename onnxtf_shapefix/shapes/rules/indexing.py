@@ -68,7 +68,7 @@ def slice_(context: NodeContext) -> Result:
         axes = context.axes(3, len(shape)) if context.has(3) and context.info(3).constant is not None else None
         return tuple(context.unknown() if axes is None or axis in axes else dim for axis, dim in enumerate(shape))
     for cut in cuts:
-        shape[cut.axis] = cut.length if len(ex.atoms(cut.length)) < 12 or ex.is_known(cut.length) else context.unknown()
+        shape[cut.axis] = cut.length
 
     def take(values: np.ndarray) -> np.ndarray:
         for cut in cuts:

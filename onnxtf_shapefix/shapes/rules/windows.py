@@ -10,6 +10,7 @@ from ..context import NodeContext, Result, rule, static
 from ..expr import Dim
 
 _EXACT_DENOMINATOR = 1 << 10
+_POOLS = ("MaxPool", "AveragePool", "LpPool")
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Window:
     before: Dim
     after: Dim
     outputs: Dim
+    overhang: int = 0  # the most by which the last window can pass the end of the padding
 
     @property
     def reach(self) -> int:
@@ -41,23 +43,47 @@ def _share(total: Dim, mode: str) -> tuple[Dim, Dim]:
     return (half, total - half) if mode == "SAME_UPPER" else (total - half, half)
 
 
+def _steps(context: NodeContext, size: Dim, offset: int, stride: int) -> Dim:
+    """(size + offset) // stride. A lower limit on the size moves outwards, so that stacked poolings stay readable."""
+    if clamped := ex.as_clamped(size):
+        formula, least = clamped
+        return context.facts.maximum((formula + offset) // stride, (least + offset) // stride)
+    return (size + offset) // stride
+
+
+def _pooled(context: NodeContext, size: Dim, slack: int, stride: int) -> Dim:
+    """onnxruntime's division rounds towards zero, so a window that is too long by less than a stride is still taken."""
+    context.facts.require_at_least(size + slack + stride, 1)
+    formula, least = ex.as_clamped(size) or (size, 1)
+    return context.facts.maximum((formula + slack) // stride, max((least + slack) // stride, 0)) + 1
+
+
 def sliding_windows(context: NodeContext) -> list[Window]:
-    mode, windows = context.attr("auto_pad", "NOTSET"), []
+    mode, facts, windows = context.attr("auto_pad", "NOTSET"), context.facts, []
+    pools = context.node.op in _POOLS
     for size, kernel, stride, dilation, *pads in _per_axis(context):
         reach = (kernel - 1) * dilation + 1
         before: Dim = pads[0]
         after: Dim = pads[1]
+        slack, may_overhang = sum(pads) - reach, False
+        if pools:
+            facts.require_at_least(size, 1)
         if mode.startswith("SAME"):
-            outputs = ex.ceil_div(size, stride)
-            before, after = _share(context.facts.maximum((outputs - 1) * stride + reach - size, 0), mode)
+            outputs = _steps(context, size, stride - 1, stride)
+            before, after = _share(facts.maximum((outputs - 1) * stride + reach - size, 0), mode)
         elif context.attr("ceil_mode"):
             # A last window that would start in the padding is dropped.
-            fitting = ex.ceil_div(size + before + after - reach, stride) + 1
-            outputs = context.facts.minimum(fitting, ex.ceil_div(size + before, stride))
+            fitting = ex.ceil_div(size + slack, stride) + 1
+            outputs, may_overhang = facts.minimum(fitting, ex.ceil_div(size + before, stride)), True
+        elif pools:
+            outputs = _pooled(context, size, slack, stride)
+            may_overhang = not facts.at_least(size + slack)
         else:
-            outputs = (size + before + after - reach) // stride + 1
-        context.facts.require_at_least(outputs, 1)
-        windows.append(Window(kernel, stride, dilation, before, after, outputs))
+            outputs = _steps(context, size, slack + stride, stride)
+        facts.require_at_least(outputs, 1)
+        overhang = (outputs - 1) * stride - size - slack if may_overhang else 0
+        most = max(overhang, 0) if isinstance(overhang, int) else stride - 1
+        windows.append(Window(kernel, stride, dilation, before, after, outputs, most))
     return windows
 
 
@@ -93,7 +119,7 @@ def conv_transpose(context: NodeContext) -> Result:
     return context.shape()[0], channels, *(window.outputs for window in transposed_windows(context))
 
 
-@rule("MaxPool", "AveragePool", "LpPool")
+@rule(*_POOLS)
 def pool(context: NodeContext) -> Result:
     return *context.shape()[:2], *(window.outputs for window in sliding_windows(context))
 
