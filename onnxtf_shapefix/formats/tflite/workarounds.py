@@ -3,29 +3,62 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
+import onnx_graphsurgeon as gs
 from ai_edge_litert import schema_py_generated as schema
 
 from ..tracing import Trace
-from .flatbuffer import LiteModel, Operator
+from .early_sizes import compute_sizes_early
+from .flatbuffer import LiteModel, Operator, declared_shape
 
 _BINARY = {getattr(Operator, name) for name in "ADD SUB MUL DIV MAXIMUM MINIMUM SQUARED_DIFFERENCE PRELU".split()}
 _NEVER_DELEGATED = {Operator.TILE, Operator.GATHER, Operator.SELECT_V2, Operator.RANGE, Operator.FILL}
+_SIZE_TYPES = {schema.TensorType.INT32, schema.TensorType.INT64}
+# These write into the memory that they are given. Others may take their own, when their size is known only late.
+_WRITE_IN_PLACE = _BINARY | {
+    getattr(Operator, name)
+    for name in """BATCH_MATMUL CONCATENATION CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED LOGISTIC RELU SOFTMAX TANH
+    TRANSPOSE""".split()
+}
 
 
 def finished(traced: Trace, lite: LiteModel) -> LiteModel:
-    """Reading a run-time-sized output fails once it has shrunk to nothing; a copy of it is sized in advance."""
     _isolate_broadcasts(lite)
-    main = lite.model.subgraphs[0]
-    for position, tensor in enumerate(traced.model.graph.outputs):
-        index = main.outputs[position]
-        shared = index in main.inputs or index in main.outputs[:position]
-        # A dim of an input, or a sum of such dims, is empty only if the input is.
-        if shared or not all(dim and re.fullmatch(r"\w+( \+ \w+)*", str(dim)) for dim in tensor.shape or ()):
-            main.outputs[position] = lite.copy_tensor(main, index, Operator.CAST)
+    compute_sizes_early(lite)
+    _copy_outputs(lite, traced.model.graph.outputs)
     lite.set_signature(list(traced.inputs), list(traced.outputs))
     return lite
+
+
+def _copy_outputs(lite: LiteModel, declared: Sequence[gs.Tensor]) -> None:
+    """End in a Cast, which is sized before it runs.
+
+    A Reshape or a Slice of run-time size swaps its output's memory for its own. CompiledModel's caller is then left
+    with a buffer of zeros, and no error. The Interpreter fails to read such an output once it has shrunk to nothing.
+    """
+    main = lite.model.subgraphs[0]
+    is_dynamic = any(-1 in declared_shape(tensor) for tensor in main.tensors)
+    makers = _makers(lite, main)
+    for position, tensor in enumerate(declared):
+        index = main.outputs[position]
+        shared = index in main.inputs or index in main.outputs[:position]
+        # Integers may be sizes, which are computed early, and in memory of their own too.
+        is_float = main.tensors[index].type == schema.TensorType.FLOAT32
+        in_place = is_float and makers.get(index) in _WRITE_IN_PLACE
+        if shared or _may_become_empty(tensor) or (is_dynamic and not in_place):
+            main.outputs[position] = lite.copy_tensor(main, index, Operator.CAST)
+
+
+def _may_become_empty(output: gs.Tensor) -> bool:
+    """A dim of an input, or a sum of such dims, is empty only if the input is."""
+    return not all(dim and re.fullmatch(r"\w+( \+ \w+)*", str(dim)) for dim in output.shape or ())
+
+
+def _makers(lite: LiteModel, graph: Any) -> dict[int, int]:
+    """The kind of operator that makes each tensor."""
+    return {int(index): lite.kind(operator) for operator in graph.operators for index in operator.outputs}
 
 
 def _isolate_broadcasts(lite: LiteModel) -> None:
@@ -35,23 +68,31 @@ def _isolate_broadcasts(lite: LiteModel) -> None:
     It never reuses what it did not make, so the operand goes through a Tile, which it does not take over.
     """
     for graph in lite.model.subgraphs:
+        makers = _makers(lite, graph)
         operators, graph.operators = graph.operators, []
-        makers = {int(index): lite.kind(operator) for operator in operators for index in operator.outputs}
         for operator in operators:
             for position, index in enumerate(operator.inputs if lite.kind(operator) in _BINARY else ()):
-                own, result = (_declared_shape(graph.tensors[i]) for i in (index, operator.outputs[0]))
-                spread = [
-                    new for old, new in zip([1] * (len(result) - len(own)) + own, result, strict=False) if old == 1
-                ]
-                delegated = (
-                    graph.tensors[index].type != schema.TensorType.INT32
-                    and makers.get(index, Operator.TILE) not in _NEVER_DELEGATED
-                )
-                if delegated and -1 in spread and max(spread) <= 1:
-                    operator.inputs[position] = lite.copy_tensor(graph, index, Operator.TILE)
+                operand, result = graph.tensors[index], graph.tensors[operator.outputs[0]]
+                is_made_by_delegate = index in makers and makers[index] not in _NEVER_DELEGATED
+                if is_made_by_delegate and operand.type not in _SIZE_TYPES and _may_fill(operand, result):
+                    operator.inputs[position] = _outside_the_delegate(lite, graph, index)
             graph.operators.append(operator)
 
 
-def _declared_shape(tensor: Any) -> list[int]:
-    shape = tensor.shape if tensor.shapeSignature is None else tensor.shapeSignature
-    return [] if shape is None else [int(dim) for dim in shape]
+def _outside_the_delegate(lite: LiteModel, graph: Any, index: int) -> int:
+    if declared_shape(graph.tensors[index]):
+        return lite.copy_tensor(graph, index, Operator.TILE)
+    # A scalar's Tile would have no constant repeats, and so would put off all later shapes.
+    packed = lite.copy_tensor(graph, index, Operator.PACK)
+    operator, graph.tensors[packed].shape = graph.operators[-1], [1]
+    operator.builtinOptionsType, operator.builtinOptions = schema.BuiltinOptions.PackOptions, schema.PackOptionsT()
+    operator.builtinOptions.valuesCount, graph.tensors[packed].shapeSignature = 1, None
+    return packed
+
+
+def _may_fill(operand: Any, result: Any) -> bool:
+    """Whether an operand is as large as the result at some sizes, and smaller at others."""
+    own, whole = declared_shape(operand), declared_shape(result)
+    aligned = [1] * (len(whole) - len(own)) + own
+    spread = [new for old, new in zip(aligned, whole, strict=False) if old == 1]
+    return -1 in spread and max(spread) <= 1
