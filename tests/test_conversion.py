@@ -132,10 +132,12 @@ def test_a_local_function_is_inlined(tmp_path):
 
 
 def stopped_by_guard(runtime, rule=""):
-    """Only a SavedModel can state the rule. Elsewhere a guard is a Reshape that fails."""
+    """Only a SavedModel can state the rule. Elsewhere a guard is a Gather or a Reshape that fails."""
     if runtime == "saved_model":
         return pytest.raises(tf.errors.InvalidArgumentError, match=f"the model requires that .*{rule}")
-    return pytest.raises(RuntimeError, match="RESHAPE" if runtime == "tflite" else "must match the product of shape")
+    return pytest.raises(
+        RuntimeError, match="GATHER|RESHAPE" if runtime == "tflite" else "must match the product of shape"
+    )
 
 
 def test_past_the_bound_it_raises(tmp_path, runtime):

@@ -20,7 +20,7 @@ from .job import Job
 @dataclass
 class Trace:
     model: Model
-    function: Any  # takes the inputs, then the weights
+    function: Any  # its graph holds the inputs, the outputs and the weights' placeholders
     inputs: dict[str, tf.Tensor]
     outputs: dict[str, tf.Tensor]
     weights: dict[str, Any]  # arrays and PackedWeights, by the name of their placeholder
@@ -47,6 +47,5 @@ def trace(job: Job, capabilities: Can, inline_weights: bool = False, quantised: 
             inputs[name] = tf.compat.v1.placeholder(spec.dtype, spec.shape, name)
         outputs.update({name: tf.identity(result, name) for name, result in builder(inputs).items()})
 
-    whole = tf.compat.v1.wrap_function(build, [])
-    function = whole.prune([*inputs.values(), *placeholders.values()], list(outputs.values()))
+    function = tf.compat.v1.wrap_function(build, [])
     return Trace(builder.analysis.model, function, inputs, outputs, weights)

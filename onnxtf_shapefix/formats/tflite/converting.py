@@ -11,12 +11,13 @@ from ...ir.model import all_nodes, describe
 from ...lowering.dispatch import node_number
 from ..tracing import Trace
 from .flatbuffer import LiteModel
+from .traced_converter import TracedConverter
 
 _LACKS_OPERATOR = ("ERROR_NEEDS_FLEX_OPS", "ERROR_NEEDS_CUSTOM_OPS")
 
 
 def convert(traced: Trace, **settings: Any) -> LiteModel:
-    converter = tf.lite.TFLiteConverter.from_concrete_functions([traced.function])
+    converter = TracedConverter(traced)
     converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS]
     converter.canonicalizing_inf_as_min_max_float = False  # an -inf mask must stay -inf
     for name, value in settings.items():

@@ -24,7 +24,7 @@ def slice_(op: Op) -> Any:
         cuts = slice_cuts(op.context)
     except UnknownError:
         cuts = None
-    if cuts is not None and all(ex.is_known(cut.start) and ex.is_known(cut.length) for cut in cuts):
+    if cuts is not None and all(op.scope.knows(cut.start, cut.length) for cut in cuts):
         for cut in cuts:
             if (cut.start, cut.length, cut.step) != (0, op.context.shape()[cut.axis], 1):
                 step = max(-(2**30), min(cut.step, 2**30))
