@@ -1,7 +1,7 @@
 // usage: node scripts/benchmark_browser.cjs MODEL.onnx TFJS_FOLDER [--profile]
 // Times a decoding step of one cached decoder in TF.js and in onnxruntime-web, both on wasm with one thread.
 const path = require("path");
-const { openPage } = require("../onnxtf_shapefix/js/browser.cjs");
+const { findChromium, openPage } = require("../onnxtf_shapefix/js/browser.cjs");
 
 async function inPage({ file, profile }) {
   const [prompt, steps] = [[464, 1266, 835, 284, 2193, 257, 3303, 318], 40];
@@ -52,8 +52,7 @@ async function inPage({ file, profile }) {
 async function main(model, tfjs, flag) {
   const root = path.join(__dirname, "..");
   const folders = { examples: path.join(root, "examples"), node_modules: path.join(root, "node_modules"), tfjs, onnx: path.dirname(model) };
-  const chromium = process.env.CHROME_PATH ?? require("child_process").execFileSync("which", ["chromium"]).toString().trim();
-  const { page, close } = await openPage(chromium, folders);
+  const { page, close } = await openPage(findChromium(), folders);
   try {
     for (const script of ["@tensorflow/tfjs/dist/tf.min.js", "@tensorflow/tfjs-backend-wasm/dist/tf-backend-wasm.min.js", "onnxruntime-web/dist/ort.wasm.min.js"]) {
       await page.addScriptTag({ url: `node_modules/${script}` });

@@ -46,4 +46,7 @@ async function openPage(executablePath, folders, webgpu = false) {
   return { page, url, close: () => browser.close().then(() => server.close()) };
 }
 
-module.exports = { openPage };
+// For the scripts. The package itself is told where Chromium is.
+const findChromium = () => process.env.CHROME_PATH ?? require("child_process").execFileSync("which", ["chromium"]).toString().trim();
+
+module.exports = { findChromium, openPage };
