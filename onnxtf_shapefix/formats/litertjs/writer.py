@@ -12,6 +12,7 @@ from . import FOLDER, MODULE_FILE
 
 
 def write(job: Job) -> list[Artifact]:
-    artifact = write_folder(job, "litertjs", job.folder / FOLDER, for_gpu=True)
+    # On wasm, LiteRT's kernel for 4 bits takes several times as long as that for 8.
+    artifact = write_folder(job, "litertjs", job.folder / FOLDER, for_gpu=True, fastest_width="int8")
     module = shutil.copyfile(SCRIPTS / MODULE_FILE, artifact.path / MODULE_FILE)
     return [replace(artifact, files=(module, *artifact.files))]

@@ -15,7 +15,11 @@ FORMAT = Format(
     name="tflite_static",
     position=41,
     description="a folder with a static .tflite file and its manifest",
-    writers=[Writer(Deferred("formats.tflite_static.writer:write"))],
+    writers=[
+        Writer(Deferred("formats.tflite_static.writer:write")),
+        Writer(Deferred("formats.tflite_static.writer:write_for_gpu_delegate"), "gpu_delegate"),
+        Writer(Deferred("formats.tflite_static.writer:write_for_gpu_delegate"), "check_gpu_delegate"),
+    ],
     runners={"Interpreter": Deferred("formats.tflite_static.runner:Runner")},
     detect=folder_holding(MANIFEST_FILE, FOLDER),
     capabilities=CAPABILITIES,

@@ -8,7 +8,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from ...ir.model import Model
+from ...errors import BadInputError
+from ...ir.model import Model, all_constants
 from ...ir.signature import Signature
 from ...onnx_io.exporting import pack, save, unpack
 from ...options import Options
@@ -21,8 +22,9 @@ from ..onnx.runner import Runner as Onnxruntime
 from ..running import Tensors
 from ..tflite.converting import convert
 from ..tflite.flatbuffer import LiteModel, Operator, declared_shape
+from ..tflite.products import use_fully_connected
 from ..tflite.storage import write_at_width
-from ..tflite.writer import _use_fully_connected as use_fully_connected
+from ..tflite.widths import job_for_width, quantised_width
 from ..tracing import trace
 from . import CAPABILITIES, FOLDER
 from .describing import describe_decoder, describe_encoder
@@ -30,15 +32,23 @@ from .gpu_report import gpu_notes
 from .manifest import MODEL_FILE, Manifest
 from .merging import Merger
 
+_MOST_WIDENED_ELEMENTS = 1 << 25
+
 
 def write(job: Job) -> list[Artifact]:
     return [write_folder(job, "tflite_static", job.folder / FOLDER, job.options.gpu_delegate)]
 
 
-def write_folder(job: Job, format: str, folder: Path, for_gpu: bool) -> Artifact:
-    width = next(iter(job.options.weights), "float32")
+def write_for_gpu_delegate(job: Job) -> list[Artifact]:
+    """The delegate takes fixed shapes only, so -ofgd and -cgdc ask for a static file, unless there is one."""
+    is_written = "litertjs" in job.options.to or "tflite_static" in job.options.to or (job.folder / FOLDER).exists()
+    return [] if is_written else write(job)
+
+
+def write_folder(job: Job, format: str, folder: Path, for_gpu: bool, fastest_width: str | None = None) -> Artifact:
+    width = _width(job, fastest_width)
     folder.mkdir(exist_ok=True)
-    manifest, signatures, notes = _plan(job)
+    manifest, signatures, notes = _plan(job_for_width(job, width))
     merger = Merger()
     for key, model in signatures:
         if for_gpu:
@@ -47,8 +57,21 @@ def write_folder(job: Job, format: str, folder: Path, for_gpu: bool) -> Artifact
     path = folder / MODEL_FILE
     stored = write_at_width(job, lite, width, path)
     manifest.weights, manifest.bytes = width, path.stat().st_size
+    notes[0] += f"; {width} weights"
     notes += [*stored.notes, *gpu_notes(LiteModel.read(path), job.options.check_gpu_delegate)]
     return replace(stored, format=format, path=folder, files=(path, manifest.write(folder)), notes=tuple(notes))
+
+
+def _width(job: Job, fastest: str | None) -> str:
+    """float32 is exact, so it is the default until a quantised model would swell to a size that nobody ships."""
+    asked = job.options.weights
+    if len(set(asked)) > 1 and "tflite" not in job.options.to:
+        raise BadInputError(f"a static format takes one width, and --weights gives {len(set(asked))}. Choose one.")
+    if asked:
+        return asked[0]
+    elements = sum(constant.values.size for constant in all_constants(unpack(job.model).graph))
+    own = quantised_width(job) if elements > _MOST_WIDENED_ELEMENTS else None
+    return (fastest or own) if own else "float32"
 
 
 def _plan(job: Job) -> tuple[Manifest, Iterator[tuple[str, Model]], list[str]]:

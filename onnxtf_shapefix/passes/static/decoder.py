@@ -25,7 +25,8 @@ from .freezing import declare_inputs, freeze, refusal
 from .step import FRESH, PAST, TOTAL, Step, operands
 from .tables import SIZE_OPERANDS, Opener, Table, Tabulator, Varies
 
-DEFAULT_CHUNKS = (32, 128)
+# On a CPU, each signature keeps a packed copy of the weights, and a longer chunk is no faster for each token.
+DEFAULT_CHUNKS = (32,)
 DEFAULT_CACHE_LENGTH = 1024
 _HIDDEN = -1e9
 
