@@ -25,6 +25,7 @@ class PackedWeight:
     scales: np.ndarray  # [rows, blocks], of either sign
     zero_points: np.ndarray  # broadcasts against the scales
     is_transposed: bool = False  # it is used as [columns, rows]
+    code_book: np.ndarray | None = None  # if there is one, `code_book[codes]` takes the place of the codes
 
     dtype = np.dtype(np.float32)
     ndim = 2
@@ -49,7 +50,9 @@ class PackedWeight:
         def spread(parameters: np.ndarray) -> np.ndarray:
             return np.broadcast_to(parameters, self.scales.shape).repeat(self.block, 1)[:, : self.columns]
 
-        values = self.read_codes().astype(np.float32, order="C")
+        codes = self.read_codes()
+        values = codes.astype(np.float32, order="C") if self.code_book is None else self.code_book[codes]
+        del codes
         values -= spread(self.zero_points)
         values *= spread(self.scales)
         return np.asarray(values.T if self.is_transposed else values, dtype)

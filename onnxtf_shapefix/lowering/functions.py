@@ -6,6 +6,7 @@ import onnx_graphsurgeon as gs
 
 from ..ir.model import Builder, all_graphs, detach
 from ..passes.function_bodies import function_nodes
+from ..passes.fused.code_books import pack_code_books
 from ..passes.integer_operators import in_floats, is_integer_operator
 from ..shapes.analysis import Analysis
 from .support import has_handler, is_function
@@ -13,7 +14,7 @@ from .support import has_handler, is_function
 
 def expand_functions(analysis: Analysis) -> bool:
     """One round; a function's body may hold more functions."""
-    model, expanded = analysis.model, False
+    model, expanded = analysis.model, pack_code_books(analysis.model)
     for graph in all_graphs(model.graph):
         nodes = []
         for node in graph.nodes:

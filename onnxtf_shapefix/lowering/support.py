@@ -14,6 +14,7 @@ import onnx_graphsurgeon as gs
 from ..errors import ConversionError
 from ..ir.model import Model, all_nodes
 from ..ir.operators import MICROSOFT, operator_of
+from ..onnx_io.reading import CLASSICAL, CLASSICAL_ADVICE
 from ..passes.integer_operators import is_integer_operator
 from ..shapes import rules  # noqa: F401  (importing the rules registers them)
 from ..shapes.generic import schema_of
@@ -50,6 +51,23 @@ def is_function(node: gs.Node, opset: int) -> bool:
     return schema is not None and bool(schema.has_function or schema.has_context_dependent_function)
 
 
+def is_supported(node: gs.Node, opset: int) -> bool:
+    return has_handler(node) or is_function(node, opset)
+
+
+def full_name(node: gs.Node) -> str:
+    return f"{node.domain}.{node.op}" if node.domain else str(node.op)
+
+
+def advice_for(node: gs.Node) -> str:
+    """What to do about an operator that cannot be converted."""
+    if node.domain == CLASSICAL:
+        return CLASSICAL_ADVICE
+    if node.domain:
+        return "Export the model with standard ONNX operators, before any runtime-specific optimisation."
+    return "Export the model without them, or cut them off with -inimc and -onimc."
+
+
 def is_plain_type(dtype: np.dtype | None) -> bool:
     return dtype is not None and dtype.name in _PLAIN_TYPES
 
@@ -61,11 +79,11 @@ def require_support(model: Model) -> None:
                 "only boolean, 8- to 64-bit integer and 16- to 64-bit IEEE float inputs and outputs can be checked: "
                 f"{tensor.name!r} is not one. Cast it inside the model."
             )
-    missing = [node for node in all_nodes(model.graph) if not has_handler(node) and not is_function(node, model.opset)]
+    missing = [node for node in all_nodes(model.graph) if not is_supported(node, model.opset)]
     if missing:
-        counts = Counter(f"{node.domain}.{node.op}" if node.domain else node.op for node in missing)
+        counts = Counter(map(full_name, missing))
         listing = ", ".join(f"{op} ({count} node{'s' * (count > 1)})" for op, count in sorted(counts.items()))
         raise ConversionError(
             f"these operators cannot be converted: {listing}. The first is node {missing[0].name!r}. "
-            "Export the model with standard ONNX operators, before any runtime-specific optimisation."
+            + advice_for(missing[0])
         )

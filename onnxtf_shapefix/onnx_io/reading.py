@@ -17,6 +17,11 @@ from .importing import default_opset, import_model, proto_graphs
 from .skeleton import parse_skeleton
 from .tensors import TensorReader
 
+CLASSICAL = "ai.onnx.ml"
+CLASSICAL_ADVICE = (
+    "Trees, linear models and encoders from scikit-learn and the like are not neural networks, and are not converted. "
+    "Run the file with onnxruntime, which has builds for browsers and phones, or compile it to tensors with Hummingbird."
+)
 _EXPORT_IT = "Export it to ONNX first, with torch.onnx.export."
 _IMPOSTORS = {
     b"version https://git-lfs": "a Git LFS pointer, not the model. Fetch the real file with `git lfs pull`.",
@@ -46,6 +51,11 @@ def load(path: Path) -> Model:
             proto = onnx.inliner.inline_local_functions(proto)
         _check_nodes(proto)
         model = import_model(proto, reader := TensorReader(path.absolute()))
+    except ConversionError:
+        # A classifier's output is a list of maps. Its operators are the cause to name.
+        if classical := sorted({node.op_type for node in proto.graph.node if node.domain == CLASSICAL}):
+            raise ConversionError(f"{path} uses {CLASSICAL}'s {', '.join(classical)}. {CLASSICAL_ADVICE}") from None
+        raise
     except (onnx.checker.ValidationError, RuntimeError, KeyError, ValueError, IndexError) as error:
         raise BadInputError(f"{path} is not valid ONNX: {brief(error)}. Export it again.") from None
     model.file_nodes, model.files = nodes, tuple(dict.fromkeys([path.absolute(), *reader.maps]))

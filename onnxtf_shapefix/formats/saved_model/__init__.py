@@ -27,4 +27,5 @@ FORMAT = Format(
     usage=Usage("python", _USAGE, '$keyword: tf.ones($shape, "$dtype"),'),
     capabilities=CAPABILITIES,
     runs_in_tensorflow=True,
+    superseded="variables/variables.data-*-of-*",
 )

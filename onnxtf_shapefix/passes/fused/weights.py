@@ -14,6 +14,7 @@ import onnx_graphsurgeon as gs
 
 from ...ir.model import bit_width, numpy_type, producer
 from ...ir.weights import as_nibbles, reshaped, split_bytes
+from .code_books import looked_up
 from .expansion import Expansion, RefusedError, Tensor, expands, refuse_any
 
 UINT4 = numpy_type(onnx.TensorProto.UINT4)
@@ -171,11 +172,3 @@ def matmul_bnb4(
     codes = as_nibbles(gs.Constant(name, pairs << 4 | pairs >> 4), name, (N, K))
     matrix = looked_up(e, codes, np.array(_CODE_BOOKS[quant_type], scales.dtype), scales)
     return e.op("MatMul", x, e.op("Transpose", matrix, perm=[1, 0]))
-
-
-def looked_up(e: Expansion, codes: gs.Constant, code_book: np.ndarray, scales: np.ndarray) -> Tensor:
-    """code_book[codes] * scales, in the form that `lowering.packing` knows."""
-    (rows, columns), blocks = codes.values.shape, scales.shape[1]
-    numbers = e.op("Gather", code_book, e.cast(e.op("DequantizeLinear", codes, 1.0), np.int32))
-    scaled = e.op("Mul", e.op("Reshape", numbers, [rows, blocks, columns // blocks]), scales[..., None])
-    return e.op("Reshape", scaled, [rows, columns])

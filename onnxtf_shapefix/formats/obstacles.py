@@ -1,0 +1,58 @@
+"""What keeps a model out of which formats, as far as that can be known without converting it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+
+import onnx_graphsurgeon as gs
+
+from ..errors import ConversionError
+from ..ir.model import all_nodes
+from ..lowering.forms import refused_form
+from ..lowering.support import advice_for, full_name, is_supported
+from ..results import Obstacle
+from ..shapes.analysis import Analysis
+from . import format_named, selectable_names
+
+
+def find_obstacles(analysis: Analysis, unexpanded: Mapping[str, str]) -> list[Obstacle]:
+    """`unexpanded` has the form of each fused node that was refused, by the node's name. No format takes those."""
+    everywhere = selectable_names()
+    runtimes = {name: can for name in everywhere if (can := format_named(name).capabilities) is not None}
+    found: dict[tuple[str, tuple[str, ...], str], list[str]] = defaultdict(list)
+    for node in all_nodes(analysis.model.graph):
+        if node.name in unexpanded:
+            found[unexpanded[node.name], tuple(everywhere), "Use a file that was made without it."].append(node.name)
+        elif not _is_run(analysis, node):
+            continue
+        elif not is_supported(node, analysis.model.opset):
+            found[full_name(node), tuple(runtimes), advice_for(node)].append(node.name)
+        else:
+            context = analysis.context(node)
+            forms = {name: form for name, can in runtimes.items() if (form := refused_form(context, can))}
+            for form in set(forms.values()):
+                formats = tuple(name for name in forms if forms[name] == form)
+                found[form, formats, "Export the model without it."].append(node.name)
+    return [Obstacle(form, nodes, list(formats), advice) for (form, formats, advice), nodes in found.items()]
+
+
+def _is_run(analysis: Analysis, node: gs.Node) -> bool:
+    """False for a node in a branch that is never taken, and for one whose results are known already."""
+    infos = [analysis.info(tensor) for tensor in node.outputs]
+    return node.name in analysis.node_facts and not all(i.is_computable or i.constant is not None for i in infos)
+
+
+def require_no_obstacle(obstacles: Sequence[Obstacle], formats: Collection[str], nodes: Collection[str]) -> None:
+    """`nodes` names those that the rewrite has left."""
+    left = [obstacle for obstacle in obstacles if any(name in nodes for name in obstacle.nodes)]
+    if not (met := [obstacle for obstacle in left if set(obstacle.formats) & set(formats)]):
+        return
+    barred = {name for obstacle in left for name in obstacle.formats}
+    others = [name for name in selectable_names() if name not in barred and format_named(name).capabilities is not None]
+    listing = ", ".join(f"{o.operator} ({len(o.nodes)} node{'s' * (len(o.nodes) > 1)})" for o in met)
+    where = f" to {' or '.join(name for name in formats if name in barred)}" if others else ""
+    advice = f"Nothing is known to stand in the way of --to {','.join(others)}." if others else met[0].advice
+    raise ConversionError(
+        f"these operators cannot be converted{where}: {listing}. The first is node {met[0].nodes[0]!r}. {advice}"
+    )
