@@ -61,6 +61,8 @@ class PackedWeight:
 class PackedConstant(gs.Constant):
     """A constant whose `values` are a PackedWeight."""
 
-    def __init__(self, name: str, weight: PackedWeight) -> None:
+    def __init__(self, name: str, weight: PackedWeight, readers: Sequence[gs.Node] = ()) -> None:
+        """`readers` are those of the tensor that it stands for. They show whether a weight is tied."""
         super().__init__(name, np.empty(0, np.float32))
         self._values = weight
+        vars(self)["outputs"] = list(readers)  # a plain list, which does not make it an input of those nodes

@@ -1,4 +1,4 @@
-"""Forms of standard operators that a runtime cannot take. They are known without TensorFlow, so before the slow work."""
+"""Forms of standard operators that a runtime cannot take. They are known before TensorFlow is loaded."""
 
 from __future__ import annotations
 
@@ -52,9 +52,9 @@ def _windows(context: NodeContext, can: Can) -> str | None:
     return "over more than three spatial axes" if len(context.info().shape or ()) > 5 else None
 
 
-@_limits("Cast")
+@_limits("Cast", "CastLike")
 def _cast(context: NodeContext, can: Can) -> str | None:
-    types = context.info().dtype, numpy_type(context.attr("to"))
+    types = context.info().dtype, context.info(1).dtype if context.has(1) else numpy_type(context.attr("to"))
     is_taken = all(dtype is None or is_plain_type(dtype) or dtype.name == "bfloat16" for dtype in types)
     return None if is_taken else f"from {types[0]} to {types[1]}"
 

@@ -20,7 +20,7 @@ from .tensors import TensorReader
 CLASSICAL = "ai.onnx.ml"
 CLASSICAL_ADVICE = (
     "Trees, linear models and encoders from scikit-learn and the like are not neural networks, and are not converted. "
-    "Run the file with onnxruntime, which has builds for browsers and phones, or compile it to tensors with Hummingbird."
+    "Run the file with onnxruntime, which works in browsers and on phones, or compile it to tensors with Hummingbird."
 )
 _EXPORT_IT = "Export it to ONNX first, with torch.onnx.export."
 _IMPOSTORS = {

@@ -1,6 +1,6 @@
 """Variables whose values go straight from their source to the checkpoint, a shard at a time.
 
-TensorFlow saves variables that are all in memory. These hold a scalar while it does, and the checkpoint is then replaced.
+TensorFlow saves variables that are all in memory. These hold a scalar while it does; the checkpoint is then replaced.
 """
 
 from __future__ import annotations

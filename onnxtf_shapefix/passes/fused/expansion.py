@@ -59,6 +59,7 @@ class Expansion:
     def __init__(self, analysis: Analysis, node: gs.Node, shared: Shared) -> None:
         self.analysis, self.node, self.shared = analysis, node, shared
         self.builder = Builder(analysis.model, node.name)
+        self.notes: list[str] = []  # for the user
         self._output_names = {tensor.name for tensor in node.outputs}
 
     def run(self, function: Callable[..., Any]) -> list[gs.Node]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from ...ir.model import producer
 from . import cache
 from .expansion import Expansion, RefusedError, Tensor, expands, refuse_any
 from .heads import Heads, capped, hiding, join_heads, rotated, sees_any, split_heads
@@ -69,7 +70,9 @@ def group_query_attention(
 
     total = e.op("Reshape", e.cast(total_sequence_length, np.int64), [])
     lengths = e.op("Reshape", e.op("Add", e.cast(seqlens_k, np.int64), 1), [-1, 1, 1])
-    layout, places = _layout(e, query, past_key, total, lengths, kv_num_heads, depth)
+    layout = _layout(e, query, past_key, lengths, kv_num_heads, depth)
+    witness = _as_long_as_total(e, total_sequence_length, total, _summed_input(e, seqlens_k))
+    places = _places(e, layout, None if layout.length is layout.held else witness)
     positions = e.op("Add", layout.start, e.count(layout.fresh))  # [batch, 1, fresh]
     if do_rotary:
         e.require(cos_cache is not None and sin_cache is not None, "it rotates, but has no table of angles")
@@ -114,19 +117,38 @@ def _by_heads(
     return q, k, v, depth
 
 
-def _layout(
-    e: Expansion, query: Tensor, past: Tensor | None, total: Tensor, lengths: Tensor, groups: int, depth: int
-) -> tuple[cache.Layout, Tensor]:
-    """The cache's layout, and the number of each of its places."""
+def _summed_input(e: Expansion, lengths: Tensor) -> Tensor | None:
+    """The mask from which the lengths are counted, if they are."""
+    is_summed = False
+    while node := producer(lengths, "Cast", "Sub", "Squeeze", "Reshape", "ReduceSum"):
+        lengths, is_summed = node.inputs[0], is_summed or node.op == "ReduceSum"
+    if is_summed:
+        e.notes.append(f"the model reads only the sum of {lengths.name}: pad on the right, never on the left")
+    return lengths if is_summed else None
+
+
+def _as_long_as_total(e: Expansion, given: Tensor, total: Tensor, mask: Tensor | None) -> Tensor:
+    """Rows of that length. The mask serves best: no rewrite can compute its shape from other dims."""
+    if mask is not None and e.rank(mask) == 2 and [e.shape(mask)[1]] == e.analysis.info(given).elements():
+        return e.cast(mask, np.int64)
+    return e.op("Unsqueeze", e.count(total), [0])
+
+
+def _layout(e: Expansion, query: Tensor, past: Tensor | None, lengths: Tensor, groups: int, depth: int) -> cache.Layout:
     fresh, held = e.length(query, 1), e.tensor(0) if past is None else e.length(past, 2)
-    if past is not None and _is_buffer(e, past):
-        length, places = held, e.count(held)
-    else:
-        # The Reshape ties the total, which is the mask's length, to the cache's: it fails where they disagree.
-        length = e.op("Add", held, fresh)
-        places = e.reshape(e.count(length), total)
+    length = held if past is not None and _is_buffer(e, past) else e.op("Add", held, fresh)
+    if past is not None and length is not held:
+        e.notes.append("the cache must hold the past tokens and no more: a preallocated one raises")
     start = e.op("Max", e.op("Sub", lengths, fresh), 0)
-    return cache.Layout(e.length(query, 0), groups, depth, held, fresh, length, start), places
+    return cache.Layout(e.length(query, 0), groups, depth, held, fresh, length, start)
+
+
+def _places(e: Expansion, layout: cache.Layout, witness: Tensor | None) -> Tensor:
+    """The number of each place in the cache. The Concat fails unless the witness's rows are just as long."""
+    places = e.count(layout.length)
+    if witness is None:
+        return places
+    return e.op("Gather", e.op("Concat", e.op("Unsqueeze", places, [0]), witness, axis=0), 0)
 
 
 def _is_buffer(e: Expansion, past: gs.Variable) -> bool:

@@ -28,12 +28,13 @@ Choice = Callable[[gs.Node], Callable[..., Any] | None]
 class Expanded:
     changes: list[Change] = field(default_factory=list)
     refused: dict[str, str] = field(default_factory=dict)  # node name: its operator, in the form that is not taken
+    remarks: list[str] = field(default_factory=list)
 
     @property
     def notes(self) -> list[str]:
         counts = Counter(change.detail for change in self.changes)
         listing = ", ".join(f"{op} ({count})" for op, count in sorted(counts.items()))
-        return [f"expanded into standard operators: {listing}"] if counts else []
+        return [f"expanded into standard operators: {listing}", *dict.fromkeys(self.remarks)] if counts else []
 
     def require_complete(self) -> None:
         if self.refused:
@@ -89,9 +90,10 @@ class _Walk(Analyser):
         if (function := self.choose(node)) is None:
             return [node]
         try:
-            nodes = Expansion(self.analysis, node, shared).run(function)
+            nodes = (expansion := Expansion(self.analysis, node, shared)).run(function)
         except RefusedError as form:
             self.expanded.refused[node.name] = f"{node.op} {form}"
             return [node]
+        self.expanded.remarks += expansion.notes
         self.expanded.changes.append(Change("expanded operators", node.name, node.op))
         return nodes
