@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 import onnx_graphsurgeon as gs
 
 from ..errors import ConversionError
-from ..ir.model import all_nodes
+from ..ir.model import Model, all_nodes
 from ..lowering.forms import refused_form
 from ..lowering.support import advice_for, full_name, is_supported
 from ..results import Obstacle
@@ -43,8 +43,9 @@ def _is_run(analysis: Analysis, node: gs.Node) -> bool:
     return node.name in analysis.node_facts and not all(i.is_computable or i.constant is not None for i in infos)
 
 
-def require_no_obstacle(obstacles: Sequence[Obstacle], formats: Collection[str], nodes: Collection[str]) -> None:
-    """`nodes` names those that the rewrite has left."""
+def require_no_obstacle(obstacles: Sequence[Obstacle], formats: Collection[str], fixed: Model) -> None:
+    """Only the nodes that the rewrite has left count."""
+    nodes = {node.name for node in all_nodes(fixed.graph)}
     left = [obstacle for obstacle in obstacles if any(name in nodes for name in obstacle.nodes)]
     if not (met := [obstacle for obstacle in left if set(obstacle.formats) & set(formats)]):
         return
