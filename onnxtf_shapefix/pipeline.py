@@ -112,7 +112,7 @@ class Pipeline:
         return report
 
     def _require_convertible(self, fixed: Model) -> None:
-        self.converter.require_convertible(fixed)
+        self.converter.require_convertible(fixed, self.prepared.inspection.obstacles)
         names = [node.name for node in all_nodes(fixed.graph)]
         for entry in self.options.handler_options.get("replacement_parameters", ()):
             if entry["op_name"] not in names:

@@ -9,6 +9,7 @@ from pathlib import Path
 import onnx_graphsurgeon as gs
 
 from .errors import BadInputError, ConversionError
+from .formats.obstacles import find_obstacles
 from .ir import editing
 from .ir.decoder import DecoderPlan
 from .ir.model import Model
@@ -83,6 +84,7 @@ def prepare(path: Path, options: Options) -> Prepared:
         raise BadInputError(f"no input can get through {analysis.contradictions[0]}. {advice}")
     inspection = describe_model(path, original.file_nodes, analysis, repair)
     inspection.notes += expanded.notes
+    inspection.obstacles = find_obstacles(analysis, expanded.refused)
     if any(name in options.input_shapes for name, _ in freed):
         inspection.notes.append(
             "an axis that --dynamic frees stays dynamic, and -ois adds a probe of its size; "

@@ -63,6 +63,16 @@ class Change:
 
 
 @dataclass
+class Obstacle:
+    """An operator, or a form of one, that cannot be converted to these formats."""
+
+    operator: str
+    nodes: list[str]
+    formats: list[str]
+    advice: str
+
+
+@dataclass
 class Inspection:
     model: str
     nodes: int
@@ -77,6 +87,7 @@ class Inspection:
     notes: list[str] = field(default_factory=list)
     version: int = REPORT_VERSION
     assumptions: list[Assumption] = field(default_factory=list)
+    obstacles: list[Obstacle] = field(default_factory=list)
 
 
 @dataclass

@@ -6,10 +6,12 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 from ..errors import ConversionError, InternalError, ShapefixError
+from ..formats.obstacles import require_no_obstacle
 from ..formats.record import Format, Writer
 from ..ir.model import Model
 from ..lowering.support import require_support
 from ..options import Options
+from ..results import Obstacle
 from ..system.deferred import Deferred
 from . import onnx2tf_route as route
 
@@ -27,8 +29,9 @@ class Builtin:
     def exact_writer(self, format: Format) -> Deferred:
         return format.write_exactly
 
-    def require_convertible(self, fixed: Model) -> None:
+    def require_convertible(self, fixed: Model, obstacles: Sequence[Obstacle] = ()) -> None:
         if self.in_tensorflow:
+            require_no_obstacle(obstacles, list(dict.fromkeys(format.name for format, _ in self.requested)), fixed)
             require_support(fixed)
 
     def onnx2tf_arguments(self, fixed: Model) -> list[str]:
@@ -68,7 +71,7 @@ class Onnx2tf(Builtin):
             return Deferred("converters.onnx2tf_writer:write_tflite")
         return Deferred("converters.onnx2tf_writer:write_saved_model") if format.capabilities else format.write_exactly
 
-    def require_convertible(self, fixed: Model) -> None:
+    def require_convertible(self, fixed: Model, obstacles: Sequence[Obstacle] = ()) -> None:
         require_support(fixed)
         route.require_interface(fixed)
 

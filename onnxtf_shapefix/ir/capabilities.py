@@ -18,6 +18,7 @@ class Can(Flag):
     # Kernels that it has
     HIGH_RANKS = auto()  # past four axes
     ASSERT = auto()
+    BITWISE = auto()  # and, or and not, on integers
     BROADCAST_TO = auto()
     DYNAMIC_PAD = auto()
     DYNAMIC_DILATION = auto()

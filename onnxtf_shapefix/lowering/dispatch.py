@@ -16,6 +16,7 @@ from ..shapes import expr as ex
 from ..shapes.context import UnknownError
 from ..shapes.info import Info
 from . import portable
+from .forms import refused_form
 from .guards import guard, keep_guard
 from .handlers import lower_with_handler, replacements_for
 from .op import LOWERINGS, Op, UnsupportedError
@@ -63,6 +64,8 @@ def _refusal(node: gs.Node, reason: str) -> ConversionError:
 
 def _lower_node(scope: Scope, node: gs.Node, infos: list[Info]) -> None:
     op = Op(node, scope)
+    if form := refused_form(op.context, op.target.capabilities):
+        raise UnsupportedError(f"this runtime has no {form}")
     convert = lower_with_handler if replacements_for(op) else LOWERINGS.get(key_of(node), lower_with_handler)
     op.layout = None if replacements_for(op) else _pending_layout(op)
     results = convert(op)

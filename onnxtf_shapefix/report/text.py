@@ -106,6 +106,12 @@ def format_inspection(inspection: Inspection) -> str:
         lines.append(f"  {node.op} {node.node}: {node.frozen} {outcome}")
         for number, reading in enumerate(node.readings if len(node.readings) > 1 else (), 1):
             lines.append(f"      --reading {shlex.quote(f'{node.node}={number}')}    {reading}")
+    if inspection.obstacles:
+        lines += ["", "Cannot be converted:"]
+    for obstacle in inspection.obstacles:
+        count = len(obstacle.nodes)
+        lines.append(f"  {obstacle.operator}, to {', '.join(obstacle.formats)}")
+        lines.append(f"      {obstacle.nodes[0]}{f' and {count - 1} more' * (count > 1)}. {obstacle.advice}")
     return as_text([*lines, *format_assumptions(inspection.assumptions)])
 
 

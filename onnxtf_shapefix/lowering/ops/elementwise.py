@@ -15,7 +15,6 @@ from ...ir.model import is_float
 from .. import portable
 from ..handlers import call_handler, lower_with_handler
 from ..op import Op, UnsupportedError, lowers
-from ..support import is_plain_type
 
 _PLAIN: dict[str, Callable[..., tf.Tensor]] = {
     "Add": tf.add, "Sum": tf.add, "Sub": tf.subtract, "Mul": tf.multiply, "Min": tf.minimum, "Max": tf.maximum,
@@ -147,8 +146,6 @@ def clip(op: Op) -> Any:
 @lowers("Cast", "CastLike")
 def cast(op: Op) -> Any:
     source, dtype = op.context.info().dtype, op.result.dtype
-    if not all(t is None or is_plain_type(t) or t.name == "bfloat16" for t in (source, dtype)):
-        raise UnsupportedError(f"a cast from {source} to {dtype} has no TensorFlow form")
     if is_float(source) and op.target.working_dtype(source) == op.dtype and op.layout is None:
         return op.value()  # a float16 weight stays a weight
     return portable.wrap(portable.cast(op.input(), op.dtype), dtype)

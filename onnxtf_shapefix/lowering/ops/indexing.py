@@ -12,7 +12,7 @@ from ...shapes import expr as ex
 from ...shapes.context import UnknownError
 from ...shapes.rules.indexing import slice_cuts
 from .. import portable, sizes
-from ..op import Op, UnsupportedError, lowers
+from ..op import Op, lowers
 from ..scope import Value
 from ..sizes import Size, dims_of
 
@@ -137,8 +137,6 @@ def _scatter(op: Op, matrix: tf.Tensor, rows: tf.Tensor, updates: tf.Tensor) -> 
             "max": tf.tensor_scatter_nd_max,
         }
         return scatter[reduction](matrix, indices, updates)
-    if reduction not in ("none", "add"):
-        raise UnsupportedError(f"this runtime has no scatter with the reduction {reduction!r}")
     count, height = dims_of(rows)[0], dims_of(matrix)[0]
 
     def summed(values: tf.Tensor) -> tf.Tensor:

@@ -9,7 +9,7 @@ import tensorflow as tf
 from ...ir.capabilities import Can
 from ...shapes.rules.layers import einsum_labels
 from .. import portable, sizes
-from ..op import Op, UnsupportedError, lowers
+from ..op import Op, lowers
 from ..scope import Scope, Value
 from ..sizes import Size, dims_of
 
@@ -72,8 +72,6 @@ def einsum(op: Op) -> Any:
     """Spelled out as transposes and products: only full TensorFlow has Einsum."""
     terms, wanted = einsum_labels(op.context)
     if any(len(set(term)) < len(term) for term in terms):
-        if not op.target.can(Can.EINSUM):
-            raise UnsupportedError("an Einsum that takes a diagonal runs only in a SavedModel")
         return tf.einsum(f"{','.join(terms)}->{wanted}", *op.inputs())
     operands = list(zip(op.inputs(), terms, strict=True))
     x, labels = operands.pop(0)

@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from .. import portable, sizes
-from ..op import Op, UnsupportedError, lowers
+from ..op import Op, lowers
 
 
 def _standardised(op: Op, x: tf.Tensor, axes: Sequence[int]) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
@@ -46,8 +46,6 @@ def rms_norm(op: Op) -> Any:
 
 @lowers("BatchNormalization")
 def batch_norm(op: Op) -> Any:
-    if op.attr("training_mode") or op.wants(1):
-        raise UnsupportedError("it is in training mode")
     gain, bias, mean, variance = (op.scope.tensor(op.value(index), inline=True) for index in range(1, 5))
     scale = gain * tf.math.rsqrt(variance + op.attr("epsilon", 1e-5))
     return _affine(op, op.input(), _per_channel(op, scale, op.rank()), _per_channel(op, bias - mean * scale, op.rank()))

@@ -69,7 +69,7 @@ def _packed(op: Op) -> PackedWeight | None:
 def dequantize(op: Op) -> Any:
     _integer_range(op.context.info().dtype)
     if weight := _packed(op):
-        return Value(PackedConstant(op.node.outputs[0].name, weight))
+        return Value(PackedConstant(op.node.outputs[0].name, weight, op.node.outputs[0].outputs))
     centred = portable.elementwise(op.target, tf.subtract, tf.cast(op.input(), tf.float32), _parameter(op, 2))
     return portable.elementwise(op.target, tf.multiply, centred, _parameter(op, 1))
 

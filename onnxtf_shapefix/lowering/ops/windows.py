@@ -13,7 +13,7 @@ from ...ir.signature import to_channels_last
 from ...shapes.rules.windows import Window, sliding_windows, transposed_windows
 from .. import portable, sizes
 from ..handlers import call_handler
-from ..op import Op, UnsupportedError, lowers
+from ..op import Op, lowers
 from ..scope import Value, inverse
 from ..sizes import Size, dims_of
 from .quantisation import centred
@@ -23,8 +23,6 @@ FLAT = Window(1, 1, 1, 0, 0, 1)
 
 def as_image(op: Op, value: Value) -> tf.Tensor:
     """Channels last, and at least two spatial axes: the runtimes have no one-dimensional kernels."""
-    if op.rank() > 5:
-        raise UnsupportedError("TensorFlow has no kernels for more than three spatial axes")
     x = op.scope.tensor(value.transposed(to_channels_last(op.rank())))
     return tf.expand_dims(x, 1) if op.rank() == 3 else x
 
