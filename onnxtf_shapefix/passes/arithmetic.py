@@ -88,6 +88,8 @@ class DimArithmetic:
             return self._op(text, "Where", self._op(f"{text} 1", "Equal", first, self.vector([1])), last, first)
         if not all(map(self.facts.at_least, atom.args)):  # Div rounds towards zero, not down
             first = self._op(f"{text} whole", "Sub", first, self._op(f"{text} rest", "Mod", first, last))
+        elif atom.args[0] == 1:  # onnxruntime's optimiser turns (1 / n) * m into m / n, for integers too
+            first, last = self.vector([2]), self._sum(2 * atom.args[1])
         return self._op(text, "Div", first, last)
 
     def _op(self, text: str, op: str, *operands: gs.Tensor, **attrs: Any) -> gs.Tensor:

@@ -41,7 +41,7 @@ class _Rewriter:
         for operator in operators:
             kind = self.lite.kind(operator)
             if kind == Operator.SLICE and self._takes_a_prefix(*operator.inputs):
-                self._take_prefix(*operator.inputs, result=int(operator.outputs[0]))
+                self._take_prefix(operator.inputs, int(operator.outputs[0]))
             elif len(operator.outputs) == 1 and _holds_sizes(self.graph.tensors[operator.outputs[0]]):
                 self._compute(operator, kind, operator.inputs, int(operator.outputs[0]))
             else:
@@ -53,7 +53,7 @@ class _Rewriter:
             self._append(Operator.CONCATENATION, [self._as_vector(index) for index in operands], result)
             self.packed[result] = operands
         elif kind == Operator.ADD and is_scalar and self.lengths.issuperset(operands) and _is_plain(operator):
-            self._count_out(*operands, result=result)
+            self._count_out(operands, result)
         else:
             self.graph.operators.append(operator)
             if kind != Operator.SHAPE and not (kind in _COMPUTED_EARLY and self.early.issuperset(operands)):
@@ -76,16 +76,17 @@ class _Rewriter:
             return False
         return set(self._numbers(begin) or ()) == {0}
 
-    def _take_prefix(self, source: int, begin: int, size: int, result: int) -> None:
+    def _take_prefix(self, operands: list[int], result: int) -> None:
         """Slice is sized late whenever its input has a dynamic dim. StridedSlice is not."""
-        sizes = self.packed[size]
+        sizes = self.packed[operands[2]]
         options = schema.StridedSliceOptionsT()
         options.endMask = sum(1 << axis for axis, index in enumerate(sizes) if self._numbers(index) == [-1])
-        self._append(Operator.STRIDED_SLICE, [source, begin, size, self._constant([1] * len(sizes))], result)
+        self._append(Operator.STRIDED_SLICE, [*operands, self._constant([1] * len(sizes))], result)
         operator = self.graph.operators[-1]
         operator.builtinOptionsType, operator.builtinOptions = schema.BuiltinOptions.StridedSliceOptions, options
 
-    def _count_out(self, first: int, second: int, result: int) -> None:
+    def _count_out(self, terms: list[int], result: int) -> None:
+        first, second = terms
         start = self._append(Operator.MUL, [first, self._constant(-1)], self._tensor([]))
         steps = self._append(Operator.RANGE, [start, second, self._constant(1)], self._tensor([1]))
         self.graph.tensors[steps].shapeSignature = [-1]

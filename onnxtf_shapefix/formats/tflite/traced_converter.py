@@ -9,7 +9,7 @@ import tensorflow as tf
 from ..tracing import Trace
 
 
-class TracedConverter(tf.lite.TFLiteConverter):  # type: ignore[misc]
+class TracedConverter(tf.lite.TFLiteConverter):
     """The usual route copies the graph to freeze its variables, of which there are none.
 
     The copy is slow, and it drops every static dim that TensorFlow cannot infer by itself. After a slice of
