@@ -69,7 +69,7 @@ class Pipeline:
             prepared.inspection.notes.append(f"channels are last in: {', '.join(sorted(moved))}")
         if self.in_tensorflow:
             prepared.inspection.notes += differences(prepared.analysis, options)
-        self.samples = read_samples(prepared.analysis, options.calibration) if options.calibration else []
+        self.samples = read_samples(prepared.analysis, options.calibration, complete=options.integer_quant)
 
     @contextlib.contextmanager
     def _stage(self, name: str, message: str) -> Iterator[None]:

@@ -166,7 +166,7 @@ def plan_probes(cases: list[Scenario], options: Options, traced: Sizes, samples:
         probes += scenario.probes(extra)
     probes += [_from_file(cases[0].analysis, Path(path)) for path in options.feeds]
     probes += [
-        Probe(_sizes_in(cases[0].analysis, feed), f"calibration sample {number}", feed)
+        _from_sample(cases[0], feed, f"calibration sample {number}")
         for number, feed in enumerate(samples[:_SAMPLES], 1)
     ]
     return list({(tuple(probe.sizes.items()), probe.label): probe for probe in probes}.values())
@@ -174,6 +174,18 @@ def plan_probes(cases: list[Scenario], options: Options, traced: Sizes, samples:
 
 def _sizes_in(analysis: Analysis, feed: Tensors) -> Sizes:
     return sizes_of(analysis, {name: values.shape for name, values in feed.items()})
+
+
+def _from_sample(scenario: Scenario, sample: Tensors, label: str) -> Probe:
+    """The inputs that it lacks are made up."""
+    sizes, planner = _sizes_in(scenario.analysis, sample), scenario.planner
+    if len(sample) == len(scenario.roles):
+        return Probe(sizes, label, sample)
+    given = {name: size for name, size in sizes.items() if name in planner.free}
+    wanted = planner.with_companions(**given)
+    probe = scenario.probe(Choice(planner.nearest(wanted, list(given)) or wanted, label))
+    probe.feed = probe.feed and probe.feed | sample
+    return probe
 
 
 def _from_file(analysis: Analysis, path: Path) -> Probe:
