@@ -3,7 +3,7 @@
 const ARRAYS = { float32: Float32Array, int32: Int32Array, bool: Uint8Array };
 
 export function openSession(model, io) {
-  async function run({ inputs, prompt, count }) {
+  async function run({ inputs, prompt, count, lastTokenOnly }) {
     const feed = {};
     for (const [index, { name, dtype, shape }] of inputs.entries()) {
       feed[name] = { data: new ARRAYS[dtype](await io.readTensor(`in${index}`)), shape };
@@ -13,7 +13,7 @@ export function openSession(model, io) {
       for await (const id of model.generate(prompt, { inputs: feed, maxTokens: count })) tokens.push(id);
       return { tokens };
     }
-    for (const [name, { data, shape }] of Object.entries(await model.run(feed, { lastTokenOnly: true }))) {
+    for (const [name, { data, shape }] of Object.entries(await model.run(feed, { lastTokenOnly }))) {
       await io.writeTensor(`out${outputs.length}`, data);
       outputs.push({ name, shape, dtype: Object.keys(ARRAYS).find((dtype) => data instanceof ARRAYS[dtype]) });
     }

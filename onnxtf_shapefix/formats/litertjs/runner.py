@@ -20,9 +20,14 @@ class Runner:
     def __init__(self, folder: Path, options: Options) -> None:
         self.interface = interface_of(read_manifest(folder))
         self.node = NodeProcess(LITERT, folder, options.browser)
+        self.settings = {"lastTokenOnly": True}
+
+    def give_every_position(self) -> None:
+        """Unless it was converted with --last-token-logits."""
+        self.settings = {}
 
     def run(self, feed: Tensors) -> Tensors:
-        return self.node.outputs(self.node.ask(feed))
+        return self.node.outputs(self.node.ask(feed, **self.settings))
 
     def generate(self, prompt: list[int], inputs: Tensors, count: int) -> list[int]:
         carried = {name: np.asarray(values, self.interface.inputs[name].dtype) for name, values in inputs.items()}

@@ -40,10 +40,17 @@ class Runner:
         self.manifest, self.file = read_manifest(folder), LoadedFile(folder / MODEL_FILE)
         self.interface = interface_of(self.manifest)
         self.decoder = StaticDecoder(self.manifest, self.file) if self.manifest.decoder else None
+        self.last_only = True
+
+    def give_every_position(self) -> None:
+        """Unless it was converted with --last-token-logits."""
+        self.last_only = bool(self.manifest.decoder and self.manifest.decoder.last_token_only)
 
     def run(self, feed: Tensors) -> Tensors:
         try:
-            return self.decoder.run(feed, True) if self.decoder else run_encoder(self.manifest, self.file, feed)
+            return (
+                self.decoder.run(feed, self.last_only) if self.decoder else run_encoder(self.manifest, self.file, feed)
+            )
         except BadInputError as error:
             raise RuntimeError(str(error)) from None  # the artifact's refusal of a probe, not the user's mistake
 

@@ -29,6 +29,7 @@ from ..tracing import trace
 from . import CAPABILITIES, FOLDER
 from .describing import describe_decoder, describe_encoder
 from .gpu_report import gpu_notes
+from .gpu_workarounds import equalise_ranks
 from .manifest import MODEL_FILE, Manifest
 from .merging import Merger
 
@@ -51,9 +52,7 @@ def write_folder(job: Job, format: str, folder: Path, for_gpu: bool, fastest_wid
     manifest, signatures, notes = _plan(job_for_width(job, width))
     merger = Merger()
     for key, model in signatures:
-        if for_gpu:
-            use_gpu_forms(model)
-        lite = merger.add(*_converted(job, key, model))
+        lite = merger.add(*_converted(job, key, model, for_gpu))
     path = folder / MODEL_FILE
     stored = write_at_width(job, lite, width, path)
     manifest.weights, manifest.bytes = width, path.stat().st_size
@@ -106,7 +105,9 @@ def _in_onnxruntime(scratch: Path, model: Model) -> Callable[[Tensors], Tensors]
     return run
 
 
-def _converted(job: Job, key: str, model: Model) -> tuple[LiteModel, str, list[str], list[str]]:
+def _converted(job: Job, key: str, model: Model, for_gpu: bool) -> tuple[LiteModel, str, list[str], list[str]]:
+    if for_gpu:
+        use_gpu_forms(model)
     names = job.signature
     signature = Signature(
         {tensor.name: names.inputs.get(tensor.name, tensor.name) for tensor in model.graph.inputs},
@@ -118,6 +119,8 @@ def _converted(job: Job, key: str, model: Model) -> tuple[LiteModel, str, list[s
     for values in traced.weights.values():
         lite.make_constant(0, len(traced.inputs), lite.add_buffer(values.nbytes, lambda values=values: values))  # type: ignore[misc]
     use_fully_connected(lite)
+    if for_gpu:
+        equalise_ranks(lite)
     main = lite.model.subgraphs[0]
     if any(-1 in declared_shape(tensor) for graph in lite.model.subgraphs for tensor in graph.tensors):
         raise refusal("the size of a tensor, in a loop, a branch or an operator's lowering, depends on the data")
