@@ -58,6 +58,14 @@ _HONOURED = [
         "-cind --custom_input_op_name_np_data_path+",
         "calibration data, also used as probes: INPUT FILE.npy [MEAN STD]",
     ),
+    (
+        "-ofgd --optimization_for_gpu_delegate",
+        "also writes `static/model.tflite`, in forms that the GPU delegate takes",
+    ),
+    (
+        "-cgdc --check_gpu_delegate_compatibility",
+        "also writes `static/model.tflite`, and lists its operators that the GPU delegate would not take",
+    ),
     ("-osd --output_signaturedefs", "signatures are always written"),
     ("-fdosm --flatbuffer_direct_output_saved_model", "adds saved_model to --to"),
     ("-cotof --check_onnx_tf_outputs_elementwise_close_full", "also compares every intermediate tensor"),
@@ -156,9 +164,8 @@ _REFUSED = [
         "it changes the model's results, which must equal the original's; edit the ONNX model instead",
     ),
     (
-        "-ofgd --optimization_for_gpu_delegate -cgdc --check_gpu_delegate_compatibility "
         "-eatfp16 --enable_accumulation_type_float16",
-        "only the default CPU delegate is validated; check the file with tf.lite.experimental.Analyzer",
+        "only the default CPU delegate is validated; --to litertjs --browser webgpu checks a GPU's, in float32",
     ),
     (
         "-agj --auto_generate_json -agje --auto_generate_json_on_error",
