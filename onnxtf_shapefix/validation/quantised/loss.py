@@ -9,6 +9,7 @@ from itertools import zip_longest
 import numpy as np
 
 from ...errors import WorkerError, brief
+from ...formats.running import RemoteRunner
 from ...results import Quality
 from ..adapting import InterfaceError
 from ..probes.feeds import sizes_of
@@ -41,6 +42,8 @@ def measure_loss(trial: Trial) -> None:
         answers = [original(sample.feed)[name] for sample in samples.items]
         oracle.close()
         runner = trial.candidate.open(trial.expectations)
+        if trial.format.open_decoder and isinstance(runner.runner, RemoteRunner):
+            runner.runner.call("give_every_position")  # for its probes, a static decoder gives only the last
         results = (runner.run(sample.feed)[name] for sample in samples.items)
         quality = compare_rows(name, zip(samples.items, results, answers, strict=True), samples.gives_logits)
     except (WorkerError, InterfaceError) as error:
