@@ -5,6 +5,7 @@ import onnx
 import onnxruntime
 import pytest
 from fused_nodes import Fed, Random, assert_close, check_node, run_expanded, write_node
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 from packaging.version import Version
 from support import fixed, open_runner, session
 
@@ -12,9 +13,8 @@ from onnxtf_shapefix.onnx_io.exporting import to_proto
 from onnxtf_shapefix.passes.fused.cache import append_plainly
 
 HEADS, GROUPS, DEPTH = 4, 2, 32
-needs_new_kernels = pytest.mark.skipif(
-    Version(onnxruntime.__version__) < Version("1.32"), reason="older kernels lack this form or get it wrong"
-)
+HAS_NEW_KERNELS = Version(onnxruntime.__version__) >= Version("1.32")
+needs_new_kernels = pytest.mark.skipif(not HAS_NEW_KERNELS, reason="older kernels lack this form or get it wrong")
 
 
 def grouped(lengths, fresh, held, packed=False, rotary=0, extras=(), dtype=np.float32):
@@ -119,6 +119,40 @@ def test_a_cache_that_is_declared_fixed_is_written_in_place(tmp_path):
         present.type.CopyFrom(model.graph.input[3].type)
     onnx.save(model, path)
     assert_close(run_expanded(path, feed), session(path)(feed))
+
+
+# lengths, new tokens, capacity, and how many rows then hold a token, under a window of 3
+WINDOWED = [
+    ([2], 2, 5, [2]),
+    ([7], 7, 5, [4]),
+    ([6, 2, 5], 1, 5, [3, 2, 5]),
+    ([7], 1, 5, [4]),
+    ([9], 4, 5, [3]),
+    ([12, 3], 1, 3, [3, 3]),
+    ([5], 5, 0, [3]),
+]
+
+
+def windowed(folder, lengths, fresh, capacity):
+    operands = grouped(lengths, fresh, capacity, rotary=16)
+    operands[6] = Fed(np.int32(max(lengths)))
+    return check_grouped(folder, operands, do_rotary=1, local_window_size=3, sliding_window_cache=1)
+
+
+@pytest.mark.parametrize(("lengths", "fresh", "capacity", "resident"), WINDOWED)
+def test_a_sliding_window_cache(tmp_path, lengths, fresh, capacity, resident):
+    path, feed = windowed(tmp_path, lengths, fresh, capacity)
+    actual = run_expanded(path, feed)
+    assert actual["value"][:, 0].any(-1).sum(-1).tolist() == resident
+    if capacity and HAS_NEW_KERNELS:  # they leave the other rows unwritten
+        expected, is_resident = session(path)(feed), actual["value"] != 0
+        assert_close(actual, expected | {name: np.where(is_resident, expected[name], 0) for name in ("key", "value")})
+
+
+def test_a_windowed_cache_that_lacks_rows_is_an_error(tmp_path):
+    path, feed = windowed(tmp_path, [6], 1, 3)
+    with pytest.raises(InvalidArgument, match="out of data bounds"):
+        run_expanded(path, feed | {name: feed[name][:, :, :2] for name in ("in3", "in4")})
 
 
 def test_without_padding_the_cache_is_a_plain_concat(tmp_path):

@@ -220,7 +220,6 @@ LENGTHS = [None] * 4 + [Fed(np.int32([1]), "b"), Fed(np.int32(2))]
 @pytest.mark.parametrize(
     ("op", "operands", "outputs", "attrs", "named"),
     [
-        ("GroupQueryAttention", [X, *LENGTHS], "y", {"sliding_window_cache": 1}, "with sliding_window_cache"),
         ("GroupQueryAttention", [X, *LENGTHS], "y", {"k_quant_type": "PER_TENSOR"}, "with k_quant_type"),
         ("GroupQueryAttention", [X, *LENGTHS, *[None] * 9, LENGTHS[4]], "y", {}, "with query_seqlens"),
         ("GroupQueryAttention", [X, *LENGTHS], "y", {"of_the_future": 0}, "with the attribute of_the_future"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -10,6 +11,7 @@ import onnx.parser
 import onnx_graphsurgeon as gs
 
 from ...ir.model import Builder, Model, all_graphs, operand, set_operands
+from ...passes.fused.cache import evicted
 from ...passes.fused.expansion import Expansion, Tensor
 from ...passes.fused.heads import join_heads, sees_any, split_heads
 from ...passes.fused.standard_attention import visible_keys
@@ -31,16 +33,56 @@ def hide_padding(model: Model, nodes: list[gs.Node]) -> None:
 
     The kernel is told that no prompt is padded, and the padding is hidden by a bias instead.
     """
+    _surround(model, nodes, _hide_padding)
+
+
+def unroll_windows(model: Model, nodes: list[gs.Node]) -> None:
+    """Older kernels have no sliding_window_cache, and newer ones leave its unused rows unwritten.
+
+    The kernel gets a cache of the full length, and the window is cut out of what it gives back.
+    """
+    _surround(model, nodes, _unroll_window)
+
+
+def _surround(model: Model, nodes: list[gs.Node], rewrite: Callable[[Builder, gs.Node], None]) -> None:
     raise_opset(model, 15)
     names = {node.name for node in nodes}
     for graph in all_graphs(model.graph):
         builder = Builder(model, "oracle")
         for node in graph.nodes:
             if node.name in names:
-                _hide_padding(builder, node)
+                rewrite(builder, node)
             else:
                 builder.nodes.append(node)
         graph.nodes = builder.nodes
+
+
+def _unroll_window(builder: Builder, node: gs.Node) -> None:
+    op, window = builder.op, node.attrs["local_window_size"]
+    del node.attrs["sliding_window_cache"]
+    total, last = (op("Cast", node.inputs[index], to=onnx.TensorProto.INT64) for index in (_TOTAL, _LAST))
+    total, lengths = op("Reshape", total, []), op("Reshape", op("Add", last, 1), [-1, 1, 1, 1])
+    fresh, held = (op("Gather", op("Shape", node.inputs[index]), axis) for index, axis in ((0, 1), (3, 2)))
+    capacity, start = op("Max", held, window), op("Max", op("Sub", lengths, fresh), 0)
+
+    def places(count: Tensor) -> Tensor:
+        return op("Unsqueeze", op("Range", 0, count, 1), [1])
+
+    def rows(cache: Tensor, wanted: Tensor, is_real: Tensor, out: gs.Variable | None = None) -> Tensor:
+        """Zeros where a row is not real."""
+        shifted = op("Pad", cache, [0, 0, 1, 0, 0, 0, 0, 0])
+        spread = op("Mul", op("Shape", cache), [1, 1, 0, 1])
+        indices = op("Expand", op("Where", is_real, op("Add", wanted, 1), 0), op("Add", spread, [0, 0, 1, 0]))
+        return op("GatherElements", shifted, indices, axis=2, out=out)
+
+    before, first = places(op("Sub", total, fresh)), evicted(op, start, capacity, window)
+    is_resident = op("And", op("GreaterOrEqual", before, first), op("Less", before, start))
+    set_operands(node, 3, [rows(past, op("Sub", before, first), is_resident) for past in node.inputs[3:5]])
+    builder.nodes.append(node)
+    after = op("Add", places(capacity), evicted(op, lengths, capacity, window))
+    for index in range(1, min(len(node.outputs), 3)):
+        present, node.outputs[index] = node.outputs[index], builder.model.variable("oracle/unrolled")
+        rows(node.outputs[index], after, op("Less", after, op("Add", start, fresh)), present)
 
 
 def _hide_padding(builder: Builder, node: gs.Node) -> None:

@@ -78,6 +78,12 @@ CORRECTIONS = [
     ),
     Correction(
         _GROUPED,
+        lambda node: bool(node.attrs.get("sliding_window_cache")),
+        attention.unroll_windows,
+        "GroupQueryAttention's sliding_window_cache was compared with a window on a cache of the full length",
+    ),
+    Correction(
+        _GROUPED,
         lambda node: True,
         attention.hide_padding,
         "GroupQueryAttention was given a mask for a prompt's padding, where onnxruntime may read memory it never wrote",

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from .expansion import Expansion, RefusedError, Tensor, expands, refuse_any
-from .heads import LOWEST, Heads, hiding, join_heads, rotated, split_heads
+from .heads import LOWEST, Heads, hiding, join_heads, rotated, split_heads, within_table
 from .quantised import integer_product
 
 _FILTER = -10000.0
@@ -143,6 +143,8 @@ def rotary_embedding(
     positions = e.cast(position_ids, np.int64)
     if e.rank(position_ids) < 2:  # where the first token is
         positions = e.op("Add", e.op("Reshape", positions, [1, 1]), e.count(e.length(x, e.rank(x) - 2)))
+    if not is_packed_batching:
+        positions = within_table(e, positions, e.length(x, -2), cos_cache)
     positions = e.op("Unsqueeze", positions, [1 if in_heads else 2])
     cos, sin = (e.rows(table, positions) for table in (cos_cache, sin_cache))
     if in_heads:

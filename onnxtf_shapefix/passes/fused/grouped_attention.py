@@ -15,6 +15,8 @@ from .expansion import Expansion, RefusedError, Tensor, expands, refuse_any
 from .heads import Heads, capped, hiding, join_heads, rotated, sees_any, split_heads
 from .normalisation import rms_normalised
 
+_NO_BUFFER = "the cache must hold the past tokens and no more: a preallocated one raises"
+
 
 @expands("GroupQueryAttention")
 def group_query_attention(
@@ -55,7 +57,11 @@ def group_query_attention(
     v_quant_type: str = "NONE",
     kv_cache_bit_width: int = 0,
 ) -> list[Tensor | None]:
-    refuse_any(query_seqlens=query_seqlens, sliding_window_cache=sliding_window_cache)
+    refuse_any(query_seqlens=query_seqlens)
+    if sliding_window_cache:
+        e.require(local_window_size > 0 and past_key is not None, "sliding_window_cache needs a window and a cache")
+        if attention_bias is not None or qk_output:
+            raise RefusedError("with sliding_window_cache, and with attention_bias or qk_output")
     refuse_any(k_quant_type=k_quant_type != "NONE", v_quant_type=v_quant_type != "NONE")
     refuse_any(k_scale=k_scale, v_scale=v_scale)
     e.require(kv_num_heads > 0 and num_heads > 0 and num_heads % kv_num_heads == 0, "its heads do not form groups")
@@ -70,20 +76,30 @@ def group_query_attention(
 
     total = e.op("Reshape", e.cast(total_sequence_length, np.int64), [])
     lengths = e.op("Reshape", e.op("Add", e.cast(seqlens_k, np.int64), 1), [-1, 1, 1])
-    layout = _layout(e, query, past_key, lengths, kv_num_heads, depth)
-    witness = _as_long_as_total(e, total_sequence_length, total, _summed_input(e, seqlens_k))
-    places = _places(e, layout, None if layout.length is layout.held else witness)
+    mask = _summed_input(e, seqlens_k)
+    is_buffer = past_key is not None and not sliding_window_cache and _is_buffer(e, past_key)
+    layout = _layout(e, query, past_key, lengths, kv_num_heads, depth, is_buffer)
     positions = e.op("Add", layout.start, e.count(layout.fresh))  # [batch, 1, fresh]
+    places = rows = kept = e.count(layout.length)
+    if sliding_window_cache:
+        layout, first, kept = cache.sliding(e, layout, lengths, local_window_size)
+        places = e.op("Unsqueeze", e.op("Add", rows, first), [1])
+    elif not is_buffer:
+        places = _tied(e, rows, _as_long_as_total(e, total_sequence_length, total, mask))
+        e.notes += [_NO_BUFFER] * (past_key is not None)
     if do_rotary:
         e.require(cos_cache is not None and sin_cache is not None, "it rotates, but has no table of angles")
         at = positions if position_ids is None else _given_positions(e, position_ids, layout.fresh, total)
         cos, sin = (_angles(e, table, at, None if position_ids else total) for table in (cos_cache, sin_cache))
         q, k = (rotated(e, x, cos, sin, e.width(cos_cache), depth, rotary_interleaved) for x in (q, k))
-    presents = [e.like(k, query), e.like(v, query)]
+    attended = presents = [e.like(k, query), e.like(v, query)]
     if past_key is not None:
-        pairs = zip((past_key, past_value), presents, strict=True)
-        presents = [cache.updated(e, past, new, layout, e.dtype(query)) for past, new in pairs]
-    k, v = presents if e.dtype(query) == np.float32 else (e.cast(x, np.float32) for x in presents)
+        pairs = list(zip((past_key, past_value), presents, strict=True))
+        attended, presents = (
+            [cache.updated(e, past, new, layout, wanted, e.dtype(query)) for past, new in pairs]
+            for wanted in (rows, kept)
+        )
+    k, v = attended if e.dtype(query) == np.float32 else (e.cast(x, np.float32) for x in attended)
 
     heads = Heads(e, num_heads, kv_num_heads, layout.fresh)
     scores = capped(e, heads.scores(q, k, scale or depth**-0.5), softcap)
@@ -134,20 +150,16 @@ def _as_long_as_total(e: Expansion, given: Tensor, total: Tensor, mask: Tensor |
     return e.op("Unsqueeze", e.count(total), [0])
 
 
-def _layout(e: Expansion, query: Tensor, past: Tensor | None, lengths: Tensor, groups: int, depth: int) -> cache.Layout:
+def _layout(
+    e: Expansion, query: Tensor, past: Tensor | None, lengths: Tensor, groups: int, depth: int, is_buffer: bool
+) -> cache.Layout:
     fresh, held = e.length(query, 1), e.tensor(0) if past is None else e.length(past, 2)
-    length = held if past is not None and _is_buffer(e, past) else e.op("Add", held, fresh)
-    if past is not None and length is not held:
-        e.notes.append("the cache must hold the past tokens and no more: a preallocated one raises")
-    start = e.op("Max", e.op("Sub", lengths, fresh), 0)
+    length, start = held if is_buffer else e.op("Add", held, fresh), e.op("Max", e.op("Sub", lengths, fresh), 0)
     return cache.Layout(e.length(query, 0), groups, depth, held, fresh, length, start)
 
 
-def _places(e: Expansion, layout: cache.Layout, witness: Tensor | None) -> Tensor:
-    """The number of each place in the cache. The Concat fails unless the witness's rows are just as long."""
-    places = e.count(layout.length)
-    if witness is None:
-        return places
+def _tied(e: Expansion, places: Tensor, witness: Tensor) -> Tensor:
+    """The same vector, through a Concat that fails unless the witness's rows are just as long."""
     return e.op("Gather", e.op("Concat", e.op("Unsqueeze", places, [0]), witness, axis=0), 0)
 
 

@@ -59,6 +59,11 @@ class Heads:
         return e.op("Reshape", product, e.vector(0, self.count, self.length, 0))
 
 
+def within_table(e: Expansion, positions: Tensor, length: Tensor, table: Tensor) -> Tensor:
+    """The same [batch, length] positions. As in onnxruntime, there may be no more of them than the table has rows."""
+    return e.op("Add", positions, e.op("Gather", e.op("Expand", 0, e.vector(e.dim(table, 0))), e.count(length)))
+
+
 def rotated(e: Expansion, x: Tensor, cos: Tensor, sin: Tensor, half: int, depth: int, interleaved: int) -> Tensor:
     """Turn `half` pairs of each head's numbers. The angles broadcast against [batch, heads, length, half].
 

@@ -11,7 +11,7 @@ from functools import reduce
 import numpy as np
 
 from .expansion import Expansion, Size, Tensor, expands
-from .heads import Heads, capped, hiding, join_heads, rotated, sees_any, split_heads
+from .heads import Heads, capped, hiding, join_heads, rotated, sees_any, split_heads, within_table
 
 
 @expands("Attention", domain="")
@@ -136,9 +136,10 @@ def rotary_embedding(
     e.require(in_heads or num_heads > 0, "an input of three axes needs a number of heads")
     depth = e.width(x) // (1 if in_heads else num_heads)
     half = (rotary_embedding_dim or depth) // 2
+    positions = position_ids and within_table(e, position_ids, e.length(x, -2), cos_cache)
 
     def angles(table: Tensor) -> Tensor:
-        rows = e.wide(table) if position_ids is None else e.rows(table, position_ids)
+        rows = e.wide(table) if positions is None else e.rows(table, positions)
         rows = rows if e.shape(table)[-1] == half else e.cut(rows, 2, 0, half)
         return e.op("Unsqueeze", rows, [1 if in_heads else 2])
 

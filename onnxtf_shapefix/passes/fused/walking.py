@@ -13,7 +13,7 @@ from ...errors import ConversionError
 from ...ir.model import Model, all_graphs, all_nodes
 from ...ir.operators import operator_of
 from ...results import Change
-from ...shapes.analysis import Analyser
+from ...shapes.analysis import Analyser, Analysis
 from ...shapes.dims import input_dims
 from ...shapes.facts import Facts
 from ...shapes.info import Info
@@ -65,7 +65,18 @@ def expand_with(model: Model, choose: Choice) -> Expanded:
         if id(graph) not in walk.shared:  # a branch that the analysis knows is never taken
             walk.visit(graph, [Info(t.dtype) for t in graph.inputs], walk.inner_facts(graph, walk.analysis.facts))
     model.graph.cleanup()
+    _pin_cache_depths(walk.analysis)
     return walk.expanded
+
+
+def _pin_cache_depths(analysis: Analysis) -> None:
+    """A file may declare the size of a head as a symbol, also where a plain Concat extends the cache."""
+    for tensor in analysis.model.graph.inputs:
+        for node in tensor.outputs if len(tensor.shape) == 4 else ():
+            if node.op == "Concat" and node.inputs[0] is tensor and node.attrs.get("axis") in (2, -2):
+                depth = (analysis.info(node.inputs[-1]).shape or [None])[-1]
+                if isinstance(depth, int) and not isinstance(tensor.shape[3], int):
+                    tensor.shape = [*tensor.shape[:3], depth]
 
 
 class _Walk(Analyser):
