@@ -136,7 +136,7 @@ def from_grid(matrix: np.ndarray) -> IntegerWeight | None:
 
 def kept_block(weight: PackedWeight, bits: int) -> int | None:
     """The size of block in which `bits` bits can hold this weight's own integers, if there is one."""
-    if weight.is_transposed or weight.bits > bits or getattr(weight, "code_book", None) is not None:
+    if weight.is_transposed or weight.bits > bits or weight.code_book is not None:
         return None
     whole_rows = weight.block >= weight.columns
     if bits == 8:

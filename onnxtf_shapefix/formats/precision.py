@@ -78,6 +78,17 @@ def encode(values: np.ndarray, storage: Storage) -> np.ndarray:
     return np.rint((values.astype(np.float32, copy=False) - np.float32(low)) / np.float32(step)).astype(np.uint8)
 
 
+def encode_by_channel(values: np.ndarray, channels: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+    """uint8 codes, in which 128 is zero, and a scale for each position along the axes of the `channels`."""
+    values = values.astype(np.float32, copy=False)
+    others = tuple(axis for axis in range(values.ndim) if axis not in channels)
+    peaks = np.maximum(values.max(others, keepdims=True), -values.min(others, keepdims=True))
+    scales = np.maximum(peaks / np.float32(127), np.float32(1e-30))
+    codes = np.rint(values / scales)
+    codes += 128
+    return codes.astype(np.uint8), scales
+
+
 def decode(stored: np.ndarray, original: np.ndarray) -> np.ndarray:
     if stored.dtype != np.uint8:
         return stored.astype(original.dtype)

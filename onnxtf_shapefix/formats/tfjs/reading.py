@@ -17,6 +17,7 @@ def reduced_weights(path: Path) -> Iterator[np.ndarray]:
         content, offset = b"".join((path / name).read_bytes() for name in group["paths"]), 0
         for entry in group["weights"]:
             dtype, count = np.dtype(entry.get("quantization", entry)["dtype"]), math.prod(entry["shape"])
-            if entry["dtype"] == "float32" and dtype in (np.float16, np.uint8):
+            is_exact = entry.get("quantization", {}).get("exact")  # the model's own integers
+            if entry["dtype"] == "float32" and dtype in (np.float16, np.uint8) and not is_exact:
                 yield np.frombuffer(content, dtype, count, offset)
             offset += count * dtype.itemsize

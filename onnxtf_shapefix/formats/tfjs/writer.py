@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,13 @@ import tensorflow as tf
 from google.protobuf.json_format import MessageToDict
 
 from ...errors import ConversionError
+from ...ir.packed import PackedWeight
 from ...ir.weights import release_pages
 from ..job import Artifact, Job
-from ..precision import affine_range, contiguous, encode, fingerprint
+from ..precision import contiguous, encode, fingerprint
 from ..tracing import trace
 from . import CAPABILITIES
+from .byte_weights import ByteWeight, WeightEditor, by_tensor
 from .graph import legalise
 
 _SHARD_BYTES = 4 << 20
@@ -33,12 +36,11 @@ def write(job: Job) -> list[Artifact]:
         if node.name in traced.weights:
             node.op, weights[node.name] = "Const", traced.weights[node.name]
             del node.attr["shape"]
+    WeightEditor(graph, weights, [tensor.op.name for tensor in ends]).store_as_bytes(partial(_may_round, job, "uint8"))
     folder = job.folder / "tfjs"
     folder.mkdir()
     entries: list[dict[str, Any]] = []
-    shards = _write_shards(
-        folder, (_stored(job, name, np.asarray(values), entries) for name, values in weights.items())
-    )
+    shards = _write_shards(folder, (_stored(job, name, values, entries) for name, values in weights.items()))
     topology = MessageToDict(graph)
     for function in topology.get("library", {}).get("function", ()):
         function["signature"].setdefault("inputArg", [])  # JSON leaves an empty list out, and TF.js expects it
@@ -52,7 +54,9 @@ def write(job: Job) -> list[Artifact]:
         "weightsManifest": [{"paths": [shard.name for shard in shards], "weights": entries}],
     }
     (folder / "model.json").write_text(json.dumps(document, separators=(",", ":")), encoding="utf-8")
-    return [Artifact("tfjs", folder, (*shards, folder / "model.json"))]
+    in_blocks = sum(isinstance(values, PackedWeight) for values in weights.values())
+    notes = (f"{in_blocks} weights are stored as float32, as TF.js has no scales for blocks",) if in_blocks else ()
+    return [Artifact("tfjs", folder, (*shards, folder / "model.json"), notes=notes)]
 
 
 def _described(tensors: dict[str, tf.Tensor]) -> dict[str, Any]:
@@ -65,24 +69,36 @@ def _described(tensors: dict[str, tf.Tensor]) -> dict[str, Any]:
     return described
 
 
-def _stored(job: Job, name: str, values: np.ndarray, entries: list[dict[str, Any]]) -> np.ndarray:
+def _may_round(job: Job, storage: str, values: Any) -> bool:
+    is_float_array = isinstance(values, np.ndarray) and values.dtype == np.float32 and values.size > 0
+    return job.options.tfjs_weights == storage and is_float_array and fingerprint(values) in job.reducible
+
+
+def _stored(job: Job, name: str, values: Any, entries: list[dict[str, Any]]) -> np.ndarray:
     """The bytes to store for a weight; its manifest entry is appended."""
-    entry: dict[str, Any] = {"name": name, "shape": list(values.shape), "dtype": values.dtype.name}
-    if values.dtype in (np.int8, np.uint8):
+    entry: dict[str, Any] = {"name": name, "dtype": "float32"}
+    if _may_round(job, "uint8", values):  # a constant inside a function
+        values = by_tensor(values)
+    if isinstance(values, ByteWeight):
+        scale = float(values.scale.item())
+        entry["quantization"] = {
+            "dtype": "uint8",
+            "original_dtype": "float32",
+            "min": -values.zero * scale,
+            "scale": scale,
+        }
+        entry["quantization"] |= {"exact": True} if values.is_exact else {}
+        values = values.codes
+    elif values.dtype in (np.int8, np.uint8):
         low = int(np.iinfo(values.dtype).min)
         entry |= {"dtype": "int32", "quantization": {"dtype": "uint8", "min": low, "scale": 1}}
         values = values.view(np.uint8) + np.uint8(-low)
-    elif (
-        job.options.tfjs_weights != "float32"
-        and values.dtype == np.float32
-        and values.size
-        and fingerprint(values) in job.reducible
-    ):
-        entry["quantization"] = {"dtype": job.options.tfjs_weights, "original_dtype": "float32"}
-        if job.options.tfjs_weights == "uint8":
-            entry["quantization"] |= dict(zip(("min", "scale"), affine_range(values), strict=True))
-        values = encode(values, job.options.tfjs_weights)
-    entries.append(entry)
+    elif _may_round(job, "float16", values):
+        entry["quantization"] = {"dtype": "float16", "original_dtype": "float32"}
+        values = encode(values, "float16")
+    else:
+        entry["dtype"] = values.dtype.name
+    entries.append(entry | {"shape": list(values.shape)})
     return contiguous(values)
 
 

@@ -12,7 +12,9 @@ from typing import Any
 import numpy as np
 
 from ...ir.limits import WEIGHT_BYTES
+from ...ir.packed import PackedWeight
 from ...ir.weights import release_pages
+from ..integers import SMALLEST_SCALE
 from ..job import Artifact, Job
 from ..precision import contiguous, encode, fingerprint, is_reducible
 from .choosing import Choice, choose
@@ -29,16 +31,32 @@ def write_at_width(job: Job, lite: LiteModel, width: str, path: Path) -> Artifac
     """`lite` is a finished float32 model, traced from `job_for_width(job, width)`. It is left as it is."""
     lite, notes, folder = lite.copy(), list[str](), None
     if width == "float16":
-        _halve(lite, lambda values: fingerprint(values) in job.reducible)
+        notes = _store_float16(job, lite)
     elif width in INTEGER_BITS:
         choice = choose(lite, INTEGER_BITS[width], bool(quantised_width(job)))
         sources = {index: weight.read_floats for index, weight in use_integer_kernels(lite, choice.weights).items()}
-        sources |= _halve(lite, lambda values: values.nbytes >= WEIGHT_BYTES and is_reducible(values))
+        sources |= _halve(lite, lambda values: values.nbytes >= WEIGHT_BYTES and is_reducible(np.asarray(values)))
         notes = _describe(choice, width)
         folder = _save_sources(job, sources) if sources and job.options.validate else None
     lite.drop_unused_buffers()
     lite.write(path)
     return Artifact("tflite", path, (path,), source_weights=folder, notes=tuple(notes))
+
+
+def _store_float16(job: Job, lite: LiteModel) -> list[str]:
+    """The oracle rounds the original's float weights in the same way. It cannot do that to weights in blocks."""
+    inexact = []
+
+    def wanted(values: Any) -> bool:
+        if not isinstance(values, PackedWeight):
+            return fingerprint(values) in job.reducible
+        floats = np.asarray(values)
+        with np.errstate(over="ignore"):
+            inexact.append(not np.abs(floats.astype(np.float16) - floats).max() <= SMALLEST_SCALE)
+        return not inexact[-1]
+
+    _halve(lite, wanted)
+    return [f"{sum(inexact)} weights in blocks stay float32, as float16 would round them again"] * any(inexact)
 
 
 def source_file(folder: Path, buffer: int) -> Path:
@@ -70,14 +88,15 @@ def _describe(choice: Choice, width: str) -> list[str]:
     return notes
 
 
-def _halve(lite: LiteModel, wanted: Callable[[np.ndarray], bool]) -> dict[int, Callable[[], Any]]:
+def _halve(lite: LiteModel, wanted: Callable[[Any], bool]) -> dict[int, Callable[[], Any]]:
     """Store weights as float16, each behind a Dequantize, as TensorFlow's converter does. Returns their Sources."""
     halved: dict[int, int | None] = {}
     sources: dict[int, Callable[[], Any]] = {}
 
     def halve(tensor: Any) -> int | None:
         values = lite.contents(tensor, np.float32)
-        if not wanted(np.asarray(values).reshape(() if tensor.shape is None else tensor.shape)):
+        shape = () if tensor.shape is None else tensor.shape
+        if not wanted(values if isinstance(values, PackedWeight) else values.reshape(shape)):
             return None
         buffer = lite.add_buffer(values.nbytes // 2, lambda: encode(np.asarray(values), "float16"))
         sources[buffer] = partial(np.asarray, values)

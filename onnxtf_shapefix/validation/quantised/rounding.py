@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from ...formats.precision import Fingerprint, Storage, decode, encode, fingerprint, is_reducible
+from ...formats.precision import Fingerprint, Storage, decode, encode, encode_by_channel, fingerprint, is_reducible
 from ...formats.record import Format
 from ...ir.model import Builder, Model, all_graphs, all_nodes, is_float, producer
 from ...ir.operators import Trait, has
@@ -42,9 +42,19 @@ def find_rounding(format: Format, path: Path) -> Rounding | None:
             with np.errstate(all="ignore"):
                 if fingerprint(encoded := encode(values, storage)) in stored:
                     return decode(encoded, values)
+                for channels in _channel_axes(values.ndim) if storage == "uint8" else ():
+                    codes, scales = encode_by_channel(values, channels)
+                    if fingerprint(codes) in stored:
+                        return np.asarray((codes - np.float32(128)) * scales, values.dtype)
         return values
 
     return rounded if stored else None
+
+
+def _channel_axes(rank: int) -> list[tuple[int, ...]]:
+    """One axis; or the first or the last few, which a reshape may have made into one."""
+    axes = tuple(range(rank))
+    return [*((axis,) for axis in axes), *(part for count in axes[2:] for part in (axes[:count], axes[-count:]))]
 
 
 def as_folded(subject: Subject, analysis: Analysis) -> Subject:
