@@ -34,6 +34,7 @@ class Analysis:
     node_facts: dict[str, Facts] = field(default_factory=dict)
     graph_facts: dict[int, Facts] = field(default_factory=dict)  # by id() of the subgraph
     contradictions: list[str] = field(default_factory=list)  # at nodes that always run
+    unusual: set[Constraint] = field(default_factory=set)  # usual equalities that this model does not keep
 
     def info(self, tensor: gs.Tensor) -> Info:
         if tensor.name not in self.infos and isinstance(tensor, gs.Constant):
@@ -53,7 +54,7 @@ class Analysis:
     def relations(self) -> list[Constraint]:
         """Equalities between input dims: those required, and those that hold unless a dim of 1 is broadcast."""
         declared = [(reduced(ex.symbol(name), formula), "") for name, formula in self.dims.formulas.items()]
-        usual = [(self.facts.simplify(constraint.excess), constraint.node) for constraint in self.facts.usual]
+        usual = [(self.facts.simplify(c.excess), c.node) for c in self.facts.usual if c not in self.unusual]
         found = [c for c in self.requirements if c.equality]
         found += [
             Constraint(e, True, node) for e, node in [*usual, *declared] if isinstance(e, ex.Expr) and ex.is_known(e)
@@ -91,11 +92,24 @@ def requirements_of(facts: Facts) -> list[Constraint]:
 def analyse(model: Model, flags: Mapping[str, np.ndarray] | None = None) -> Analysis:
     """`flags` gives values to inputs, to study the one path through the model that they select."""
     analysis = Analyser(model, input_dims(model.graph), flags or {}).run()
+    if not _empties_a_dim(analysis):
+        return analysis
     # Exporters often give the mask the name of the ids' length, though it also covers the cache.
-    if any(value == 0 for value in analysis.dependent_dims().values()):
-        shared = frozenset(name for name, places in analysis.dims.places.items() if all(axis for _, axis in places))
-        return Analyser(model, input_dims(model.graph, shared), flags or {}).run()
-    return analysis
+    shared = frozenset(name for name, places in analysis.dims.places.items() if all(axis for _, axis in places))
+    distrusting = Analyser(model, input_dims(model.graph, shared), flags or {}).run()
+    if not _empties_a_dim(distrusting):
+        return distrusting
+    # The names are right, so a 1 really is broadcast: a square causal mask fits a cache only for one new token.
+    analysis.unusual = set(analysis.facts.usual)
+    for constraint in sorted(analysis.facts.usual, key=lambda usual: -len(ex.symbols(usual.excess))):
+        analysis.unusual.discard(constraint)
+        if _empties_a_dim(analysis):
+            analysis.unusual.add(constraint)
+    return distrusting if _empties_a_dim(analysis) else analysis
+
+
+def _empties_a_dim(analysis: Analysis) -> bool:
+    return any(value == 0 for value in analysis.dependent_dims().values())
 
 
 def _abridged(dim: Dim) -> Dim:

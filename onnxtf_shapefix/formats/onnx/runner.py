@@ -23,6 +23,7 @@ class Runner:
         # Its fusions change results, most of all in quantised models.
         settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         settings.enable_mem_pattern = False
+        settings.enable_mem_reuse = False  # it goes by the shapes that the file declares, which may be wrong
         settings.intra_op_num_threads = usable_cpus()
         settings.log_severity_level = 4
         settings.add_session_config_entry("session.intra_op.allow_spinning", "0")

@@ -8,11 +8,13 @@ import numpy as np
 import tensorflow as tf
 
 from ...ir.capabilities import Can
+from ...ir.model import is_float, producer
 from ...shapes import expr as ex
 from ...shapes.context import UnknownError
 from ...shapes.rules.layout import permutation
 from .. import portable, sizes
 from ..op import Op, lowers
+from ..scope import Value
 from ..sizes import Size, vector
 
 
@@ -48,6 +50,8 @@ def _may_copy_another_dim(op: Op) -> bool:
 
 @lowers("Reshape")
 def reshape(op: Op) -> Any:
+    if (earlier := _before_reshapes(op)) is not None:
+        return earlier
     if not _may_copy_another_dim(op) and (result := _known_reshape(op)) is not None:
         return result
     if op.attr("allowzero") or op.context.info().shape is None:
@@ -57,6 +61,21 @@ def reshape(op: Op) -> Any:
         wanted = target[axis]
         target[axis] = (wanted or own) if isinstance(wanted, int) else tf.where(tf.equal(wanted, 0), own, wanted)
     return tf.reshape(op.input(), vector(target))
+
+
+def _before_reshapes(op: Op) -> Value | None:
+    """What an earlier Reshape was given, if this one only undoes it. The transposes around the two can then cancel.
+
+    LiteRT's converter tries to cancel them too, and crashes where two dims are dynamic.
+    """
+    analysis, tensor, shape = op.scope.analysis, op.node.inputs[0], op.result.shape
+    while (node := producer(tensor, "Reshape", "Cast")) and shape is not None and all(map(ex.is_known, shape)):
+        info = analysis.info(tensor := node.inputs[0])
+        if node.op == "Cast" and not (is_float(info.dtype) and op.target.working_dtype(info.dtype) == op.dtype):
+            break
+        if info.shape == shape and tensor.name in op.scope.values:
+            return op.scope.value(tensor)
+    return None
 
 
 @lowers("Flatten")
