@@ -60,6 +60,16 @@ def test_such_a_length_stays_short_and_spares_the_dims_beside_it(tmp_path):
     assert (batch, channels) == (ex.symbol("n"), 4) and not ex.is_known(length) and len(ex.atoms(length)) < 6
 
 
+def test_the_phase_of_a_constant_signal_is_finite(tmp_path, runtime):
+    graph = """g (float[n, samples] x) => (float[] y) { s = STFT(x, step, window)
+        real = Gather<axis=3>(s, first) imaginary = Gather<axis=3>(s, second) d = Div(imaginary, real) y = Atan(d) }"""
+    numbers = {"step": np.array(5), "first": np.array(0), "second": np.array(1)}
+    path = write(tmp_path, graph, window=np.ones(20, np.float32), **numbers)
+    feed = {"x": np.full((1, 40), 0.75, np.float32)}
+    assert np.isfinite(session(path)(feed)["y"]).all()
+    assert np.isfinite(in_process(fixed(path), runtime, tmp_path)(feed)["y"]).all()
+
+
 POOLS = [
     "MaxPool<kernel_shape=[2, 2], strides=[2, 2]>",
     "AveragePool<kernel_shape=[2, 1], strides=[2, 1]>",

@@ -1,10 +1,17 @@
+import random
+
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from support import GPT2, GPT2_CACHE, assert_same, command, fixed, normal, session, tokens, write
 
 from onnxtf_shapefix import ConversionError, fix
 from onnxtf_shapefix.onnx_io.exporting import to_proto
+from onnxtf_shapefix.onnx_io.reading import load
+from onnxtf_shapefix.passes.arithmetic import DimArithmetic
+from onnxtf_shapefix.shapes import expr as ex
+from onnxtf_shapefix.shapes.analysis import analyse
 
 B, S = "batch_size", "sequence_length"
 
@@ -66,6 +73,42 @@ def test_a_data_dependent_target_is_left_alone(tmp_path):
     graph = "g (float[n] x) => (float[?, 1] y) { i = NonZero(x) f = Cast<to=1>(i) y = Reshape(f, target) }"
     result = fix(write(tmp_path, graph, target=[-1, 1]), tmp_path / "fixed.onnx")
     assert [(change.node, change.declined) for change in result.report.changes] == [("Reshape", True)]
+
+
+def with_default_optimisations(model):
+    loaded = onnxruntime.InferenceSession(model.SerializeToString())
+    return lambda feed: dict(zip([output.name for output in loaded.get_outputs()], loaded.run(None, feed), strict=True))
+
+
+@pytest.mark.parametrize("shift", [1, -1, 2])
+def test_a_roll_survives_onnxruntimes_optimiser(tmp_path, shift):
+    graph = """g (float[n, seq] x) => (float[n, seq] y) {
+        length = Shape<start=1>(x) rest = Mod(shift, length) cut = Sub(length, rest)
+        tail = Slice(x, cut, length, one) head = Slice(x, zero, cut, one) y = Concat<axis=1>(tail, head) }"""
+    run = with_default_optimisations(to_proto(fixed(write(tmp_path, graph, shift=[shift], zero=[0], one=[1]))))
+    for length in (1, 2, 3, 8):
+        assert_same(run({"x": normal(2, length)}), {"y": np.roll(normal(2, length), shift, 1)})
+
+
+def test_any_formula_survives_onnxruntimes_optimiser(tmp_path):
+    chooser, leaves = random.Random(0), [ex.symbol("a") + 1, ex.symbol("b") + 1, ex.symbol("a"), 1, 1, 2, -1, 3]
+
+    def formula(depth):
+        if not depth:
+            return chooser.choice(leaves)
+        left, right = formula(depth - 1), formula(depth - 1)
+        quotient = left // chooser.choice(leaves[:2])
+        return chooser.choice([left + right, left - right, left * right, quotient, ex.minimum(left, right)])
+
+    for _ in range(150):
+        analysis = analyse(load(write(tmp_path, "g (float[a, b] x) => (int64[2] y) { y = Shape(x) }")))
+        model, dims = analysis.model, [formula(2), formula(3)]
+        arithmetic = DimArithmetic(model, analysis.dims, analysis.facts)
+        model.graph.nodes[0].op, model.graph.nodes[0].inputs = "Identity", [arithmetic.vector(dims)]
+        arithmetic.insert()
+        run = with_default_optimisations(to_proto(model))
+        for a, b in [(0, 0), (0, 4), (1, 2), (6, 0), (5, 3)]:
+            assert run({"x": normal(a, b)})["y"].tolist() == [ex.substitute(dim, {"a": a, "b": b}) for dim in dims]
 
 
 def test_last_token_logits(tmp_path):

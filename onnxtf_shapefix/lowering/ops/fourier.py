@@ -15,6 +15,7 @@ from .elementwise import magnitude
 
 # The basis has a square of this many elements, and products of its indices must fit 32 bits.
 _LONGEST = 8192
+_RESIDUE = 2.0**-44
 
 
 def _transform(op: Op, rows: tf.Tensor, length: Size, onesided: bool, sign: int) -> tf.Tensor:
@@ -37,7 +38,18 @@ def _transform(op: Op, rows: tf.Tensor, length: Size, onesided: bool, sign: int)
     from_parts = [tf.stack([cosines, sines], 2), tf.stack([-sines, cosines], 2)][:parts]
     basis = portable.reshape(tf.stack(from_parts, 1), [samples * parts, bins * 2])
     product = portable.matmul(op.target, portable.reshape(rows, [count, samples * parts]), basis)
+    if isinstance(length, int) and length.bit_count() > 1:
+        product += _rounding_residue(rows)
     return portable.reshape(product, [count, bins, 2])
+
+
+def _rounding_residue(rows: tf.Tensor) -> tf.Tensor:
+    """Far below the rounding error of a bin, so it shows only in one that would be exactly 0.
+
+    Unless its length is a power of two, onnxruntime's transform leaves such a residue too. Vocoders count on it:
+    they take the phase as atan(imaginary / real), and one NaN spreads over the whole waveform.
+    """
+    return tf.expand_dims(tf.reduce_sum(tf.abs(rows), [1, 2]), 1) * _RESIDUE
 
 
 @lowers("DFT")
