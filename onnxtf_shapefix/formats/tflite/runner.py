@@ -28,10 +28,11 @@ class Runner:
 
     def run(self, feed: Tensors) -> Tensors:
         feed = {name: _quantised(value, self.inputs[name]) for name, value in feed.items()}
-        results = self.signature(**feed) if self.signature else self._invoke(feed)
-        return {name: _real(np.asarray(value), self.outputs[name]) for name, value in results.items()}
+        return {name: _real(np.asarray(value), self.outputs[name]) for name, value in self._invoke(feed).items()}
 
     def _invoke(self, feed: Tensors) -> Tensors:
+        if self.signature:
+            return dict(self.signature(**feed))
         for name, value in feed.items():
             self.interpreter.resize_tensor_input(self.inputs[name]["index"], value.shape)
         self.interpreter.allocate_tensors()
