@@ -37,7 +37,10 @@ FORMAT = Format(
         Writer(Deferred("formats.tflite.writer:write_dynamic_range"), "dynamic_range_quant"),
         Writer(Deferred("formats.tflite.writer:write_integer"), "integer_quant", through_protobuf=True),
     ],
-    runners={"Interpreter": Deferred("formats.tflite.runner:Runner")},
+    runners={
+        "Interpreter": Deferred("formats.tflite.runner:Runner"),
+        "CompiledModel": Deferred("formats.tflite.compiled_runner:CompiledRunner"),
+    },
     detect=file_ending(".tflite"),
     usage=Usage("python", _USAGE, '$name: np.ones($shape, "$dtype"),'),
     capabilities=CAPABILITIES,
