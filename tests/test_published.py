@@ -147,3 +147,37 @@ def test_classical_models_get_advice_that_fits(tmp_path, graph):
     onnx.save(model, tmp_path / "model.onnx")
     with pytest.raises(ConversionError, match="ai.onnx.ml.*not neural networks"):
         onnxtf_shapefix.convert(tmp_path / "model.onnx", tmp_path / "out")
+
+
+# The builder's form without GroupQueryAttention. Its square causal mask fits a prompt, or one token after a cache.
+UNGROUPED = """g (float[batch, seq, 8] x,
+    float[batch, 2, past, depth] past_key, float[batch, 2, past, depth] past_value)
+    => (float[batch, seq, 8] y, float[batch, 2, total, depth] present_key, float[batch, 2, total, depth] present_value)
+    <int64[4] heads = {0, 0, 2, -1}, int64[3] joined = {0, 0, 8}, int64[1] one = {1}, int64[1] two = {2}> {
+    split = Reshape(x, heads)
+    new = Transpose <perm = [0, 2, 1, 3]> (split)
+    present_key = Concat <axis = 2> (past_key, new)
+    present_value = Concat <axis = 2> (past_value, new)
+    turned_key = Transpose <perm = [0, 2, 1, 3]> (present_key)
+    key = Reshape(turned_key, joined)
+    turned_value = Transpose <perm = [0, 2, 1, 3]> (present_value)
+    value = Reshape(turned_value, joined)
+    seq = Shape <start = 1, end = 2> (x)
+    total = Shape <start = 1, end = 2> (key)
+    square = Concat <axis = 0> (seq, seq)
+    low = ConstantOfShape <value = float[1] {-1e4}> (square)
+    causal = Trilu(low, one)
+    wide = Concat <axis = 0> (one, two, seq, total)
+    bias = Expand(causal, wide)
+    y = com.microsoft.MultiHeadAttention <num_heads = 2> (x, key, value, "", "", bias)
+}"""
+
+
+def test_a_mask_that_is_broadcast_over_the_cache_does_not_make_the_cache_empty(tmp_path):
+    (model := parse(UNGROUPED)).opset_import.add(domain="com.microsoft", version=1)
+    onnx.save(model, path := tmp_path / "model.onnx")
+    assert onnxtf_shapefix.inspect(path).inputs[1].shape == ["batch", 2, "past", 4]
+    run, random = in_process(fixed(path), "tflite", tmp_path), Random()
+    for fresh, held in ((3, 0), (1, 4)):
+        feed = {"x": random(2, fresh, 8), "past_key": random(2, 2, held, 4), "past_value": random(2, 2, held, 4)}
+        assert_same(run(feed), session(path)(feed))
