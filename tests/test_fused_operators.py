@@ -44,6 +44,18 @@ def test_embed_layer_normalisation(tmp_path, given):
     check_node(tmp_path, "EmbedLayerNormalization", operands, "y lengths sum", epsilon=0.01)
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+@pytest.mark.parametrize("has_segments", [False, True])
+def test_quantised_embed_layer_normalisation(tmp_path, has_segments, dtype):
+    random = Random()
+    ids, segments, mask = (Fed(random.below(limit, 2, 4, dtype=np.int32), "b s") for limit in (9, 2, 2))
+    weights = [random.below(256, *shape, dtype=dtype) for shape in ((9, 8), (6, 8), (2, 8), (8,), (8,))]
+    operands = [ids, segments, *weights, mask, *np.abs(random(5)) / 100, *random.below(256, 5, dtype=dtype)]
+    for index in () if has_segments else (1, 4, 10, 15):
+        operands[index] = None
+    check_node(tmp_path, "QEmbedLayerNormalization", operands, "y lengths", epsilon=0.01)
+
+
 def test_the_layer_normalisation_of_before_opset_17_becomes_standard(tmp_path):
     random = Random()
     check_node(tmp_path, "LayerNormalization", [Fed(random(2, 8), "b"), *random(2, 8)], domain="", opset=12)
@@ -191,6 +203,19 @@ def test_matmul_bnb4(tmp_path, quant_type, width):
     ]
     operands.append(random(-(-rows * width // 64)))
     check_node(tmp_path, "MatMulBnb4", operands, K=width, N=rows, block_size=64, quant_type=quant_type)
+
+
+def test_fused_nodes_in_both_branches_of_an_if(tmp_path):
+    graph = """g (float[b, 8] x, bool flag) => (float[b, 8] y) {
+        y = If (flag) <
+            then_branch = a () => (float[b, 8] u) { u = com.microsoft.BiasGelu(x, gain) },
+            else_branch = b () => (float[b, 8] v) { v = com.microsoft.SkipSimplifiedLayerNormalization(x, x, gain) }>
+    }"""
+    (model := parse(graph, 14, gain=(8,))).opset_import.add(domain="com.microsoft", version=1)
+    onnx.save(model, path := tmp_path / "model.onnx")
+    for flag in (True, False):
+        feed = {"x": Random()(2, 8), "flag": np.array(flag)}
+        assert_close(run_expanded(path, feed), session(path)(feed))
 
 
 def test_raising_the_opset_keeps_the_answers(tmp_path):

@@ -13,7 +13,7 @@ from ...ir.model import producer
 from . import cache
 from .expansion import Expansion, RefusedError, Tensor, expands, refuse_any
 from .heads import Heads, capped, hiding, join_heads, rotated, sees_any, split_heads
-from .normalisation import rms_normalised
+from .normalisation import SUMMED_MASK, rms_normalised
 
 _NO_BUFFER = "the cache must hold the past tokens and no more: a preallocated one raises"
 
@@ -139,7 +139,7 @@ def _summed_input(e: Expansion, lengths: Tensor) -> Tensor | None:
     while node := producer(lengths, "Cast", "Sub", "Squeeze", "Reshape", "ReduceSum"):
         lengths, is_summed = node.inputs[0], is_summed or node.op == "ReduceSum"
     if is_summed:
-        e.notes.append(f"the model reads only the sum of {lengths.name}: pad on the right, never on the left")
+        e.notes.append(SUMMED_MASK.format(lengths.name))
     return lengths if is_summed else None
 
 

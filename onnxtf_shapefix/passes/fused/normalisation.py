@@ -6,11 +6,14 @@ after    Add(x, skip, bias) -> LayerNormalization(gain, shift)
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from .expansion import Expansion, RefusedError, Tensor, expands
 
 _EPSILON = 1e-12
+SUMMED_MASK = "the model reads only the sum of {}: pad on the right, never on the left"
 
 
 def root_mean_square(e: Expansion, x: Tensor, epsilon: float, axes: list[int] | None = None) -> Tensor:
@@ -78,15 +81,63 @@ def embed_layer(
     epsilon: float = _EPSILON,
     mask_index_type: int = 1,
 ) -> list[Tensor]:
-    if (segment_ids is None) != (segment_embedding is None):
-        raise RefusedError("with only one of segment_ids and segment_embedding")
+    tables = [word_embedding, position_embedding, segment_embedding]
+    total = _embedded(e, [input_ids, position_ids, segment_ids], tables, lambda kind, ids: e.rows(tables[kind], ids))
+    output = _normalised(e, total, gamma, beta, epsilon)
+    return [e.like(output, gamma), _lengths(e, input_ids, mask), e.like(total, gamma)]
 
-    positions = e.count(e.size(input_ids, 1)) if position_ids is None else position_ids
-    total = e.add(e.rows(word_embedding, input_ids), e.rows(position_embedding, positions))
-    if segment_embedding is not None:
-        total = e.add(total, e.rows(segment_embedding, segment_ids))
+
+@expands("QEmbedLayerNormalization")
+def quantised_embed_layer(
+    e: Expansion,
+    input_ids: Tensor,
+    segment_ids: Tensor | None,
+    words: Tensor,
+    positions: Tensor,
+    segments: Tensor | None,
+    gamma: Tensor,
+    beta: Tensor,
+    mask: Tensor | None,
+    word_scale: Tensor,
+    position_scale: Tensor,
+    segment_scale: Tensor | None,
+    gamma_scale: Tensor,
+    beta_scale: Tensor,
+    word_zero_point: Tensor,
+    position_zero_point: Tensor,
+    segment_zero_point: Tensor | None,
+    gamma_zero_point: Tensor,
+    beta_zero_point: Tensor,
+    *,
+    epsilon: float = _EPSILON,
+    mask_index_type: int = 1,
+) -> list[Tensor]:
+    tables, scales = [words, positions, segments], [word_scale, position_scale, segment_scale]
+    zero_points = [word_zero_point, position_zero_point, segment_zero_point]
+
+    def rows(kind: int, ids: Tensor) -> Tensor:
+        return e.op("DequantizeLinear", e.op("Gather", tables[kind], ids), scales[kind], zero_points[kind])
+
+    total = _embedded(e, [input_ids, None, segment_ids], tables, rows)
+    gain = e.op("DequantizeLinear", gamma, gamma_scale, gamma_zero_point)
+    shift = e.op("DequantizeLinear", beta, beta_scale, beta_zero_point)
+    return [e.op("LayerNormalization", total, gain, shift, axis=-1, epsilon=epsilon), _lengths(e, input_ids, mask)]
+
+
+def _embedded(
+    e: Expansion, ids: list[Tensor | None], tables: list[Tensor | None], rows: Callable[[int, Tensor], Tensor]
+) -> Tensor:
+    """The sum of the rows for words, positions and segments, which are the three kinds."""
+    words, positions, segments = ids
+    if (segments is None) != (tables[2] is None):
+        raise RefusedError("with only one of segment_ids and segment_embedding")
+    positions = positions or e.count(e.length(words, 1))
+    return e.add(rows(0, words), rows(1, positions), segments and rows(2, segments))
+
+
+def _lengths(e: Expansion, input_ids: Tensor, mask: Tensor | None) -> Tensor:
     if mask is None:
-        lengths = e.op("Expand", np.int32(0), e.vector(e.size(input_ids, 0)))
-    else:
-        lengths = e.op("ReduceSum", e.cast(e.op("Equal", mask, np.int32(1)), np.int32), [1], keepdims=0)
-    return [e.like(_normalised(e, total, gamma, beta, epsilon), gamma), lengths, e.like(total, gamma)]
+        return e.op("Expand", np.int32(0), e.vector(e.length(input_ids, 0)))
+    if e.wants(1) and e.node.outputs[1].outputs:
+        e.notes.append(SUMMED_MASK.format("its mask"))
+    return e.op("ReduceSum", e.cast(e.op("Equal", mask, np.int32(1)), np.int32), [1], keepdims=0)
