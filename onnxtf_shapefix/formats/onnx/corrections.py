@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,17 +20,18 @@ from ...passes.fused.expansion import OPSET
 from ...passes.fused.walking import expand_with
 from ...passes.opsets import raise_opset, upgrade
 from . import attention_corrections as attention
+from .exact_products import PRODUCTS, make_weights_unsigned, may_saturate
 
 
 @dataclass(frozen=True)
 class Correction:
-    operator: tuple[str, str]
+    operators: Collection[tuple[str, str]]
     applies: Callable[[gs.Node], bool]
     apply: Callable[[Model, list[gs.Node]], None]
     note: str
 
     def nodes(self, model: Model) -> list[gs.Node]:
-        return [node for node in all_nodes(model.graph) if key_of(node) == self.operator and self.applies(node)]
+        return [node for node in all_nodes(model.graph) if key_of(node) in self.operators and self.applies(node)]
 
 
 def _drop_accuracy_level(model: Model, nodes: list[gs.Node]) -> None:
@@ -59,49 +60,55 @@ def _has_padded_zero_points(node: gs.Node) -> bool:
 _GROUPED, _STANDARD = (MICROSOFT, "GroupQueryAttention"), ("", "Attention")
 CORRECTIONS = [
     Correction(
-        (MICROSOFT, "MatMulNBits"),
+        PRODUCTS,
+        may_saturate,
+        make_weights_unsigned,
+        "int8 products were compared with exact sums; on some x86 processors onnxruntime's saturate",
+    ),
+    Correction(
+        [(MICROSOFT, "MatMulNBits")],
         lambda node: node.attrs.get("accuracy_level", 0) > 1,
         _drop_accuracy_level,
         "MatMulNBits was compared with exact products; its accuracy_level lets onnxruntime round the activations",
     ),
     Correction(
-        (MICROSOFT, "DynamicQuantizeLSTM"),
+        [(MICROSOFT, "DynamicQuantizeLSTM")],
         lambda node: True,
         _expand,
         "DynamicQuantizeLSTM was compared as an LSTM on its 8-bit weights; onnxruntime also rounds its input and state",
     ),
     Correction(
-        (MICROSOFT, "GatherBlockQuantized"),
+        [(MICROSOFT, "GatherBlockQuantized")],
         _has_padded_zero_points,
         _expand_at_opset_21,
         "GatherBlockQuantized was compared with its definition; onnxruntime before 1.32 misreads these zero points",
     ),
     Correction(
-        _GROUPED,
+        [_GROUPED],
         lambda node: bool(node.attrs.get("sliding_window_cache")),
         attention.unroll_windows,
         "GroupQueryAttention's sliding_window_cache was compared with a window on a cache of the full length",
     ),
     Correction(
-        _GROUPED,
+        [_GROUPED],
         lambda node: True,
         attention.hide_padding,
         "GroupQueryAttention was given a mask for a prompt's padding, where onnxruntime may read memory it never wrote",
     ),
     Correction(
-        _GROUPED,
+        [_GROUPED],
         lambda node: node.attrs.get("local_window_size", -1) > 0 and attention.window_is_too_wide(),
         attention.narrow_windows,
         "this onnxruntime sees one token more than GroupQueryAttention's local_window_size, and was given one less",
     ),
     Correction(
-        _STANDARD,
+        [_STANDARD],
         attention.needs_definition,
         _expand,
         "Attention was compared with its definition in onnx 1.24, from which onnxruntime before 1.32 departs",
     ),
     Correction(
-        _STANDARD,
+        [_STANDARD],
         lambda node: attention.has_mask(node) and not attention.needs_definition(node),
         attention.zero_blind_queries,
         "Attention was compared with zeros where a query sees no key, as onnx 1.24 defines it",
@@ -113,7 +120,7 @@ def corrected(path: Path) -> tuple[Path, tuple[str, ...]]:
     """The file itself, or a temporary copy, and what was corrected in it."""
     graphs = proto_graphs(parse_skeleton(memoryview(map_file(path))).graph)
     present = {node.op_type for graph in graphs for node in graph.node}
-    if not any(correction.operator[1] in present for correction in CORRECTIONS):
+    if not any(op in present for correction in CORRECTIONS for _, op in correction.operators):
         return path, ()
     model = load(path)
     if not (needed := [(correction, nodes) for correction in CORRECTIONS if (nodes := correction.nodes(model))]):

@@ -6,46 +6,39 @@ oracle does not run. Adding 128 to the weights and to their zero point gives the
 
 from __future__ import annotations
 
-import tempfile
-from pathlib import Path
-
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from ...ir.model import all_nodes, operand
-from ...ir.weights import map_file
-from ...onnx_io.exporting import save
-from ...onnx_io.importing import proto_graphs
-from ...onnx_io.reading import load
-from ...onnx_io.skeleton import parse_skeleton
+from ...ir.model import Model, operand, set_operands
+from ...ir.operators import MICROSOFT, key_of
 from ...shapes.analysis import analyse
 
 # operator: the positions of its weights and of their zero point
-_PRODUCTS = {
-    "MatMulInteger": (1, 3),
-    "ConvInteger": (1, 3),
-    "QLinearMatMul": (3, 5),
-    "QLinearConv": (3, 5),
-    "QGemm": (3, 5),
+PRODUCTS = {
+    ("", "MatMulInteger"): (1, 3),
+    ("", "ConvInteger"): (1, 3),
+    ("", "QLinearMatMul"): (3, 5),
+    ("", "QLinearConv"): (3, 5),
+    (MICROSOFT, "QGemm"): (3, 5),
+    (MICROSOFT, "QAttention"): (1, 7),
+    (MICROSOFT, "DynamicQuantizeMatMul"): (1, 3),
+    (MICROSOFT, "MatMulIntegerToFloat"): (1, 5),
 }
 
 
-def with_exact_products(path: Path) -> Path:
-    """The file itself, or a temporary copy with unsigned weights."""
-    graphs = proto_graphs(parse_skeleton(memoryview(map_file(path))).graph)
-    if not any(node.op_type in _PRODUCTS for graph in graphs for node in graph.node):
-        return path
-    model = load(path)
+def may_saturate(node: gs.Node) -> bool:
+    weights = operand(node, PRODUCTS[key_of(node)][0])
+    return not isinstance(weights, gs.Constant) or weights.values.dtype == np.int8
+
+
+def make_weights_unsigned(model: Model, nodes: list[gs.Node]) -> None:
     analysis = analyse(model)
-    for node in [node for node in all_nodes(model.graph) if node.op in _PRODUCTS]:
-        positions = _PRODUCTS[node.op]
+    for node in nodes:
+        positions = PRODUCTS[key_of(node)]
         tensors = [operand(node, position) for position in positions]
         weights, zero = (np.zeros([], np.int8) if t is None else analysis.info(t).constant for t in tensors)
-        if weights is None or zero is None or (analysis.info(node.inputs[0]).dtype, weights.dtype) != ("u1", "i1"):
+        is_unsigned = node.op == "DynamicQuantizeMatMul" or analysis.info(node.inputs[0]).dtype == np.uint8
+        if weights is None or zero is None or not is_unsigned or weights.dtype != np.int8:
             continue
-        node.inputs.extend([gs.Variable.empty() for _ in range(positions[1] + 1 - len(node.inputs))])
         for position, values in zip(positions, (weights, zero), strict=True):
-            node.inputs[position] = model.constant(values.view(np.uint8) ^ np.uint8(128))
-    copy = Path(tempfile.mkdtemp()) / "model.onnx"
-    save(model, copy, external=True)
-    return copy
+            set_operands(node, position, [model.constant(values.view(np.uint8) ^ np.uint8(128))])

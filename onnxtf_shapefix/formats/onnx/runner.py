@@ -12,7 +12,6 @@ from ...options import Options
 from ...system.resources import usable_cpus
 from ..running import Interface, Port, Tensors
 from .corrections import corrected
-from .exact_products import with_exact_products
 
 _DTYPES = {"float": "float32", "double": "float64"}
 
@@ -29,7 +28,6 @@ class Runner:
         settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
         settings.add_session_config_entry("session.disable_prepacking", "1")
         path, notes = corrected(path)
-        path = with_exact_products(path)
         self.session = onnxruntime.InferenceSession(str(path), settings, providers=["CPUExecutionProvider"])
         self.interface = Interface(_ports(self.session.get_inputs()), _ports(self.session.get_outputs()), notes)
 
