@@ -20,14 +20,16 @@ _LARGEST_KERNEL = 1 << 24
 _SHORTEST_ROW = 32  # below it, a row's scale and zero point take up what its integers save
 # A table under this share of all weights holds positions or the like: precise values, and little to save.
 _SMALL_TABLE = 0.02
-# Normally distributed weights are off by 9% in 4 bits. Much more means outliers, which 8 bits have room for.
-_WORST_ERROR = 0.11
+# Normally distributed weights are off by 9% in 4 bits, and by 0.7% in 8. Much more means outliers, which need room.
+_WORST_ERROR = {4: 0.11, 8: 0.05}
+_VOCABULARY = 1000  # a last layer with this many rows gives logits
 
 
 @dataclass
 class _Candidate:
     tensor: Any
     readers: set[int | None] = field(default_factory=set)  # kinds of operator; None for one that needs floats
+    is_last: bool = False  # its product is an output
 
     @property
     def size(self) -> int:
@@ -37,6 +39,7 @@ class _Candidate:
 @dataclass
 class Choice:
     weights: dict[int, IntegerWeight] = field(default_factory=dict)  # by buffer
+    halved: int = 0  # how many weights lose too much even in 8 bits
     rounded_again: int = 0  # how many weights were integers already, and could not stay as they were
     rounded_scales: int = 0  # how many keep their integers, but have scales that float16 does not hold
 
@@ -54,7 +57,9 @@ def choose(lite: LiteModel, bits: int, was_quantised: bool) -> Choice:
         elif has_kernels:
             # What the model's own quantiser left in floats, it left for a reason.
             narrow = bits == 4 and _suits_4_bits(candidate) and (is_packed or not was_quantised)
-            choice.weights[index] = _rounded(weight, rows, narrow)
+            if rounded := _rounded(weight, rows, [4, 8] if narrow else [8]):
+                choice.weights[index] = rounded
+            choice.halved += rounded is None
             choice.rounded_again += was_quantised
         else:
             choice.rounded_again += is_packed  # to float16
@@ -82,15 +87,16 @@ def _fits_float16(scales: np.ndarray) -> bool:
 
 
 def _suits_4_bits(candidate: _Candidate) -> bool:
-    """A table that is tied to the output layer sets every logit directly, and suffers most of all."""
+    """The layer that gives logits suffers most of all, since no later one averages its errors out."""
+    rows, columns = candidate.tensor.shape[:2]
     is_tied = {Operator.GATHER, Operator.FULLY_CONNECTED} <= candidate.readers
-    return Operator.CONV_2D not in candidate.readers and not is_tied and candidate.tensor.shape[1] % INT4_BLOCK == 0
+    gives_logits = is_tied or (candidate.is_last and rows >= _VOCABULARY)
+    return Operator.CONV_2D not in candidate.readers and not gives_logits and columns % INT4_BLOCK == 0
 
 
-def _rounded(values: Any, rows: int, narrow: bool) -> IntegerWeight:
-    if narrow and (weight := from_floats(values, rows, 4)).error <= _WORST_ERROR:
-        return weight
-    return from_floats(values, rows, 8)
+def _rounded(values: Any, rows: int, widths: list[int]) -> IntegerWeight | None:
+    attempts = (from_floats(values, rows, bits) for bits in widths)
+    return next((weight for weight in attempts if weight.error <= _WORST_ERROR[weight.bits]), None)
 
 
 def _candidates(lite: LiteModel) -> dict[int, _Candidate]:
@@ -107,4 +113,22 @@ def _candidates(lite: LiteModel) -> dict[int, _Candidate]:
                 candidate = found.setdefault(tensor.buffer, _Candidate(tensor))
                 same_shape = list(tensor.shape) == list(candidate.tensor.shape)  # equal bytes share a buffer
                 candidate.readers.add(reader if same_shape else None)
+        for buffer in found.keys() & _last_weights(lite, graph):
+            found[buffer].is_last = True
     return found
+
+
+def _last_weights(lite: LiteModel, graph: Any) -> set[int]:
+    """The buffers of the products that reach an output through nothing but a bias and a change of shape."""
+    ends, buffers = set(graph.outputs), set()
+    for operator in reversed(graph.operators):
+        if ends.isdisjoint(operator.outputs):
+            continue
+        kind, operands = lite.kind(operator), [graph.tensors[index] for index in operator.inputs[:2]]
+        if kind == Operator.FULLY_CONNECTED:
+            buffers.add(operands[1].buffer)
+        elif kind in (Operator.RESHAPE, Operator.CAST):
+            ends.add(operator.inputs[0])
+        elif kind == Operator.ADD and any(map(lite.is_constant, operands)):
+            ends.update(operator.inputs)
+    return buffers

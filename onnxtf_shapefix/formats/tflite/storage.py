@@ -78,6 +78,8 @@ def _describe(choice: Choice, width: str) -> list[str]:
         notes.append("it has no weight that LiteRT's integer kernels can take")
     if wider:
         notes.append(f"{wider} of {len(choice.weights)} weights are int8: 4 bits do not fit them, or cost too much")
+    if choice.halved:
+        notes.append(f"{choice.halved} weights are not integers: their outliers would cost too much even in 8 bits")
     if choice.rounded_again:
         notes.append(
             f"{choice.rounded_again} weights of this quantised model are rounded (again): LiteRT's kernels take 8 bits "
