@@ -31,19 +31,20 @@ _EXPANSIONS: list[Pass] = [
 # Each runs once, and writes only what the later ones take.
 _FORMS: list[Pass] = [
     numbers.compute_in_float32,
-    numbers.RULES,
     control_flow.RULES,
     litert.RULES,
+    numbers.RULES,
     core_forms.SLICES,
     litert.BROADCASTS,
     core_forms.RULES,
     control_flow.close_loops,  # after all that may make a body use an outer tensor
     forget_shapes,
     mark_convolutions,  # the one pass that declares shapes
+    litert.part_transposes,
     fence_constants,  # after all that may write constants
     declare_types,
 ]
-_FOR_LITERT_ONLY: list[Pass] = [litert.RULES, litert.BROADCASTS]
+_FOR_LITERT_ONLY: list[Pass] = [litert.RULES, litert.BROADCASTS, litert.part_transposes]
 
 
 def rewrite_for_onnx2tf(model: Model, for_litert: bool, without: Collection[Pass] = ()) -> list[Change]:

@@ -2,6 +2,9 @@
 
 before   Erf(x)            [batch, seq, n] * [batch, 1, n]
 after    a polynomial      [batch, seq, n] * Gather([batch, 1, n], [0], axis=1)
+
+before   Transpose -> Reshape -> Transpose
+after    Transpose -> Unsqueeze -> Squeeze -> Reshape -> Transpose
 """
 
 from __future__ import annotations
@@ -9,9 +12,13 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+import onnx_graphsurgeon as gs
 
+from ...ir.model import Builder, all_graphs, producer
+from ...results import Change
+from ...shapes.analysis import Analysis
 from .numbers import magnitude
-from .rewriting import Rules, Site
+from .rewriting import Rules, Site, Term
 
 RULES = Rules("LiteRT's operators")
 BROADCASTS = Rules("LiteRT's broadcasts")
@@ -38,6 +45,59 @@ def absolute(site: Site) -> Any:
 def sign(site: Site) -> Any:
     x = site.input()
     return site.cast(x > 0, x.dtype) - site.cast(x < 0, x.dtype) if x.dtype.kind == "i" else None
+
+
+@RULES.on("Tan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh")
+def by_identity(site: Site) -> Any:
+    x, op = site.input(), site.op
+    forms = {
+        "Tan": lambda: op("Sin", x) / op("Cos", x),
+        "Sinh": lambda: op("Tanh", x) * (op("Exp", x) + op("Exp", 0 - x)) / 2,
+        "Cosh": lambda: (op("Exp", x) + op("Exp", 0 - x)) / 2,
+        "Asinh": lambda: op("Sign", x) * op("Log", op("Abs", x) + op("Sqrt", x * x + 1)),
+        "Acosh": lambda: op("Log", x + op("Sqrt", x * x - 1)),
+        "Atanh": lambda: op("Log", (1 + x) / (1 - x)) / 2,
+    }
+    return forms[site.node.op]()
+
+
+@RULES.on("ScatterElements")
+def scatter(site: Site) -> Any:
+    """The converter clears old values by multiplying, which fails on an infinity, and sums repeated updates."""
+    if site.attr("reduction", "none") != "none":
+        return None
+    data, places, updates = site.inputs()
+    dtype = np.dtype(np.int32) if data.dtype == bool else data.dtype
+
+    def filled(like: Term, value: int) -> Term:
+        return site.op("Expand", np.full(1, value, dtype), site.op("Shape", like))
+
+    [counts], [sums] = (site.again(filled(data, 0), places, x) for x in (filled(updates, 1), site.cast(updates, dtype)))
+    return site.cast(site.where(counts > 0, sums / site.maximum(counts, 1), site.cast(data, dtype)), data.dtype)
+
+
+def part_transposes(analysis: Analysis) -> list[Change]:
+    """The converter folds a Reshape between two transposes of one rank into a static one, which it then rejects."""
+    changes = []
+    for graph in all_graphs(analysis.model.graph):
+        builder, parted = Builder(analysis.model, "parting"), set()
+        for node in graph.nodes:
+            if node.op in ("Transpose", "Conv") and (reshape := _reshape_after_transpose(analysis, node.inputs[0])):
+                parted.add(id(reshape))
+        for node in graph.nodes:
+            if id(node) in parted:
+                node.inputs[0] = builder.op("Squeeze", builder.op("Unsqueeze", node.inputs[0], [0]), [0])
+                changes.append(Change("parted transposes", node.name, "is kept from being folded"))
+            builder.nodes.append(node)
+        graph.nodes = builder.nodes
+    return changes
+
+
+def _reshape_after_transpose(analysis: Analysis, tensor: gs.Tensor) -> gs.Node | None:
+    rank, first = len(analysis.info(tensor).shape or ()), None
+    while node := producer(tensor, "Reshape", "Identity"):
+        tensor, first = node.inputs[0], node if node.op == "Reshape" else first
+    return first if producer(tensor, "Transpose") and len(analysis.info(tensor).shape or ()) == rank else None
 
 
 @BROADCASTS.on("Add", "Sub", "Mul", "Div", "Max", "Min")

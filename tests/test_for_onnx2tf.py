@@ -1,0 +1,124 @@
+"""The passes for onnx2tf: each keeps the model's meaning, and without it unmodified onnx2tf goes wrong."""
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from onnx2tf_models import MODELS
+from support import assert_same, fixed, open_runner, session, write
+
+from onnxtf_shapefix.converters.onnx2tf_route import keywords
+from onnxtf_shapefix.passes import for_onnx2tf as passes
+from onnxtf_shapefix.passes.for_onnx2tf.saving import save_for_onnx2tf
+
+PASSES = {
+    "layers": passes.layers.RULES,
+    "indexing": passes.indexing.RULES,
+    "windows": passes.windows.RULES,
+    "convolutions": passes.mark_convolutions,
+    "quantised": passes.quantised.RULES,
+    "integer operators": passes.quantised.expand_integer_operators,
+    "recurrent": passes.recurrent.RULES,
+    "control flow": passes.control_flow.RULES,
+    "closed loops": passes.control_flow.close_loops,
+    "slices": passes.core_forms.SLICES,
+    "core forms": passes.core_forms.RULES,
+    "arithmetic": passes.numbers.RULES,
+    "float32": passes.numbers.compute_in_float32,
+    "declared shapes": passes.forget_shapes,
+    "constants": passes.fence_constants,
+    "types": passes.declare_types,
+    "litert operators": passes.litert.RULES,
+    "litert broadcasts": passes.litert.BROADCASTS,
+    "parted transposes": passes.litert.part_transposes,
+}
+FOR_LITERT = ("litert operators", "litert broadcasts", "parted transposes")
+EVERY_MODEL = [(group, name) for group, models in MODELS.items() for name in models]
+SIZES = [{"n": 2, "m": 5}, {"n": 1, "m": 2}, {"n": 4, "m": 4}, {"n": 3, "m": 9}]
+
+
+def rewritten(folder, group, name, without=()):
+    graph, opset, weights = MODELS[group][name]
+    original = write(folder, graph, opset, **weights)
+    model = fixed(original)
+    passes.rewrite_for_onnx2tf(model, True, without)
+    save_for_onnx2tf(model, folder / "rewritten.onnx")
+    return original, model
+
+
+def assert_same_as(original, run, sizes=SIZES):
+    random, oracle = np.random.default_rng(0), session(original)
+    for size in sizes:
+        feed = {}
+        for given in onnx.load(original).graph.input:
+            kind = given.type.tensor_type
+            values = random.standard_normal([size.get(dim.dim_param, dim.dim_value) for dim in kind.shape.dim], "f")
+            feed[given.name] = np.asarray(values > 0 if kind.elem_type == onnx.TensorProto.BOOL else values)
+        actual, expected = run(feed), oracle(feed)
+        assert_same(actual, expected)
+        for name in (name for name, values in expected.items() if values.dtype.kind != "f"):
+            np.testing.assert_array_equal(actual[name], expected[name], strict=True)
+
+
+def through_onnx2tf(folder, model, to_litert):
+    """A function of a feed: onnx2tf's Keras model, or its .tflite file."""
+    import onnx2tf
+    import tensorflow as tf
+
+    settings = {"output_folder_path": str(folder), "disable_model_save": not to_litert, "verbosity": "error"}
+    keras = onnx2tf.convert(str(folder / "rewritten.onnx"), **settings, **keywords(model))
+    if to_litert:
+        runner = open_runner("tflite", folder / "rewritten_float32.tflite")
+        return lambda feed: runner.run({name: np.atleast_1d(values) for name, values in feed.items()})
+    traced = tf.function(keras, [[tf.TensorSpec(x.shape, x.dtype) for x in keras.inputs]], autograph=False)
+
+    def run(feed):
+        results = tf.nest.flatten(traced([np.atleast_1d(values) for values in feed.values()]))
+        return {tensor.name: result.numpy() for tensor, result in zip(model.graph.outputs, results, strict=True)}
+
+    return run
+
+
+def test_every_pass_has_models():
+    assert set(PASSES.values()) == {*passes._EXPANSIONS, *passes._FORMS} and PASSES.keys() == MODELS.keys()
+
+
+@pytest.mark.parametrize(("group", "name"), EVERY_MODEL)
+def test_the_rewrite_is_standard_onnx_with_the_same_meaning(tmp_path, group, name):
+    original, _ = rewritten(tmp_path, group, name)
+    onnx.checker.check_model(tmp_path / "rewritten.onnx")
+    optimised = onnxruntime.InferenceSession(tmp_path / "rewritten.onnx")  # as its users would load it
+    names = [output.name for output in optimised.get_outputs()]
+    assert_same_as(original, lambda feed: dict(zip(names, optimised.run(None, feed), strict=True)))
+
+
+@pytest.mark.parametrize("group", PASSES)
+def test_onnx2tf_is_right_with_the_pass_and_not_without(tmp_path, group):
+    name, to_litert = next(iter(MODELS[group])), group in FOR_LITERT
+    sizes = [{"n": 2, "m": 1}, *SIZES] if group == "litert broadcasts" else SIZES
+
+    def is_right(without):
+        original, model = rewritten(tmp_path, group, name, without)
+        try:
+            assert_same_as(original, through_onnx2tf(tmp_path, model, to_litert), sizes)
+        except (Exception, SystemExit):
+            if without:  # onnx2tf fails in many ways, which change with its version
+                return False
+            raise
+        return True
+
+    assert is_right(without=[]) and not is_right(without=[PASSES[group]])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("to_litert", [False, True], ids=["keras", "tflite"])
+@pytest.mark.parametrize(("group", "name"), EVERY_MODEL)
+def test_onnx2tf_converts_every_form(tmp_path, group, name, to_litert):
+    original, model = rewritten(tmp_path, group, name)
+    assert_same_as(original, through_onnx2tf(tmp_path, model, to_litert))
+
+
+def test_convolutions_stay_and_are_not_transposed_in_between(tmp_path):
+    _, model = rewritten(tmp_path, "convolutions", "residual")
+    kinds = [node.op for node in model.graph.nodes]
+    assert (kinds.count("Conv"), kinds.count("Reshape"), kinds.count("Transpose")) == (2, 1, 1)
