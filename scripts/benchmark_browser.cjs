@@ -19,7 +19,7 @@ async function inPage({ file, profile }) {
   tf.wasm.setWasmPaths(absolute("node_modules/@tensorflow/tfjs-backend-wasm/dist/"));
   tf.env().set("WASM_HAS_MULTITHREAD_SUPPORT", false);
   await tf.setBackend("wasm");
-  const { Decoder } = await import(absolute("examples/browser/decoder.js"));
+  const { Decoder } = await import(absolute("examples/browser/tfjs_decoder.js"));
   const decoder = new Decoder(await tf.loadGraphModel("tfjs/model.json"));
 
   Object.assign(ort.env.wasm, { numThreads: 1, wasmPaths: absolute("node_modules/onnxruntime-web/dist/") });

@@ -2,14 +2,14 @@
 
 import json
 import os
-import subprocess
 
 import pytest
+from example_page import visit, write_tokenizer
 from greedy import greedy, open_onnx
 from support import GPT2_CACHE, ROOT, command, write
 
 from onnxtf_shapefix import convert, validate
-from onnxtf_shapefix.system.javascript import PACKAGES, find_chromium
+from onnxtf_shapefix.system.javascript import PACKAGES
 
 pytestmark = pytest.mark.node
 
@@ -22,35 +22,26 @@ def weights(folder):
 def site(tmp_path_factory):
     folder = tmp_path_factory.mktemp("site")
     convert(GPT2_CACHE, folder, to="tfjs", last_token_logits=True)
-    # One token for each printable ASCII character, whose id is its code.
-    vocabulary = {chr(code + 256 if code <= 32 or code > 126 else code): code for code in range(256)}
-    level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
-    parts = {"added_tokens": [], "normalizer": None, "pre_tokenizer": level, "post_processor": None, "decoder": level}
-    (folder / "tokenizer.json").write_text(
-        json.dumps(parts | {"model": {"type": "BPE", "vocab": vocabulary, "merges": []}})
-    )
+    write_tokenizer(folder)
     return folder
-
-
-def visit(site, backend, prompt, count):
-    arguments = ["node", ROOT / "scripts/drive_example.cjs", find_chromium(), site, backend, prompt, str(count)]
-    return json.loads(subprocess.check_output(arguments))
 
 
 @pytest.mark.browser
 @pytest.mark.parametrize("backend", ["wasm", "webgl"])
 def test_the_example_page_gives_onnxruntimes_tokens(site, backend):
-    seen = visit(site, backend, "Hi there", 6)
-    assert seen["tokens"] == greedy(*open_onnx(GPT2_CACHE), b"Hi there", 6)
-    assert seen["loaded"] == 1 and "tokens/s" in seen["status"] and seen["text"].startswith("Hi there")
-    assert len(set(seen["tensors"])) == 1
+    seen = visit(site, backend, 6, "Hi there")
+    [turn] = seen["turns"]
+    assert turn["tokens"] == greedy(*open_onnx(GPT2_CACHE), b"Hi there", 6)
+    assert seen["loaded"] == 1 and "tokens/s" in turn["status"] and turn["text"].startswith("Hi there")
+    assert turn["tensors"] == seen["tensorsAtFirst"]
 
 
 @pytest.mark.browser
 def test_the_example_page_stops_at_the_bound_without_leaking(site):
-    seen = visit(site, "wasm", "x" * 62, 9)
-    assert len(seen["tokens"]) == 3 and "longer than this model allows" in seen["status"]
-    assert len(set(seen["tensors"])) == 1
+    seen = visit(site, "wasm", 9, "x" * 62)
+    [turn] = seen["turns"]
+    assert len(turn["tokens"]) == 3 and "longer than this model allows" in turn["status"]
+    assert turn["tensors"] == seen["tensorsAtFirst"]
 
 
 @pytest.mark.browser

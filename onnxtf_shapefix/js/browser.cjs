@@ -49,4 +49,4 @@ async function openPage(executablePath, folders, webgpu = false) {
 // For the scripts. The package itself is told where Chromium is.
 const findChromium = () => process.env.CHROME_PATH ?? require("child_process").execFileSync("which", ["chromium"]).toString().trim();
 
-module.exports = { findChromium, openPage };
+module.exports = { findChromium, openPage, serve };

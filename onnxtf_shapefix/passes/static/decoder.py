@@ -21,7 +21,7 @@ from ...ir.operators import Trait, has
 from ...onnx_io.exporting import clone
 from ...shapes import expr as ex
 from ...shapes.rules.fixed_cache import OWN_DOMAIN
-from .freezing import declare_inputs, freeze, refusal
+from .freezing import declare_inputs, drop_unread_inputs, freeze, refusal
 from .step import FRESH, PAST, TOTAL, Step, operands
 from .tables import SIZE_OPERANDS, Opener, Table, Tabulator, Varies
 
@@ -87,7 +87,7 @@ class _Signature:
         graph.inputs = [*graph.inputs, self.positions]
         graph.cleanup()
         freeze(self.model)
-        graph.inputs = [tensor for tensor in graph.inputs if tensor.outputs]
+        drop_unread_inputs(self.model)
         return self.model
 
     def _rewrite(self, node: gs.Node) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ...errors import ConversionError
-from ...ir.model import Builder, Model, describe, onnx_type
+from ...ir.model import Builder, Model, all_nodes, describe, onnx_type
 from ...shapes import expr as ex
 from ...shapes.analysis import Analysis, analyse
 from ..fixing import fix_model
@@ -34,6 +34,12 @@ def resolved(analysis: Analysis, name: str, dependent: Mapping[str, ex.Dim]) -> 
 def declare_inputs(model: Model, shapes: Mapping[str, Sequence[ex.Dim]]) -> None:
     for tensor in model.graph.inputs:
         tensor.shape = [dim if isinstance(dim, int) else str(dim) for dim in shapes[tensor.name]]
+
+
+def drop_unread_inputs(model: Model) -> None:
+    graph = model.graph
+    read = {tensor.name for node in all_nodes(graph) for tensor in node.inputs} | {t.name for t in graph.outputs}
+    graph.inputs = [tensor for tensor in graph.inputs if tensor.name in read]
 
 
 def freeze(model: Model) -> None:

@@ -24,7 +24,7 @@ from ..fixing import fix_model
 from ..fused.cache import append_plainly
 from ..simplify import redirect
 from .encoder import rules_in_free_dims
-from .freezing import declare_inputs, freeze, refusal, resolved
+from .freezing import declare_inputs, drop_unread_inputs, freeze, refusal, resolved
 
 BATCH, FRESH, PAST, CONTEXT = (ex.symbol(name) for name in ("batch", "fresh", "past", "context"))
 TOTAL = PAST + FRESH
@@ -104,7 +104,7 @@ class Step:
         model.graph.outputs = [tensor for tensor in model.graph.outputs if tensor.name in made.values()]
         model.graph.cleanup()
         freeze(model)
-        model.graph.inputs = [tensor for tensor in model.graph.inputs if tensor.outputs]
+        drop_unread_inputs(model)
         if any(not self.plan.purposes[tensor.name].startswith("encoder") for tensor in model.graph.inputs):
             raise refusal("what its first step keeps for the later ones depends on the tokens")
         results = {tensor.name: tensor.shape for tensor in model.graph.outputs}

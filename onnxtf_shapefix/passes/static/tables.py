@@ -20,7 +20,7 @@ import numpy as np
 from ...ir.model import Model, describe
 from ...onnx_io.exporting import clone
 from ...shapes import expr as ex
-from .freezing import refusal
+from .freezing import drop_unread_inputs, refusal
 from .step import FRESH, TOTAL, Step
 
 Tensors = dict[str, np.ndarray]
@@ -71,7 +71,7 @@ class Tabulator:
         for tensor in model.graph.outputs:
             tensor.dtype = step.analysis.info(tensor).dtype
         model.graph.cleanup()
-        model.graph.inputs = [t for t in model.graph.inputs if t.outputs or t.name in self.shapes]
+        drop_unread_inputs(model)
         self.inputs = [tensor.name for tensor in model.graph.inputs]
         self.run = open_model(model) if self.shapes else lambda feed: {}
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from ..generation import Decoder
 from ..probes.feeds import sizes_of
 from ..trial import Trial
 from ..verdict import doubt, fault
-from .naming import in_onnx_terms
+from .naming import in_onnx_terms, signature_in
 from .probes import decoder_probe
 
 _STEPS = 12
@@ -34,6 +35,7 @@ def check(trial: Trial) -> list[Objection]:
     sizes["context"] = min(7, manifest.signatures["decode"].get("context", 0))
     if not (starts := decoder_probe(decoder.first, manifest, sizes, "")):
         return [doubt("decoding", "the original takes no prompt without a cache, so no text could be decoded.")]
+    signature = signature_in(trial)
     feed, started = starts[0].feed, bool(manifest.decoder.encoder_caches)
     prompt = feed[decoder.plan.names("tokens")[0]][0].tolist()
     given = {
@@ -41,6 +43,10 @@ def check(trial: Trial) -> list[Objection]:
         for name, port in manifest.inputs.items()
         if port.purpose in _OF_THE_ENCODER and port.usual is None and not (started and port.purpose == "encoder_cache")
     }
+    # The probes have shown which output holds each cache, where the plan may have gone by their order.
+    inputs, outputs = ({new: old for old, new in side.items()} for side in (signature.inputs, signature.outputs))
+    pairs = {inputs[name]: outputs[source] for name, source in manifest.decoder.caches.items()}
+    plan = replace(decoder.plan, continuations={**decoder.plan.continuations, **pairs})
     trial.say(f"decoding {steps} tokens after a prompt of {len(prompt)}")
     oracle = trial.standard.oracle
 
@@ -53,10 +59,10 @@ def check(trial: Trial) -> list[Objection]:
     try:
         runner = trial.candidate.open(trial.expectations)
         assert isinstance(runner.runner, RemoteRunner)
-        renamed = {runner.signature.inputs[name]: values for name, values in given.items()}
+        renamed = {signature.inputs[name]: values for name, values in given.items()}
         tokens = runner.runner.call("generate", prompt, renamed, steps)
         # Integer kernels choose tokens of their own. Their single runs were checked, so the loop is held to those.
-        session = GrowingSession(decoder.plan, decoder.ports, run_original if oracle else runner.run, given)
+        session = GrowingSession(plan, decoder.ports, run_original if oracle else runner.run, given)
         generation = _judged(trial, session.read, prompt, tokens)
     except WorkerError as error:
         return [fault("decoding", f"it failed while decoding: {brief(error)}")]

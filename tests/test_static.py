@@ -1,0 +1,137 @@
+"""The static formats' files, in LiteRT and against onnxruntime."""
+
+import json
+
+import numpy as np
+import pytest
+from support import ALBERT, GPT2_CACHE, assert_same, normal, session, tokens, write
+from tiny_decoders import BIASES, VOCABULARY, all_logits, write_decoder
+
+from onnxtf_shapefix import BadInputError, ConversionError, convert, validate
+from onnxtf_shapefix.formats import format_named
+from onnxtf_shapefix.formats.job import Job
+from onnxtf_shapefix.formats.tflite.flatbuffer import LiteModel, Operator, declared_shape
+from onnxtf_shapefix.formats.tflite_static.manifest import read_manifest
+from onnxtf_shapefix.ir.signature import signature_of
+from onnxtf_shapefix.onnx_io.exporting import pack
+from onnxtf_shapefix.options import make_options
+from onnxtf_shapefix.preparing import prepare
+
+STATIC = format_named("tflite_static")
+
+
+def written(path, folder, **options):
+    """Without a worker and without validation, which saves loading TensorFlow again."""
+    options = make_options(options)
+    prepared = prepare(path, options)
+    model = prepared.fixed(options)[0]
+    job = Job(pack(model), signature_of(model), folder, "model", options, decoder=prepared.decoder)
+    [artifact] = STATIC.writers[0].function(job)
+    return artifact
+
+
+def run(folder, feed):
+    return STATIC.runner(folder, make_options({})).run(feed)
+
+
+@pytest.mark.parametrize("bias", BIASES)
+def test_a_decoder_reads_chunks_and_steps_as_onnxruntime_reads_the_whole_text(tmp_path, bias):
+    path = write_decoder(tmp_path, bias)
+    decoder = STATIC.open_decoder(written(path, tmp_path, static_lengths=[8]).path)
+    ids = np.random.default_rng(0).integers(0, VOCABULARY, 40).tolist()
+    expected = all_logits(path, ids)
+    # Two chunks and a padded one; a step; a chunk after a cache; and steps where no chunk has room.
+    for start, end in [(0, 22), (22, 23), (23, 33), (33, 40)]:
+        np.testing.assert_allclose(decoder.feed(ids[start:end]), expected[end - 1], 1e-4, 1e-5)
+    with pytest.raises(BadInputError, match="the cache is full: it holds 40 tokens"):
+        decoder.feed([1])
+    decoder.reset()
+    np.testing.assert_allclose(decoder.feed(ids[:3]), expected[2], 1e-4, 1e-5)
+
+
+def test_a_decoders_file_is_static_and_holds_its_weights_once(tmp_path):
+    artifact = written(GPT2_CACHE, tmp_path, static_lengths=[4, 16], cache_length=100)
+    assert "the cache holds 64 tokens, which is all that the model takes" in artifact.notes
+    lite = LiteModel.read(artifact.path / "model.tflite")
+    assert [entry.signatureKey for entry in lite.model.signatureDefs] == [b"decode", b"prefill_4", b"prefill_16"]
+    tensors = [tensor for graph in lite.model.subgraphs for tensor in graph.tensors]
+    assert all(len(declared_shape(t)) <= 4 and -1 not in declared_shape(t) and t.type != 4 for t in tensors)  # int64
+    kinds = {lite.kind(operator) for graph in lite.model.subgraphs for operator in graph.operators}
+    assert Operator.DYNAMIC_UPDATE_SLICE in kinds and not kinds & {Operator.SHAPE, Operator.RANGE, Operator.TILE}
+    assert len({tensor.buffer for tensor in tensors if declared_shape(tensor) == [256, 32]}) == 1
+
+
+def test_a_decoder_that_averages_over_its_cache_is_refused(tmp_path):
+    path = write_decoder(tmp_path, "final = Neg(last)\nbias = ReduceMean(scores, final)")
+    with pytest.raises(ConversionError, match="reads the whole cache, and is no part of an attention"):
+        written(path, tmp_path)
+
+
+def test_validation_finds_a_cache_that_is_fed_back_to_the_wrong_input(tmp_path):
+    path = write_decoder(tmp_path, "sliding window")
+    folder = written(path, tmp_path, static_lengths=[8]).path
+    manifest = read_manifest(folder)
+    assert manifest.decoder.caches == {"c0": "d0", "c1": "d1"}  # though the outputs come in the other order
+    assert validate(path, folder).artifacts[0].generation.outcome == "same"
+    manifest.decoder.caches = {"c0": "d1", "c1": "d0"}
+    manifest.write(folder)
+    assert validate(path, folder).verdict == "failed"
+
+
+def test_a_masked_encoder_is_padded_and_cut_back(tmp_path):
+    [check] = convert(ALBERT, tmp_path, to="tflite_static", static_lengths=[8, 16]).artifacts
+    assert any("padding was shown not to change" in note for note in check.notes)
+    for batch, length in [(1, 1), (3, 9)]:
+        feed = tokens(batch, length)
+        feed = {name: feed.get(name, np.zeros((batch, length), np.int64)) for name in read_manifest(tmp_path / "static").inputs}
+        assert_same(run(tmp_path / "static", feed), session(ALBERT)(feed))
+    with pytest.raises(RuntimeError, match="no signature serves"):
+        run(tmp_path / "static", {name: np.ones((1, 17), np.int32) for name in feed})
+
+
+def test_only_what_padding_leaves_unchanged_is_padded(tmp_path):
+    """Padding changes a mean, as it does not a function of each element; and a softmax over the batch ties its rows."""
+    path = write(
+        tmp_path,
+        """g (float[batch, a, 3] x, float[batch, b] z) => (float[batch, 1, 3] mean, bool[batch, b] high)
+        <int64[1] axes = {1}, float half = {0.3}> {
+            mean = ReduceMean(x, axes)
+            shares = Softmax<axis = 0>(z)
+            high = Greater(shares, half)
+        }""",
+    )
+    [check] = convert(path, tmp_path, to="tflite_static", static_lengths=[4, 6]).artifacts
+    manifest = read_manifest(tmp_path / "static")
+    assert (manifest.padded, manifest.batch) == (["b"], None)
+    assert any("only the exact sizes a = 4, 6" in note for note in check.notes)
+    feed = {"x": normal(1, 6, 3), "z": normal(1, 2)}
+    assert_same(run(tmp_path / "static", feed), session(path)(feed))
+    with pytest.raises(RuntimeError, match="no signature serves"):
+        run(tmp_path / "static", feed | {"x": normal(1, 5, 3)})
+
+
+def test_without_validation_nothing_is_padded(tmp_path):
+    path = write(tmp_path, "g (float[n, s] x) => (float[n, s] y) { y = Relu(x) }")
+    artifact = written(path, tmp_path, static_lengths=[4], validate=False)
+    assert read_manifest(artifact.path).padded == [] and any("exact sizes only" in note for note in artifact.notes)
+
+
+def test_a_size_that_depends_on_the_data_is_refused(tmp_path):
+    path = write(tmp_path, "g (float[n] x) => (int64[1, m] y) { y = NonZero(x) }")
+    with pytest.raises(ConversionError, match="NonZero node .* depends on the data"):
+        written(path, tmp_path)
+
+
+def test_the_gpu_report_names_what_ofgd_then_cures(tmp_path):
+    graph = "g (int64[1, 4] ids) => (int64[1, 4, 1] y) { rows = Gather(table, ids)\ny = ArgMin<axis = 2>(rows) }"
+    path = write(tmp_path, graph, table=(9, 8))
+    plain = written(path, tmp_path, check_gpu_delegate=True).notes
+    assert "GPU delegate: 1 x GATHER: its indices are not a vector, which -ofgd makes them" in plain
+    cured = written(path, tmp_path, check_gpu_delegate=True, gpu_delegate=True).notes
+    assert [note for note in cured if note.startswith("GPU")] == ["GPU delegate: 1 x ARG_MIN: it has no such kernel"]
+
+
+def test_a_later_manifest_is_refused(tmp_path):
+    (tmp_path / "manifest.json").write_text(json.dumps({"version": 2}))
+    with pytest.raises(BadInputError, match="has version 2"):
+        read_manifest(tmp_path)
