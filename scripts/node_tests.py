@@ -46,13 +46,14 @@ KINDS = ("passed", "refused", "differs", "wrong", "crashed")
 KNOWN = {op for (domain, op), operator in OPERATORS.items() if operator.rule and not domain}
 # Exporters write these operands as constants, and ranks follow from them. operator: operand positions
 CONSTANT_OPERANDS = {"Squeeze": [1], "Unsqueeze": [1], "Slice": [3, 4], "CumSum": [1], "Pad": [3], "Dropout": [1, 2]}
-CONSTANT_OPERANDS |= {"DFT": [2]}
+CONSTANT_OPERANDS |= {"DFT": [2], "MelWeightMatrix": [0, 1, 2, 3, 4]}
 CONSTANT_OPERANDS |= {op: [1] for op in KNOWN if op.startswith("Reduce")}
 # Their lengths are ranks, or TensorFlow's kernels need them static.
 STATIC_OPERANDS = {
     "Reshape": [1], "Expand": [1], "Tile": [1], "Slice": [1, 2], "Split": [1], "Pad": [1], "TopK": [1],
     "Resize": [1, 2, 3], "ConstantOfShape": [0], "Conv": [1, 2], "ConvInteger": [1], "ConvTranspose": [1, 2],
     "OneHot": [1, 2], "NonMaxSuppression": [2, 3, 4], "LSTM": [1, 2, 3, 7], "GRU": [1, 2, 3], "RNN": [1, 2, 3],
+    "AffineGrid": [1], "DeformConv": [1, 3],
 }  # fmt: skip
 # The last axis of these is a rank too, or tells real from complex.
 STATIC_LAST_AXES = {"GatherND": 1, "ScatterND": 1, "DFT": 0, "STFT": 0}

@@ -168,12 +168,10 @@ def test_litert_keeps_no_memory_plan_from_a_length_of_one(tmp_path):
         assert_same(run(feed := {"x": normal(batch, length, 8), "g": normal(batch, 1, 8)}), session(path)(feed))
 
 
-def test_litert_raises_where_a_quotient_needs_64_bits(tmp_path):
+def test_litert_divides_integers_of_64_bits(tmp_path):
     path = write(tmp_path, "g (int64[n] x) => (int64[n] y) { y = Div(x, three) }", three=np.array(3))
-    run = in_process(fixed(path), "tflite", tmp_path)
-    assert run({"x": np.array([-7, 2**31 - 1])})["y"].tolist() == [-2, 715827882]
-    with stopped_by_guard("tflite"):
-        run({"x": np.array([2**40])})
+    results = in_process(fixed(path), "tflite", tmp_path)({"x": np.array([-7, 2**40, 2**63 - 1])})
+    assert results["y"].tolist() == [-2, 2**40 // 3, (2**63 - 1) // 3]
 
 
 def test_the_table_says_which_operators_have_a_lowering():

@@ -11,7 +11,9 @@ class Can(Flag):
     INT64 = auto()
     ANY_INTERFACE_TYPE = auto()  # inputs and outputs need not be float32, int32 or bool
     BYTE_ARITHMETIC = auto()
-    WIDEST_INTEGER_KERNELS = auto()  # division and ArgMax work on the widest integer that it has
+    INT32_DIVISION = auto()  # exact, and not by way of float32
+    INT64_DIVISION = auto()
+    WIDEST_INTEGER_KERNELS = auto()
     INTEGER_MATMUL = auto()
     LOWEST_FLOAT_MASKS = auto()  # a mask of the lowest float32 does not overflow
 
@@ -27,13 +29,17 @@ class Can(Flag):
     GELU = auto()
     INVERSE_AND_HYPERBOLIC = auto()
     SCATTER_UPDATE = auto()
+    SEGMENT_REDUCTIONS = auto()
+    SOFTPLUS = auto()
     TENSOR_LISTS = auto()
     VOLUME_POOLING = auto()
 
     # What it gets right
     BROADCAST_MATMUL = auto()
     CHECKED_GATHER = auto()  # an index out of range is an error, and an empty result has the right shape
-    EMPTY_REDUCTIONS = auto()
+    EMPTY_TENSORS = auto()  # its reductions, products, transposes and windows take them
+    SATURATING_SIGMOID = auto()  # however large the operand
+    STRICT_OVERLAP = auto()  # a box is suppressed only above the threshold
     SEEDED_STREAMS = auto()  # a seeded generator goes on from one call to the next
     KEEP_TILES = auto()  # a Tile before a binary operator is not taken for a broadcast
 

@@ -87,15 +87,14 @@ def declare(ops: str | Iterable[str], traits: Trait = Trait.NONE, domain: str = 
 
 _PLAIN = Trait.ELEMENTWISE | Trait.KEEPS_AXES | Trait.ANY_LAYOUT | Trait.FOLDS
 declare("Abs Acos Acosh Asin Asinh Atan Atanh Cosh Erf Gelu IsInf IsNaN Relu Shrink Sign Sinh", Trait.UNARY | _PLAIN)
-declare("Softsign Tan", Trait.UNARY | _PLAIN)
+declare("BitwiseNot Elu Mish Neg Not Reciprocal Sigmoid Softplus Softsign Sqrt Tan", Trait.UNARY | _PLAIN)
 declare(
-    """BitwiseNot Ceil Celu Cos Elu Exp Floor HardSigmoid HardSwish LeakyRelu Log Mish Neg Not Reciprocal Round Selu
-    Sigmoid Sin Softplus Sqrt Swish Tanh ThresholdedRelu""",
+    "Ceil Celu Cos Exp Floor HardSigmoid HardSwish LeakyRelu Log Round Selu Sin Swish Tanh ThresholdedRelu",
     Trait.UNARY | _PLAIN | Trait.LEFT_TO_ONNX2TF,
 )
 declare("Equal Greater GreaterOrEqual Less LessOrEqual", Trait.COMPARES | Trait.BROADCASTS)
 declare("Add And Div Max Mean Min Mod Mul Or Pow PRelu Sub Sum Where Xor", Trait.BROADCASTS)
-declare("BitShift BitwiseAnd BitwiseOr BitwiseXor", Trait.BROADCASTS | Trait.LEFT_TO_ONNX2TF)
+declare("BitShift BitwiseAnd BitwiseOr BitwiseXor", Trait.BROADCASTS)
 declare(names_with(Trait.BROADCASTS), _PLAIN, data_operands=EVERY_OPERAND)
 declare("Clip", _PLAIN)
 declare("Cast Identity", Trait.ELEMENTWISE | Trait.KEEPS_AXES)

@@ -18,6 +18,7 @@ from ..shapes.info import Info
 from . import portable
 from .forms import refused_form
 from .guards import guard, keep_guard
+from .emptiness import minding_empties, result_value
 from .handlers import lower_with_handler, replacements_for
 from .op import LOWERINGS, Op, UnsupportedError
 from .scope import Order, Scope, Value
@@ -37,7 +38,7 @@ def lower_graph(scope: Scope, graph: gs.Graph, inputs: Sequence[Value] = ()) -> 
         if node.op != "Identity" and all(scope.computes(info) or info.constant is not None for info in infos):
             continue
         try:
-            with tf.name_scope(f"onnx_node_{scope.number(node)}"):
+            with tf.name_scope(f"onnx_node_{scope.number(node)}"), minding_empties(scope, node):
                 _lower_node(scope, node, infos)
         except (ConversionError, MemoryError):
             raise
@@ -49,7 +50,7 @@ def lower_graph(scope: Scope, graph: gs.Graph, inputs: Sequence[Value] = ()) -> 
             raise InternalError(
                 f"converting {describe(node)} crashed ({type(error).__name__}: {brief(error)})"
             ) from error
-    return keep_guard(scope, checked, [scope.value(tensor) for tensor in graph.outputs])
+    return keep_guard(scope, checked, [result_value(scope, tensor) for tensor in graph.outputs])
 
 
 def node_number(tensorflow_name: str) -> int | None:

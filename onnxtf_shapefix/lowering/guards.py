@@ -88,7 +88,7 @@ def _checked_zero(scope: Scope, violations: dict[str, tf.Tensor]) -> tf.Tensor:
 def _after(scope: Scope, zero: tf.Tensor, value: Value) -> Value:
     """The same value, once the guard has passed."""
     x, order = (value.source, value.order) if value.array is None else (scope.tensor(value), None)
-    return Value(x | (zero > 0) if x.dtype == tf.bool else x + tf.cast(zero, x.dtype), order)
+    return Value(x | (zero > 0) if x.dtype == tf.bool else x - tf.cast(zero, x.dtype), order)
 
 
 def _leads_to(start: tf.Tensor, ends: Sequence[tf.Tensor]) -> bool:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,10 @@ def constant_target(dims: Sequence[Any]) -> list[int] | None:
 def cast(x: tf.Tensor, dtype: Any) -> tf.Tensor:
     if x.dtype == dtype:
         return x
+    if x.dtype == tf.uint64:  # LiteRT's Cast does not know it
+        return cast(tf.bitcast(x, tf.int64), dtype)
+    if tf.as_dtype(dtype) == tf.uint64:
+        return tf.bitcast(cast(x, tf.int64), tf.uint64)
     # TF.js's wasm Cast to bool leaves a 2 as a 2.
     return tf.not_equal(x, tf.zeros([], x.dtype)) if tf.as_dtype(dtype) == tf.bool else tf.cast(x, dtype)
 
@@ -50,9 +54,31 @@ def via(dtype: Any, function: Callable[..., tf.Tensor], *operands: tf.Tensor) ->
     return cast(function(*(cast(x, dtype) for x in operands)), operands[0].dtype)
 
 
+def filled(target: Target, x: tf.Tensor, axes: Sequence[int] | None = None) -> tf.Tensor:
+    """Each of these axes, by default all, gets one slice of zeros if it is empty. `trimmed` takes them off again."""
+    if not target.must_fill_empties:
+        return x
+    missing = [1 - sizes.minimum(dim, 1) if axes is None or at in axes else 0 for at, dim in enumerate(dims_of(x))]
+    return pad(target, x, [(0, count) for count in missing], tf.zeros([], x.dtype), may_be_empty=True)
+
+
+def trimmed(target: Target, x: tf.Tensor, dims: Sequence[Size]) -> tf.Tensor:
+    for axis, dim in enumerate(dims) if target.must_fill_empties else ():
+        if not isinstance(dim, int) or dim != x.shape[axis]:
+            x = cut(target, x, axis, 0, dim)
+    return x
+
+
+def _once_filled(target: Target) -> Target:
+    return replace(target, meets_empties=False)
+
+
 def transpose(target: Target, x: tf.Tensor, order: Sequence[int]) -> tf.Tensor:
     if list(order) == sorted(order):
         return x
+    if target.must_fill_empties and x.shape.rank is not None:
+        dims = dims_of(x)
+        return trimmed(target, transpose(_once_filled(target), filled(target, x), order), [dims[a] for a in order])
     if len(order) <= 5 or target.can(Can.HIGH_RANKS):
         return tf.transpose(x, order)
     # Bring one axis at a time to its place, at rank 4.
@@ -170,9 +196,16 @@ def pad(
 
 def matmul(target: Target, a: tf.Tensor, b: tf.Tensor, flip_b: bool = False, aligned: bool = False) -> tf.Tensor:
     """`flip_b`: b's last two axes are swapped. `aligned`: the batch axes are known to be equal."""
-    if not a.dtype.is_floating and not target.can(Can.INTEGER_MATMUL):
-        return via(tf.float32, lambda x, y: matmul(target, x, y, flip_b, aligned), a, b)
+    if target.must_fill_empties:
+        left, right = dims_of(a), dims_of(b)
+        product = matmul(_once_filled(target), filled(target, a), filled(target, b), flip_b, aligned)
+        batch = sizes.broadcast_dims(left[:-2], right[:-2])
+        return trimmed(target, product, [*batch, left[-2], right[-2 if flip_b else -1]])
     rank = max(a.shape.rank, b.shape.rank)
+    if not a.dtype.is_floating and not target.can(Can.INTEGER_MATMUL):  # float32 would round past 2**24
+        terms = elementwise(target, tf.multiply, tf.expand_dims(a, -2 if flip_b else -1), tf.expand_dims(b, -3))
+        inner = rank if flip_b else rank - 1
+        return tf.squeeze(reduce(target, tf.reduce_sum, terms, [inner]), inner)
     if rank == 2 or (rank <= target.max_rank() and (aligned or target.can(Can.BROADCAST_MATMUL))):
         return tf.matmul(a, b, transpose_b=flip_b)
     # TF.js broadcasts batch axes wrongly, and silently.
@@ -186,7 +219,10 @@ def matmul(target: Target, a: tf.Tensor, b: tf.Tensor, flip_b: bool = False, ali
 
 
 def reduce(target: Target, function: Callable[..., tf.Tensor], x: tf.Tensor, axes: Sequence[int]) -> tf.Tensor:
-    """A reduction that keeps its axes."""
+    """A reduction that keeps its axes. An empty one among them counts as a single 0."""
+    if target.must_fill_empties:
+        dims = [1 if axis in axes else dim for axis, dim in enumerate(dims_of(x))]
+        return trimmed(target, reduce(_once_filled(target), function, filled(target, x), axes), dims)
     if x.shape.rank <= target.max_rank():
         return function(x, axis=list(axes), keepdims=True)
     for axis in axes:
@@ -196,6 +232,8 @@ def reduce(target: Target, function: Callable[..., tf.Tensor], x: tf.Tensor, axe
 
 def softmax(target: Target, x: tf.Tensor, axis: int) -> tf.Tensor:
     rank = x.shape.rank
+    if target.must_fill_empties:
+        return trimmed(target, softmax(_once_filled(target), filled(target, x), axis), dims_of(x))
     if axis not in (-1, rank - 1):
         order = [*range(axis), rank - 1, *range(axis + 1, rank - 1), axis]
         return transpose(target, softmax(target, transpose(target, x, order), -1), order)
@@ -203,6 +241,23 @@ def softmax(target: Target, x: tf.Tensor, axis: int) -> tf.Tensor:
         return tf.nn.softmax(x)
     dims = dims_of(x)
     return reshape(tf.nn.softmax(reshape(x, [sizes.product(dims[:-1]), dims[-1]])), dims)
+
+
+def cumulative_sum(
+    target: Target, x: tf.Tensor, axis: int, exclusive: bool = False, reverse: bool = False
+) -> tf.Tensor:
+    sums = along(target, filled(target, x), axis, lambda y, at: tf.cumsum(y, at, exclusive, reverse))
+    return trimmed(target, sums, dims_of(x))
+
+
+def top_k(target: Target, x: tf.Tensor, count: Size) -> list[tf.Tensor]:
+    """The largest values along the last axis, and their positions. LiteRT aborts when asked for none."""
+    results = tf.math.top_k(filled(target, x), sizes.maximum(count, 1) if target.must_fill_empties else count)
+    return [trimmed(target, result, [*dims_of(x)[:-1], count]) for result in results]
+
+
+def true_positions(x: tf.Tensor) -> tf.Tensor:
+    return cast(tf.where(cast(x, tf.bool)), tf.int32)
 
 
 def positions(length: Size, axis: int, rank: int) -> tf.Tensor:
@@ -225,21 +280,3 @@ def zero_unless_any(faults: tf.Tensor) -> tf.Tensor:
 
 def total(terms: Sequence[Any]) -> Any:
     return functools.reduce(lambda a, b: a + b, terms)
-
-
-def erf(target: Target, x: tf.Tensor) -> tf.Tensor:
-    if target.can(Can.ERF):
-        return tf.math.erf(x)
-    # LiteRT has no Erf. Abramowitz and Stegun 7.1.26 is within 1.5e-7.
-    t, series = 1 / (1 + 0.3275911 * tf.abs(x)), 1.061405429
-    for coefficient in (-1.453152027, 1.421413741, -0.284496736, 0.254829592):
-        series = series * t + coefficient
-    return tf.sign(x) * (1 - series * t * tf.exp(-x * x))
-
-
-def gelu(target: Target, x: tf.Tensor, approximate: bool) -> tf.Tensor:
-    if target.can(Can.GELU):
-        return tf.nn.gelu(x, approximate)  # the converter turns this into its GELU kernel
-    if approximate:
-        return 0.5 * x * (1 + tf.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x))))
-    return 0.5 * x * (1 + tf.math.erf(x / math.sqrt(2)))

@@ -20,7 +20,7 @@ from ..shapes import rules  # noqa: F401  (importing the rules registers them)
 from ..shapes.generic import schema_of
 
 # The first two call back into Python, which no saved file can. The others are wrong, and ONNX has them as functions.
-_UNUSABLE_HANDLERS = {"ImageDecoder", "TfIdfVectorizer", "HammingWindow", "NegativeLogLikelihoodLoss"}
+_UNUSABLE_HANDLERS = {"ImageDecoder", "TfIdfVectorizer", "NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"}
 _PLAIN_TYPES = {
     "bool",
     "float16",

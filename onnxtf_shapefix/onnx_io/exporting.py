@@ -1,4 +1,4 @@
-"""graphsurgeon to ModelProto, and to a file. The input's IR version is kept."""
+"""graphsurgeon to ModelProto, and to a file."""
 
 from __future__ import annotations
 
@@ -19,13 +19,14 @@ from .tensors import TensorReader
 
 _PROTOBUF_LIMIT = 2**31 - 2**26  # leaves room for the graph itself
 _PAGE = 4096
+_OLDEST_IR_VERSION = 4  # before it, every initializer had to be an input too
+_WIDELY_READ_IR_VERSION = 10
 
 
 def to_proto(model: Model, store: Callable[[gs.Constant], onnx.TensorProto] | None = None) -> onnx.ModelProto:
     proto = onnx.ModelProto()
     proto.CopyFrom(model.header)
-    # Before IR 4 every initializer had to be an input too.
-    proto.ir_version = max(proto.ir_version, 4)
+    proto.ir_version = _ir_version(model)
     others = [(entry.domain, entry.version) for entry in proto.opset_import if entry.domain not in ("", "ai.onnx")]
     del proto.opset_import[:]
     for domain, version in [("", model.opset), *others]:
@@ -35,6 +36,13 @@ def to_proto(model: Model, store: Callable[[gs.Constant], onnx.TensorProto] | No
     for constant in all_constants(model.graph):
         proto.graph.initializer.append((store or _inline)(constant))
     return proto
+
+
+def _ir_version(model: Model) -> int:
+    """The input's, unless that is newer than the opset needs: onnxruntime refuses a version that it does not know."""
+    version = max(int(model.header.ir_version), _OLDEST_IR_VERSION)
+    needed = onnx.helper.OP_SET_ID_VERSION_MAP.get(("ai.onnx", model.opset), version)
+    return min(version, max(needed, _WIDELY_READ_IR_VERSION))
 
 
 def pack(model: Model) -> bytes:

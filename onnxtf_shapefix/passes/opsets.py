@@ -16,6 +16,7 @@ import onnx_graphsurgeon as gs
 from ..errors import ConversionError
 from ..ir.model import Builder, Model, all_graphs, all_nodes, operand, set_operands
 from ..ir.operators import Trait, has
+from ..shapes.analysis import analyse
 
 BASE_OPSET = 14
 OLDEST_OPSET = 7
@@ -50,7 +51,10 @@ def upgrade(model: Model) -> None:
         for node in graph.nodes:
             nodes += [node] if node.domain else _upgrade_node(model, node)
         graph.nodes = nodes
+    had_float_attributes = [n for n in all_nodes(model.graph) if n.op in ("Clip", "Pad") and model.opset < 11]
     model.opset = BASE_OPSET
+    if had_float_attributes:
+        _retype_moved_floats(model, had_float_attributes)
 
 
 def _upgrade_node(model: Model, node: gs.Node) -> list[gs.Node]:
@@ -63,12 +67,8 @@ def _upgrade_node(model: Model, node: gs.Node) -> list[gs.Node]:
                 floating = name in ("value", "min", "max", "ratio", "scales")
                 set_operands(node, index, [builder.tensor(value.astype(np.float32 if floating else np.int64))])
     if node.op == "Upsample" or (node.op == "Resize" and model.opset < 11):
-        scales = node.inputs[1]
-        shrinks = isinstance(scales, gs.Constant) and (scales.values < 1).any()
-        node.op = "Resize"
-        node.attrs |= {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "ceil" if shrinks else "floor"}
-        set_operands(node, 1, [gs.Variable.empty(), scales])
-    elif node.op == "Scatter":
+        return _upgrade_resize(builder, node)
+    if node.op == "Scatter":
         node.op = "ScatterElements"
     elif node.op == "BatchNormalization":
         node.attrs.pop("spatial", None)
@@ -80,6 +80,31 @@ def _upgrade_node(model: Model, node: gs.Node) -> list[gs.Node]:
         builder.op("Reshape", builder.op(node.op, rows, axis=-1), builder.op("Shape", source), out=result, allowzero=1)
         return builder.nodes
     return [node]
+
+
+def _upgrade_resize(builder: Builder, node: gs.Node) -> list[gs.Node]:
+    """The nearest pixel was the next one on an axis that shrinks, and the last one on any other: one step for each."""
+    scales = node.inputs[1]
+    known = scales.values if isinstance(scales, gs.Constant) else None
+    may_shrink = node.op == "Resize" and (known is None or (known < 1).any())
+    node.op = "Resize"
+    node.attrs |= {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    if may_shrink and node.attrs.get("mode", "nearest") == "nearest":
+        down, scales = (builder.op(limit, scales, np.float32(1)) for limit in ("Min", "Max"))
+        node.inputs[0] = builder.op("Resize", node.inputs[0], None, down, **node.attrs | {"nearest_mode": "ceil"})
+    set_operands(node, 1, [gs.Variable.empty(), scales])
+    return [*builder.nodes, node]
+
+
+def _retype_moved_floats(model: Model, nodes: list[gs.Node]) -> None:
+    """An attribute was a float32 whatever the data's type. An operand must have that type."""
+    analysis = analyse(model)
+    for node in nodes:
+        dtype = analysis.info(node.inputs[0]).dtype
+        for moved in node.inputs[1:]:
+            if dtype is not None and isinstance(moved, gs.Constant) and moved.values.dtype == np.float32:
+                with np.errstate(over="ignore"):
+                    moved.values = moved.values.astype(dtype)
 
 
 def raise_opset(model: Model, opset: int) -> None:

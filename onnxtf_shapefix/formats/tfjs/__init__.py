@@ -8,7 +8,7 @@ from ...system.javascript import require_javascript
 from ..record import Format, Usage, Writer, folder_holding
 
 CAPABILITIES = (
-    Can.WIDEST_INTEGER_KERNELS
+    Can.SATURATING_SIGMOID
     | Can.ERF
     | Can.INVERSE_AND_HYPERBOLIC
     | Can.KEEP_TILES

@@ -8,9 +8,11 @@ from ..record import Format, Usage, Writer, file_ending
 
 CAPABILITIES = (
     Can.INT64
+    | Can.INT32_DIVISION
     | Can.ANY_INTERFACE_TYPE
     | Can.LOWEST_FLOAT_MASKS
     | Can.GELU
+    | Can.SEGMENT_REDUCTIONS
     | Can.BROADCAST_MATMUL
     | Can.CHECKED_GATHER
     | Can.FAST_TRANSPOSED_MATMUL

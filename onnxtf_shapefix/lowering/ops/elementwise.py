@@ -11,9 +11,10 @@ import numpy as np
 import tensorflow as tf
 
 from ...ir.capabilities import Can
-from ...ir.model import is_float
-from .. import portable
-from ..handlers import call_handler, lower_with_handler
+from ...ir.model import is_float, producer
+from .. import exact, integers, portable
+from ..handlers import lower_with_handler
+from ..integers import magnitude  # noqa: F401
 from ..op import Op, UnsupportedError, lowers
 
 _PLAIN: dict[str, Callable[..., tf.Tensor]] = {
@@ -21,6 +22,7 @@ _PLAIN: dict[str, Callable[..., tf.Tensor]] = {
     "And": tf.logical_and, "Or": tf.logical_or, "Xor": lambda a, b: (a | b) & ~(a & b), "Equal": tf.equal,
     "Less": tf.less, "LessOrEqual": tf.less_equal, "Greater": tf.greater, "GreaterOrEqual": tf.greater_equal,
 }  # fmt: skip
+_ARITHMETIC = ("Add", "Sub", "Mul", "Div")
 _MASK = -1e4
 
 
@@ -28,57 +30,72 @@ def _fold(op: Op, function: Callable[..., tf.Tensor]) -> tf.Tensor:
     return functools.reduce(lambda a, b: portable.elementwise(op.target, function, a, b), op.inputs())
 
 
+def _arithmetic(op: Op, function: Callable[..., tf.Tensor]) -> tf.Tensor:
+    """Where a step follows, no optimiser may turn a division into a product, or merge this constant with the last."""
+    constants = [op.context.info(index).constant is not None for index in range(len(op.node.inputs))]
+    may_be_rewritten = op.node.op == "Div" or (
+        any(constants) and any(producer(tensor, *_ARITHMETIC) for tensor in op.node.inputs)
+    )
+    if not (may_be_rewritten and is_float(op.result.dtype) and exact.is_needed(op)):
+        return _fold(op, function)
+    if constants[0]:
+        return _fold(op, lambda a, b: function(exact.opaque(a, b), b))
+    return _fold(op, lambda a, b: function(a, exact.opaque(b, a)))
+
+
 @lowers(*_PLAIN)
 def plain(op: Op) -> Any:
-    return portable.wrap(_fold(op, _PLAIN[op.node.op]), op.result.dtype)
+    apply = _arithmetic if op.node.op in _ARITHMETIC else _fold
+    return portable.wrap(apply(op, _PLAIN[op.node.op]), op.result.dtype)
 
 
 @lowers("Mean")
 def mean(op: Op) -> Any:
-    return _fold(op, tf.add) / len(op.node.inputs)
+    return _fold(op, tf.add) * (1 / len(op.node.inputs))
 
 
-def _integer(op: Op, function: Callable[[tf.Tensor, tf.Tensor], tf.Tensor]) -> tf.Tensor:
-    """LiteRT divides only 32-bit integers; a larger one raises an error there."""
-    if op.target.can(Can.WIDEST_INTEGER_KERNELS):
-        return _fold(op, function)
-    return _fold(op, lambda a, b: portable.cast(function(_narrowed(a), _narrowed(b)), a.dtype))
-
-
-def _narrowed(x: tf.Tensor) -> tf.Tensor:
-    narrow = portable.cast(x, tf.int32)
-    return x if narrow is x else narrow + portable.zero_unless_any(tf.not_equal(tf.cast(narrow, x.dtype), x))
-
-
-def sign(x: tf.Tensor) -> tf.Tensor:
-    return tf.maximum(tf.minimum(x, 1), -1) if x.dtype.is_integer else tf.sign(x)
-
-
-def magnitude(x: tf.Tensor) -> tf.Tensor:
-    return tf.maximum(x, -x) if x.dtype.is_integer else tf.abs(x)
-
-
-@lowers("Abs", "Sign", "Relu")
+@lowers("Abs", "Neg", "Relu")
 def signed(op: Op) -> Any:
-    """onnx2tf's handlers are right, but LiteRT has these kernels only for floats."""
+    """onnx2tf's handlers are right, but the runtimes have these kernels only for floats."""
     if op.input().dtype.is_floating:
         return lower_with_handler(op)
-    return {"Abs": magnitude, "Sign": sign, "Relu": lambda x: tf.maximum(x, 0)}[op.node.op](op.input())
+    function = {"Abs": integers.magnitude, "Neg": integers.negated, "Relu": lambda x: tf.maximum(x, 0)}[op.node.op]
+    return portable.wrap(portable.elementwise(op.target, function, op.input()), op.result.dtype)
 
 
-def truncated_quotient(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
-    return magnitude(a) // magnitude(b) * (sign(a) * sign(b))
+@lowers("Sign")
+def sign(op: Op) -> Any:
+    return portable.elementwise(op.target, integers.sign, op.input())
+
+
+@lowers("Not")
+def logical_not(op: Op) -> Any:
+    """LiteRT's converter turns "not less" into "greater or equal", which differs on NaN."""
+    comparison = producer(op.node.inputs[0], "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
+    if comparison and is_float(op.scope.analysis.info(comparison.inputs[0]).dtype):
+        return portable.elementwise(op.target, lambda x: tf.equal(tf.cast(x, tf.int32), 0), op.input())
+    return lower_with_handler(op)
 
 
 @lowers("Div")
 def divide(op: Op) -> Any:
-    return _fold(op, tf.realdiv) if op.input().dtype.is_floating else _integer(op, truncated_quotient)
+    if op.input().dtype.is_floating:
+        return _arithmetic(op, tf.realdiv)
+    return _fold(op, functools.partial(integers.truncated_quotient, op.target))
+
+
+@lowers("Reciprocal")
+def reciprocal(op: Op) -> Any:
+    """TensorFlow's own kernel is a bit off."""
+    if not exact.is_needed(op):
+        return lower_with_handler(op)
+    return portable.elementwise(op.target, lambda x: exact.opaque(1.0, x) / x, op.input())
 
 
 @lowers("Mod")
 def modulo(op: Op) -> Any:
     if op.attr("fmod"):
-        return _fold(op, lambda a, b: tf.math.floormod(magnitude(a), magnitude(b)) * sign(a))
+        return _fold(op, lambda a, b: tf.math.floormod(integers.magnitude(a), integers.magnitude(b)) * integers.sign(a))
     return _fold(op, tf.math.floormod)
 
 
@@ -87,15 +104,18 @@ def power(op: Op) -> Any:
     base, exponent = op.input(), op.context.info(1).constant
     if exponent is not None and exponent.size == 1 and exponent.ndim <= op.rank():
         # Products are exact and fast, and right for a negative base on every backend.
-        if (whole := float(exponent.item())) in (1, 2, 3, 4):
-            return functools.reduce(tf.multiply, [base] * int(whole))
-        if whole == 0.5 and base.dtype.is_floating:
-            return tf.sqrt(base)
+        if (number := float(exponent.item())) in (1, 2, 3, 4):
+            return functools.reduce(tf.multiply, [base] * int(number))
+        if number == 0.5 and base.dtype.is_floating:
+            return exact.square_root(op.target, base) if exact.is_needed(op) else tf.sqrt(base)
+        if number == -0.5 and base.dtype.is_floating:  # XNNPACK's reciprocal root of 0 is NaN
+            return portable.elementwise(op.target, lambda x: tf.where(tf.equal(x, 0), math.inf, tf.math.rsqrt(x)), base)
     if base.dtype.is_floating:
         return portable.elementwise(op.target, tf.pow, base, portable.cast(op.input(1), base.dtype))
+    if not op.input(1).dtype.is_floating:
+        return portable.elementwise(op.target, integers.power, base, op.input(1))
     wide = tf.float64 if op.target.can(Can.FLOAT64) else tf.float32
-    result = portable.elementwise(op.target, tf.pow, tf.cast(base, wide), tf.cast(op.input(1), wide))
-    return result if op.input(1).dtype.is_floating else tf.round(result)
+    return portable.elementwise(op.target, tf.pow, tf.cast(base, wide), tf.cast(op.input(1), wide))
 
 
 @lowers("Where")
@@ -120,12 +140,6 @@ def where(op: Op) -> Any:
 @lowers("PRelu")
 def prelu(op: Op) -> Any:
     return _fold(op, lambda x, slope: tf.maximum(x, 0) + tf.minimum(x, 0) * slope)
-
-
-@lowers("Softsign")
-def softsign(op: Op) -> Any:
-    """TF.js lacks the kernel that onnx2tf's handler calls."""
-    return op.input() / (1 + tf.abs(op.input()))
 
 
 @lowers("Shrink")
@@ -173,41 +187,3 @@ def is_inf(op: Op) -> Any:
     largest = np.finfo(op.input().dtype.as_numpy_dtype).max
     high, low = (largest if op.attr(name, 1) else math.inf for name in ("detect_positive", "detect_negative"))
     return portable.elementwise(op.target, lambda x: (x > high) | (x < -low), op.input())
-
-
-_WITHOUT_LITERT_KERNEL: dict[str, Callable[[tf.Tensor], tf.Tensor]] = {
-    "Asin": lambda x: tf.atan2(x, tf.sqrt(1 - x * x)),
-    "Acos": lambda x: tf.atan2(tf.sqrt(1 - x * x), x),
-    "Atan": lambda x: tf.atan2(x, x * 0 + 1),
-    "Tan": lambda x: tf.sin(x) / tf.cos(x),
-    "Sinh": lambda x: tf.tanh(x) * (tf.exp(x) + tf.exp(-x)) / 2,
-    "Cosh": lambda x: (tf.exp(x) + tf.exp(-x)) / 2,
-    "Asinh": lambda x: tf.sign(x) * tf.math.log(tf.abs(x) + tf.sqrt(x * x + 1)),
-    "Acosh": lambda x: tf.math.log(x + tf.sqrt(x * x - 1)),
-    "Atanh": lambda x: tf.math.log((1 + x) / (1 - x)) / 2,
-}
-
-
-@lowers(*_WITHOUT_LITERT_KERNEL)
-def inverse_or_hyperbolic(op: Op) -> Any:
-    """onnx2tf's handlers are right, but would need Flex."""
-    pseudo = op.node.op.lower() in op.target.handler_options.get("replace_to_pseudo_operators", ())
-    return (
-        _WITHOUT_LITERT_KERNEL[op.node.op](op.input())
-        if not op.target.can(Can.INVERSE_AND_HYPERBOLIC) and not pseudo
-        else lower_with_handler(op)
-    )
-
-
-@lowers("Erf")
-def erf(op: Op) -> Any:
-    if "erf" in op.target.handler_options.get("replace_to_pseudo_operators", ()):
-        return call_handler(op, "Erf", [op.input()], {})
-    return portable.erf(op.target, op.input())
-
-
-@lowers("Gelu")
-def gelu(op: Op) -> Any:
-    if "gelu" in op.target.handler_options.get("replace_to_pseudo_operators", ()):
-        return call_handler(op, "Gelu", [op.input()], dict(op.node.attrs))
-    return portable.gelu(op.target, op.input(), op.attr("approximate") == "tanh")

@@ -9,9 +9,9 @@ import tensorflow as tf
 
 from ...shapes.rules.fourier import dft_axis
 from .. import portable, sizes
+from ..integers import magnitude
 from ..op import Op, UnsupportedError, lowers
 from ..sizes import Size, dims_of
-from .elementwise import magnitude
 
 # The basis has a square of this many elements, and products of its indices must fit 32 bits.
 _LONGEST = 8192

@@ -1,4 +1,4 @@
-"""Slices, gathers and scatters."""
+"""Slices and gathers."""
 
 from __future__ import annotations
 
@@ -53,12 +53,15 @@ def _from_start(indices: tf.Tensor, dim: Size) -> tf.Tensor:
     return indices + tf.minimum(tf.maximum(-indices, 0), 1) * dim
 
 
+def _narrowed(indices: tf.Tensor) -> tf.Tensor:
+    """A huge index must not wrap round into range."""
+    return indices if indices.dtype == tf.int32 else tf.cast(tf.maximum(tf.minimum(indices, 2**30), -(2**30)), tf.int32)
+
+
 def _indices(op: Op, dim: Size) -> tf.Tensor:
     """The second operand as int32 positions from the start. Out of range, it makes the run fail."""
     indices, extremes = op.input(1), op.context.info(1).extremes()
-    if indices.dtype != tf.int32 and not extremes:  # a huge index must not wrap round into range
-        indices = tf.maximum(tf.minimum(indices, 2**30), -(2**30))
-    indices = portable.cast(indices, tf.int32)
+    indices = portable.cast(indices, tf.int32) if extremes else _narrowed(indices)
     if not extremes or not op.context.facts.at_least(extremes[0]):
         indices = portable.elementwise(op.target, _from_start, indices, tf.convert_to_tensor(dim))
     if (extremes and all(map(ex.is_known, extremes))) or (op.target.can(Can.CHECKED_GATHER) and op.node.op == "Gather"):
@@ -86,7 +89,7 @@ def gather(op: Op) -> Any:
     return portable.gather(op.target, op.input(), indices, axis)
 
 
-def _flat_positions(op: Op) -> tf.Tensor:
+def flat_positions(op: Op) -> tf.Tensor:
     """Where each index of a GatherElements or ScatterElements points in the flattened data."""
     dims, axis, index_dims = op.dims(), op.axis(), op.dims(1)
     flat = _indices(op, dims[axis]) * sizes.product(dims[axis + 1 :])
@@ -99,10 +102,10 @@ def _flat_positions(op: Op) -> tf.Tensor:
 
 @lowers("GatherElements")
 def gather_elements(op: Op) -> Any:
-    return portable.reshape(tf.gather(tf.reshape(op.input(), [-1]), _flat_positions(op)), op.dims(1))
+    return portable.reshape(portable.gather(op.target, tf.reshape(op.input(), [-1]), flat_positions(op), 0), op.dims(1))
 
 
-def _rows(op: Op, batch: int) -> tuple[tf.Tensor, tf.Tensor, list[Size]]:
+def addressed_rows(op: Op, batch: int) -> tuple[tf.Tensor, tf.Tensor, list[Size]]:
     """For GatherND and ScatterND: the data as a matrix, the row that each index picks, and a row's dims."""
     dims, index_dims = op.dims(), op.dims(1)
     if not isinstance(depth := index_dims[-1], int):
@@ -118,63 +121,14 @@ def _rows(op: Op, batch: int) -> tuple[tf.Tensor, tf.Tensor, list[Size]]:
 
 def _indices_nd(op: Op, dims: list[Size]) -> tf.Tensor:
     limits = sizes.vector(dims)
-    indices = _from_start(portable.reshape(portable.cast(op.input(1), tf.int32), [-1, len(dims)]), limits)
+    indices = _from_start(portable.reshape(_narrowed(op.input(1)), [-1, len(dims)]), limits)
     return indices + portable.zero_unless_any((indices < 0) | (indices >= limits))
 
 
 @lowers("GatherND")
 def gather_nd(op: Op) -> Any:
-    matrix, rows, inner = _rows(op, op.attr("batch_dims", 0))
-    return portable.reshape(tf.gather(matrix, rows), [*op.dims(1)[:-1], *inner])
-
-
-def _scatter(op: Op, matrix: tf.Tensor, rows: tf.Tensor, updates: tf.Tensor) -> tf.Tensor:
-    reduction, indices = op.attr("reduction", "none"), tf.reshape(rows, [-1, 1])
-    if op.target.can(Can.SCATTER_UPDATE) and reduction in ("none", "min", "max"):
-        scatter = {
-            "none": tf.tensor_scatter_nd_update,
-            "min": tf.tensor_scatter_nd_min,
-            "max": tf.tensor_scatter_nd_max,
-        }
-        return scatter[reduction](matrix, indices, updates)
-    count, height = dims_of(rows)[0], dims_of(matrix)[0]
-
-    def summed(values: tf.Tensor) -> tf.Tensor:
-        """A spare row takes one more update, as TF.js cannot scatter none."""
-        padded = portable.pad(op.target, values, [(0, 1), *[(0, 0)] * (values.shape.rank - 1)], may_be_empty=True)
-        places = tf.reshape(tf.concat([rows, sizes.vector([height])], 0), [-1, 1])
-        result = tf.scatter_nd(places, padded, sizes.vector([height + 1, *dims_of(values)[1:]]))
-        return portable.cut(op.target, result, 0, 0, height)
-
-    if reduction == "add":
-        return matrix + summed(updates)
-    # The other runtimes only add when they scatter. So scatter each update's number, then gather by it.
-    hits = summed(tf.fill([count], 1))
-    unique = portable.zero_unless_any(hits > 1)  # ONNX forbids repeated indices here
-    sources = tf.where(hits > unique, summed(tf.range(count)), tf.range(height) + count)
-    return tf.gather(portable.concat(op.target, [updates, matrix], 0), sources)
-
-
-@lowers("ScatterND")
-def scatter_nd(op: Op) -> Any:
-    matrix, rows, inner = _rows(op, 0)
-    updates = portable.reshape(op.input(2), [dims_of(rows)[0], sizes.product(inner)])
-    return portable.reshape(_scatter(op, matrix, rows, updates), op.dims())
-
-
-@lowers("ScatterElements")
-def scatter_elements(op: Op) -> Any:
-    flat = _scatter(op, tf.reshape(op.input(), [-1, 1]), _flat_positions(op), tf.reshape(op.input(2), [-1, 1]))
-    return portable.reshape(flat, op.dims())
-
-
-@lowers("TopK")
-def top_k(op: Op) -> Any:
-    axis, rank, largest = op.axis(-1), op.rank(), op.attr("largest", 1)
-    order = [*range(axis), rank - 1, *range(axis + 1, rank - 1), axis] if axis != rank - 1 else range(rank)
-    x = op.scope.tensor(op.value().transposed(order))
-    values, indices = tf.math.top_k(x if largest else -x, op.ints(1)[0])
-    return [Value(values if largest else -values).transposed(order), Value(indices).transposed(order)]
+    matrix, rows, inner = addressed_rows(op, op.attr("batch_dims", 0))
+    return portable.reshape(portable.gather(op.target, matrix, rows, 0), [*op.dims(1)[:-1], *inner])
 
 
 @lowers("OneHot")
@@ -186,19 +140,18 @@ def one_hot(op: Op) -> Any:
     return portable.select(op.target, hot, tf.gather(op.input(2), 1), tf.gather(op.input(2), 0))
 
 
-def _true_positions(x: tf.Tensor) -> tf.Tensor:
-    return portable.cast(tf.where(portable.cast(x, tf.bool)), tf.int32)
-
-
 @lowers("NonZero")
 def non_zero(op: Op) -> Any:
-    return Value(_true_positions(op.input() if op.rank() else tf.reshape(op.input(), [1])), (1, 0))
+    return Value(portable.true_positions(op.input() if op.rank() else tf.reshape(op.input(), [1])), (1, 0))
 
 
 @lowers("Compress")
 def compress(op: Op) -> Any:
     x, axis = (tf.reshape(op.input(), [-1]), 0) if op.attr("axis") is None else (op.input(), op.axis())
-    return portable.gather(op.target, x, tf.reshape(_true_positions(op.input(1)), [-1]), axis)
+    condition, (given,), length = op.input(1), op.dims(1), dims_of(x)[axis]
+    if op.attr("axis") is None or op.context.shape(1)[0] != op.context.shape()[axis]:  # a surplus is ignored
+        condition = portable.cut(op.target, condition, 0, 0, sizes.minimum(given, length))
+    return portable.gather(op.target, x, tf.reshape(portable.true_positions(condition), [-1]), axis)
 
 
 @lowers("ReverseSequence")

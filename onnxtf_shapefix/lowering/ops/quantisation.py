@@ -10,7 +10,7 @@ import tensorflow as tf
 from ...ir.limits import WEIGHT_BYTES
 from ...ir.model import bit_width
 from ...ir.packed import PackedConstant, PackedWeight
-from .. import portable
+from .. import exact, portable
 from ..op import Op, UnsupportedError, lowers
 from ..scope import Value
 from .linear import multiply
@@ -78,7 +78,7 @@ def dequantize(op: Op) -> Any:
 def dynamic_quantize(op: Op) -> Any:
     x, flat = op.input(), tf.reshape(op.input(), [-1])
     low, high = tf.minimum(tf.reduce_min(flat), 0), tf.maximum(tf.reduce_max(flat), 0)
-    scale = tf.where(high > low, (high - low) / 255, 1.0)
+    scale = tf.where(high > low, exact.quotient(high - low, 255.0), 1.0)
     zero = tf.round(_saturated(-low / scale, 0, 255))
     return [_saturated(tf.round(x / scale) + zero, 0, 255), scale, zero]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -11,11 +12,10 @@ from ...ir.capabilities import Can
 from ...ir.operators import Trait, names_with
 from ...shapes import expr as ex
 from ...shapes.rules.reductions import reduced_axes
-from .. import portable, sizes
+from .. import exact, integers, portable, sizes
 from ..op import Op, lowers
 from ..scope import Value
 from ..target import Target
-from .elementwise import magnitude, truncated_quotient
 
 
 def _log_sum_exp(target: Target, x: tf.Tensor, axes: list[int]) -> tf.Tensor:
@@ -24,37 +24,40 @@ def _log_sum_exp(target: Target, x: tf.Tensor, axes: list[int]) -> tf.Tensor:
     return tf.math.log(portable.reduce(target, tf.reduce_sum, tf.exp(shifted), axes)) + peak
 
 
+def _neutral(kind: str, dtype: tf.DType) -> Any:
+    """An element that changes nothing in this reduction."""
+    if dtype == tf.bool:
+        return kind == "Min"
+    lowest, highest = (-math.inf, math.inf) if dtype.is_floating else (dtype.min, dtype.max)
+    return {"Max": lowest, "LogSumExp": lowest, "Min": highest, "Prod": 1}.get(kind, 0)
+
+
+def _division(op: Op, dtype: tf.DType) -> Any:
+    if not dtype.is_floating:
+        return functools.partial(integers.truncated_quotient, op.target)
+    return exact.quotient if exact.is_needed(op) else tf.realdiv
+
+
 def _reduced(op: Op, x: tf.Tensor, axes: list[int], count: sizes.Size) -> tf.Tensor:
     kind, target = op.node.op.removeprefix("Reduce"), op.target
-    if not target.can(Can.EMPTY_REDUCTIONS) and not op.context.facts.at_least(
-        ex.product(op.context.shape()[a] for a in reduced_axes(op.context)), 1
-    ):
-        # Over an empty axis the other runtimes leave the result unwritten, so add an element that changes nothing.
-        lowest, highest = (
-            (-math.inf, math.inf)
-            if x.dtype.is_floating
-            else (False, True)
-            if x.dtype == tf.bool
-            else (x.dtype.min, x.dtype.max)
-        )
-        neutral = {"Max": lowest, "LogSumExp": -math.inf, "Min": highest, "Prod": 1}.get(kind, 0)
-        x = portable.cast(x, tf.float32) if kind == "LogSumExp" else x
-        x = portable.pad(target, x, [(0, int(axis in axes)) for axis in range(x.shape.rank)], neutral, True)
-        if kind == "Mean" and x.dtype.is_floating:
-            return portable.reduce(target, tf.reduce_sum, x, axes) / tf.cast(count, x.dtype)
-    if x.dtype == tf.bool:
-        return portable.reduce(target, tf.reduce_any if kind == "Max" else tf.reduce_all, x, axes)
     if kind in ("LogSumExp", "LogSum", "L2") and not x.dtype.is_floating:
         x = tf.cast(x, tf.float32)
+    may_be_empty = not op.context.facts.at_least(ex.product(op.context.shape()[a] for a in reduced_axes(op.context)), 1)
+    if may_be_empty and not target.can(Can.EMPTY_TENSORS):  # they would leave the result unwritten
+        x = portable.pad(target, x, [(0, int(a in axes)) for a in range(x.shape.rank)], _neutral(kind, x.dtype), True)
+    if x.dtype == tf.bool:
+        return portable.reduce(target, tf.reduce_any if kind == "Max" else tf.reduce_all, x, axes)
     if kind == "LogSumExp":
         return _log_sum_exp(target, x, axes)
-    if kind in ("Max", "Min", "Prod") or (kind == "Mean" and x.dtype.is_floating):
-        function = {"Max": tf.reduce_max, "Min": tf.reduce_min, "Prod": tf.reduce_prod, "Mean": tf.reduce_mean}[kind]
+    if kind in ("Max", "Min", "Prod"):
+        function = {"Max": tf.reduce_max, "Min": tf.reduce_min, "Prod": tf.reduce_prod}[kind]
         return portable.reduce(target, function, x, axes)
-    terms = magnitude(x) if kind == "L1" else x * x if kind in ("L2", "SumSquare") else x
+    if kind == "Mean" and x.dtype.is_floating and not may_be_empty and not exact.is_needed(op):
+        return portable.reduce(target, tf.reduce_mean, x, axes)
+    terms = integers.magnitude(x) if kind == "L1" else x * x if kind in ("L2", "SumSquare") else x
     summed = portable.reduce(target, tf.reduce_sum, terms, axes)
-    if kind == "Mean":
-        return truncated_quotient(portable.cast(summed, tf.int32), tf.convert_to_tensor(count))
+    if kind == "Mean":  # of nothing it is 0, as in onnxruntime
+        return portable.elementwise(target, _division(op, x.dtype), summed, tf.cast(sizes.maximum(count, 1), x.dtype))
     return tf.sqrt(summed) if kind == "L2" else tf.math.log(summed) if kind == "LogSum" else summed
 
 
@@ -90,11 +93,15 @@ def _arg_extreme(op: Op, axis: int, largest: bool, last: bool = False) -> tf.Ten
 
     def find(x: tf.Tensor, at: int) -> tf.Tensor:
         x = portable.cut(op.target, x, at, length - 1, length, -1) if last else x
-        x = tf.cast(x, tf.int32) if x.dtype == tf.int64 and not op.target.can(Can.WIDEST_INTEGER_KERNELS) else x
-        index = tf.expand_dims((tf.argmax if largest else tf.argmin)(x, at, tf.int32), at)
+        search = tf.argmax if largest else tf.argmin
+        if x.dtype == tf.int64:  # LiteRT has no ArgMax for these, so find the first that equals the extreme
+            extreme = (tf.reduce_max if largest else tf.reduce_min)(x, at, keepdims=True)
+            x, search = tf.cast(tf.equal(x, extreme), tf.int32), tf.argmax
+        index = tf.expand_dims(search(x, at, tf.int32), at)
         return length - 1 - index if last else index
 
-    return portable.along(op.target, op.input(), axis, find)
+    found = portable.along(op.target, portable.filled(op.target, op.input()), axis, find)
+    return portable.trimmed(op.target, found, [1 if at == axis else dim for at, dim in enumerate(op.dims())])
 
 
 @lowers("ArgMax", "ArgMin")
@@ -126,7 +133,7 @@ def log_softmax(op: Op) -> Any:
 def cumulative_sum(op: Op) -> Any:
     axis = op.context.static_ints(1)[0] % op.rank()
     exclusive, reverse = bool(op.attr("exclusive")), bool(op.attr("reverse"))
-    return portable.along(op.target, op.input(), axis, lambda x, at: tf.cumsum(x, at, exclusive, reverse))
+    return portable.cumulative_sum(op.target, op.input(), axis, exclusive, reverse)
 
 
 @lowers("LpNormalization")

@@ -24,10 +24,12 @@ FLAT = Window(1, 1, 1, 0, 0, 1)
 def as_image(op: Op, value: Value) -> tf.Tensor:
     """Channels last, and at least two spatial axes: the runtimes have no one-dimensional kernels."""
     x = op.scope.tensor(value.transposed(to_channels_last(op.rank())))
+    x = portable.filled(op.target, x, [0])  # no kernel takes an empty batch
     return tf.expand_dims(x, 1) if op.rank() == 3 else x
 
 
 def from_image(op: Op, x: tf.Tensor) -> Value:
+    x = portable.trimmed(op.target, x, op.dims()[:1]) if op.target.must_fill_empties else x
     return Value(tf.squeeze(x, 1) if op.rank() == 3 else x, inverse(to_channels_last(op.rank())))
 
 

@@ -1,0 +1,1 @@
+"""The cases of scripts/edge_sweep.py, and what they are written with."""
