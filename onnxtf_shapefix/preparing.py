@@ -17,7 +17,7 @@ from .onnx_io.exporting import clone
 from .onnx_io.reading import load
 from .options import Options
 from .passes.fixing import fix_model
-from .passes.frozen.repair import Repair, repair_frozen
+from .passes.frozen.repair import Repair
 from .passes.fused import Expanded, expand_fused, expose_quantisers
 from .passes.opsets import upgrade
 from .passes.whole_powers import multiply_out_powers
@@ -27,6 +27,7 @@ from .shapes import expr as ex
 from .shapes.analysis import Analysis, analyse
 from .shapes.roles import find_roles
 from .validation.generation import plan_from_graph
+from .validation.reference.choosing_readings import repair_by_answers
 
 
 @dataclass
@@ -75,7 +76,7 @@ def prepare(path: Path, options: Options) -> Prepared:
     model = clone(original)
     editing.fix_sizes(model, options.batch_size, options.input_shapes, freed)
     expanded = expand_fused(model)
-    analysis, repair = repair_frozen(model, freed, options.traced, options.readings)
+    model, analysis, repair = repair_by_answers(model, freed, options)
     if analysis.contradictions:
         advice = "Check -b and -ois." if options.batch_size or options.input_shapes else "Export the model again."
         if resized:

@@ -1,11 +1,16 @@
+import json
+
 import numpy as np
 import onnx
 import pytest
+from frozen_programs import ASKED, END, attention, export, mask, offsets, pooled, rotary, sliced
 from onnxruntime.capi.onnxruntime_pybind11_state import RuntimeException
-from support import GPT2, GPT2_STATIC, assert_same, command, fixed, normal, session, tokens, write
+from support import GPT2, GPT2_STATIC, assert_same, command, fixed, in_process, normal, session, tokens, write
 
-from onnxtf_shapefix import BadInputError, ConversionError, convert, fix, inspect, validate
+from onnxtf_shapefix import BadInputError, ConversionError, ValidationError, convert, fix, inspect, validate
 from onnxtf_shapefix.onnx_io.exporting import to_proto
+from onnxtf_shapefix.options import make_options
+from onnxtf_shapefix.preparing import prepare
 
 FREE = ["x:1=seq"]
 
@@ -50,7 +55,7 @@ def test_a_contradicted_dim_is_found_and_followed_not_matched_by_number(tmp_path
         (np.arange(2, 7), lambda n: np.arange(2, 2 + n)),
         (np.full((5, 5), 3), lambda n: np.full((n, n), 3)),
         (np.tril(np.ones((5, 5))), lambda n: np.tril(np.ones((n, n)))),
-        (np.tril(np.triu(np.ones((5, 5)), -2)), lambda n: np.tril(np.triu(np.ones((n, n)), -2))),
+        (np.tril(np.triu(np.ones((5, 5)), -1)), lambda n: np.tril(np.triu(np.ones((n, n)), -1))),
         (np.arange(5) - np.arange(5)[:, None], lambda n: np.arange(n) - np.arange(n)[:, None]),
     ],
     ids=["range", "fill", "triangle", "band", "distances"],
@@ -125,22 +130,136 @@ def test_channels_that_are_declared_dynamic_are_not_a_frozen_length(tmp_path):
     assert (result.inputs[0].shape, result.traced) == (["n", 3, "t"], {})
 
 
-def test_a_wrong_reading_is_caught_by_the_padded_original(tmp_path):
-    model = onnx.load(GPT2_STATIC)
-    model.graph.node[-1].output[0] = "unscaled"
-    model.graph.node.extend([onnx.helper.make_node("Mul", ["unscaled", "eight"], ["logits"], "scale")])
-    model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(8), "eight"))
-    onnx.save(model, tmp_path / "model.onnx")
-    done = command(
-        "fix",
-        "-i",
-        tmp_path / "model.onnx",
-        "-o",
-        tmp_path / "fixed.onnx",
-        "--dynamic",
-        "input_ids:1=seq",
-        "--reading",
-        "scale=2",
-    )
-    assert done.returncode == 1 and "against the original, padded" in done.stdout
+def saved(folder, program):
+    onnx.save(export(program, 12), folder / "model.onnx")
+    return folder / "model.onnx"
+
+
+def true_answers(folder, program, lengths=(5, 40)):
+    for length in lengths:
+        feed = {"x": normal(1, length, 4)}
+        np.savez(folder / f"{length}.npz", **feed, **session(export(program, length))(feed))
+    return [folder / f"{length}.npz" for length in lengths]
+
+
+def assert_follows(run, program):
+    for length in (6, 17, 31):
+        feed = {"x": normal(1, length, 4)}
+        assert_same(run(feed), session(export(program, length))(feed))
+
+
+def wide_window(length):
+    return attention(mask((offsets(length) <= 0) & (offsets(length) > -19)))
+
+
+def padded_mean(length):
+    nodes = "p = Pad(x, pads) s = ReduceSum(p, one) m = Div(s, c) y = Add(p, m)"
+    return nodes, {"pads": [0, 0, 0, 0, -length % 8, 0], "one": [1], "c": np.float32(length - 1)}
+
+
+def test_assumptions_are_printed_and_stored(tmp_path):
+    arguments = ["-i", saved(tmp_path, wide_window), "--dynamic", *FREE]
+    report = json.loads(command("fix", *arguments, "-o", tmp_path / "fixed.onnx", "--json").stdout)
+    assert report["verdict"] == "passed"
+    assert [(item["kind"], item["nodes"]) for item in report["assumptions"]] == [
+        ("window", ["Softmax"]),
+        ("lengths", []),
+    ]
+    assert "--feed" in report["assumptions"][-1]["remedy"]
+    assert "sizes other than seq = 12 rest on the repair" in command("inspect", *arguments).stdout
+    assert inspect(GPT2).assumptions == []
+
+
+@pytest.mark.parametrize(
+    ("program", "chosen"),
+    [
+        (wide_window, ["a window of 19"]),
+        (padded_mean, ["up to a multiple of 8", "seq - 1"]),
+        (lambda n: rotary(n, wide_window(n)[1]["b"]), ["any length", "a window of 19"]),
+        (lambda n: sliced(-(n // 4), END), ["-(seq // 4)"]),
+    ],
+    ids=["window", "two questions", "rotary decoder", "last quarter"],
+)
+def test_true_answers_choose_the_readings(tmp_path, program, chosen):
+    options = make_options({"dynamic": FREE, "feeds": true_answers(tmp_path, program)})
+    prepared = prepare(saved(tmp_path, program), options)
+    *specific, general = prepared.inspection.assumptions
+    assert [item.statement.rpartition(": ")[2] for item in specific if item.kind == "reading"] == chosen
+    assert "seq = 12; seq = 5; seq = 40" in general.statement
+    assert_follows(session(to_proto(prepared.fixed(options)[0])), program)
+
+
+def test_answers_that_fit_two_readings_settle_nothing(tmp_path):
+    program = ASKED["second half"]
+    with pytest.raises(ConversionError, match="Add a file with seq = 11"):
+        fixed(saved(tmp_path, program), dynamic=FREE, feeds=true_answers(tmp_path, program, [24]))
+
+
+def test_answers_fail_a_repair_that_they_contradict(tmp_path):
+    def branching(length):
+        return "y = Tanh(x)" if length > 16 else "y = Relu(x)", {}
+
+    path, feeds = saved(tmp_path, branching), true_answers(tmp_path, branching)
+    with pytest.raises(ValidationError, match="seq=40"):
+        fix(path, tmp_path / "fixed.onnx", dynamic=FREE, feeds=feeds)
     assert not (tmp_path / "fixed.onnx").exists()
+
+
+def test_one_flag_serves_every_layer(tmp_path):
+    def twice(length):
+        return "a = Div(x, c) b = Tanh(a) y = Div(b, c)", {"c": np.float32(length)}
+
+    assert_follows(freed(saved(tmp_path, twice), dynamic=FREE, readings={"Div*": 2}), twice)
+
+
+@pytest.mark.parametrize(("op", "reduce"), [("AveragePool", np.mean), ("MaxPool", np.max)])
+def test_adaptive_pooling_has_pytorch_s_windows(tmp_path, op, reduce):
+    model = fixed(saved(tmp_path, lambda _: pooled(op, 3)), dynamic=FREE, readings={op: 2})
+    for run in (session(to_proto(model)), in_process(model, "tflite", tmp_path / "out")):
+        for length in (1, 3, 10, 12):
+            x = normal(1, length, 4)
+            parts = [reduce(x[:, part * length // 4 : -(-(part + 1) * length // 4)], axis=1) for part in range(4)]
+            assert_same(run({"x": x}), {"y": np.stack(parts, axis=-1)})
+
+
+def test_a_skip_connection_settles_a_pooling(tmp_path):
+    def u_net(length):
+        nodes = """t = Transpose<perm=[0, 2, 1]>(x) p = MaxPool<kernel_shape=[2], strides=[2]>(t)
+            u = Resize(p, "", scales) y = Add(t, u)"""
+        return nodes, {"scales": np.float32([1, 1, 2])}
+
+    feed = {"x": normal(1, 20, 4)}
+    assert_same(freed(saved(tmp_path, u_net), dynamic=FREE)(feed), session(export(u_net, 20))(feed))
+
+
+def test_a_masked_mean_is_not_asked_about(tmp_path):
+    graph = """g (float[1, 12, 4] x, float[1, 12, 1] mask) => (float[] y) {
+        h = MatMul(x, w) m = Mul(h, mask) s = ReduceSum(m, one) n = ReduceSum(mask, one)
+        c = Max(n, tiny) y = Div(s, c) }"""
+    path = write(tmp_path, graph, w=(4, 4), one=[1], tiny=np.float32(1e-9))
+    assert [item.kind for item in inspect(path, dynamic=FREE).assumptions if item.nodes] == []
+    assert freed(path, dynamic=FREE)({"x": normal(1, 7, 4), "mask": np.ones((1, 7, 1), np.float32)})["y"].shape == (
+        1,
+        1,
+        4,
+    )
+
+
+@pytest.mark.parametrize(
+    ("program", "readings"),
+    [
+        (
+            lambda n: (
+                'p = Resize<mode="linear">(c, "", "", sizes) y = Add(x, p)',
+                {"c": (1, 7, 4), "sizes": [1, n, 4]},
+            ),
+            {},
+        ),
+        (lambda n: attention(mask(offsets(n) <= 0), np.log(n)), {"Mul": 2}),
+    ],
+    ids=["interpolated positions", "logarithmic attention"],
+)
+def test_the_padded_original_does_not_judge_values_that_follow_the_length(tmp_path, program, readings):
+    report = fix(saved(tmp_path, program), tmp_path / "fixed.onnx", dynamic=FREE, readings=readings).report
+    assert {probe.evidence for probe in report.artifacts[0].probes} == {"original", "repaired"}
+    assert_follows(session(tmp_path / "fixed.onnx"), program)

@@ -5,11 +5,13 @@ import os
 import random
 
 import onnx
+import pytest
+from frozen_programs import ASKED, CAPPED, REBUILT, export
 from onnxruntime.capi import onnxruntime_pybind11_state as runtime_errors
 from random_graphs import Chain
 from support import assert_same, fixed, in_process, normal, session
 
-from onnxtf_shapefix import ConversionError
+from onnxtf_shapefix import ConversionError, inspect
 from onnxtf_shapefix.errors import InternalError
 from onnxtf_shapefix.onnx_io.exporting import clone, pack, to_proto
 from onnxtf_shapefix.onnx_io.importing import import_model
@@ -158,3 +160,55 @@ def test_a_frozen_graph_is_freed_or_refused_but_never_wrong(tmp_path):
         for _, feed, outputs in answers(chain.model(), [(2, traced), (2, 5), (2, 6), (2, 17)]):
             assert_same(run(feed), outputs)
     assert_counts((freed, refused), (105, 92))
+
+
+FREE = {"dynamic": ["x:1=seq"]}
+TRACED = (12, 16, 21)
+
+
+def is_right(run, program, lengths=(5, 8, 13, 37)):
+    for length in lengths:
+        feed = {"x": normal(1, length, 4)}
+        expected = session(export(program, length))(feed)
+        try:
+            assert_same(run(feed), expected)
+        except (AssertionError, *REFUSALS):
+            return False
+    return True
+
+
+@pytest.mark.parametrize("kind", REBUILT)
+def test_a_formula_is_rebuilt_for_any_length(tmp_path, kind):
+    for traced in TRACED:
+        model = fixed(saved(export(REBUILT[kind], traced), tmp_path), **FREE)
+        assert is_right(session(to_proto(model)), REBUILT[kind], (3, 8, traced, 150)), traced
+
+
+@pytest.mark.parametrize("kind", ASKED)
+def test_what_follows_the_length_is_asked_about_and_one_reading_is_right(tmp_path, kind):
+    for traced in TRACED:
+        path = saved(export(ASKED[kind], traced), tmp_path)
+        questions = [node for node in inspect(path, **FREE).frozen if len(node.readings) > 1]
+        with pytest.raises(ConversionError, match="Pick one"):
+            fixed(path, **FREE)
+        keys = [question.node for question in questions]
+        picks = itertools.product(*(range(1, len(question.readings) + 1) for question in questions))
+        models = (fixed(path, readings=dict(zip(keys, pick, strict=True)), **FREE) for pick in picks)
+        assert any(is_right(session(to_proto(model)), ASKED[kind]) for model in models), traced
+
+
+@pytest.mark.parametrize("kind", CAPPED)
+def test_a_table_gives_a_plain_bound_and_raises_past_it(tmp_path, kind):
+    for traced in TRACED:
+        path = saved(export(CAPPED[kind], traced), tmp_path)
+        result, run = inspect(path, **FREE), session(to_proto(fixed(path, **FREE)))
+        assert (result.bounds, result.relations) == ([f"seq <= {traced}"], [])
+        assert is_right(run, CAPPED[kind], (2, 7, traced))
+        with pytest.raises(REFUSALS, match="Reshape"):
+            run({"x": normal(1, traced + 1, 4)})
+
+
+@pytest.mark.parametrize("kind", ["ALiBi", "dilated mask", "logarithm of distance", "sinusoids", "full sort"])
+def test_rebuilt_formulas_convert(tmp_path, runtime, kind):
+    model = fixed(saved(export(REBUILT[kind], 12), tmp_path), **FREE)
+    assert is_right(in_process(model, runtime, tmp_path / "out"), REBUILT[kind], (1, 5, 37))

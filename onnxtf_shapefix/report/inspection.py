@@ -54,7 +54,7 @@ def describe_model(path: Path, nodes: int, analysis: Analysis, repair: Repair) -
     return Inspection(
         str(path), nodes, [spec(t) for t in graph.inputs], [spec(t) for t in graph.outputs], list(analysis.dims.places),
         list(dict.fromkeys(bounds)), list(dict.fromkeys(relations)), findings, repair.repaired + repair.undecided,
-        repair.traced, [*repair.notes, *filter(None, [repair.problem])],
+        repair.traced, [*repair.notes, *filter(None, [repair.problem])], assumptions=repair.assumptions,
     )  # fmt: skip
 
 

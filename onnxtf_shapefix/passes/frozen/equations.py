@@ -6,7 +6,10 @@ and which axes broadcast; they never decide which dim a literal stands for.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import itertools
+from collections import deque
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from enum import IntEnum
 
 from ...shapes import expr as ex
@@ -20,10 +23,24 @@ class Origin(IntEnum):
     """Where an unknown comes from. An equation is solved for the lowest, so the highest remain to be decided."""
 
     RESHAPE = 0
-    GENERATED = 1  # a size for Expand, Tile, Pad and the like, or an axis of a range, a fill or a mask
+    GENERATED = 1  # a size for Expand, Tile and the like, or an axis of a range, a fill or a mask
     WEIGHT = 2
-    BOUND = 3  # a Slice bound or a Split size
-    INPUT = 4
+    MATRIX = 3  # an axis of a weight that is summed over, so cannot be sliced
+    BOUND = 4  # a Slice bound, a Split size, a padding, TopK's k or the number of a pooling's outputs
+    INPUT = 5
+
+
+FIXED_ORIGINS = frozenset({Origin.WEIGHT, Origin.MATRIX, Origin.INPUT})
+
+
+@dataclass
+class _Dependants:
+    """What has to be looked at again once an unknown is solved. Nothing else is, which keeps a repair linear."""
+
+    equations: list[int] = field(default_factory=list)
+    axes: set[Dim] = field(default_factory=set)
+    anchors: set[Origin] = field(default_factory=set)
+    generated: set[str] = field(default_factory=set)
 
 
 class Equations(Facts):
@@ -34,13 +51,19 @@ class Equations(Facts):
         self.solution: dict[str, Dim] = {}
         # For an axis that a Reshape merged: its factors, outermost first.
         self.factors: dict[Dim, list[Dim]] = {}
-        self._pending: list[Dim] = []
+        self._dependants: dict[str, _Dependants] = {}
+        self._put_off: dict[int, Dim] = {}
+        self._numbers = itertools.count()
+        self._woken = deque[int]()
+        self._lengths: dict[Dim, int] = {ex.symbol(name): size for name, size in frozen.items()}
 
     def literal(self, value: int, origin: Origin) -> Dim:
         if value == 0 or (value == 1 and 1 not in self.frozen.values() and origin != Origin.BOUND):
             return value
         name = f"{_PREFIX}{len(self.origins):07}"
         self.values[name], self.origins[name] = value, origin
+        generated = {name} if origin == Origin.GENERATED else set()
+        self._dependants[name] = _Dependants(anchors={origin} & FIXED_ORIGINS, generated=generated)
         return ex.symbol(name)
 
     def value(self, dim: Dim) -> int | None:
@@ -51,46 +74,81 @@ class Equations(Facts):
         return value if isinstance(value, int) else None
 
     def resolve(self, dim: Dim) -> Dim:
-        while not self.solution.keys().isdisjoint(names := ex.symbols(dim)):
+        while solved := [name for name in ex.symbols(dim) if name in self.solution]:
+            for name in solved:  # halve the chain for next time
+                if not self.solution.keys().isdisjoint(ex.symbols(self.solution[name])):
+                    self.solution[name] = ex.substitute(self.solution[name], self.solution)
             dim = ex.substitute(dim, self.solution)
-            if len(names) == 1 and (name := names.pop()) in self.solution:  # shorten the chain for next time
-                self.solution[name] = ex.substitute(self.solution[name], self.solution)
         return dim
 
     def open_names(self, dim: Dim) -> list[str]:
-        return sorted(ex.symbols(self.resolve(dim)) & self.origins.keys())
+        return sorted(name for name in ex.symbols(self.resolve(dim)) if name in self.origins)
 
     def follows_frozen(self, dim: Dim) -> bool:
         return not ex.symbols(self.resolve(dim)).isdisjoint(self.frozen)
 
-    def equate(self, a: Dim, b: Dim) -> None:
-        if not self._solve(self.resolve(a - b)):
-            self._pending.append(a - b)
+    def may_follow(self, dim: Dim) -> bool:
+        return self.follows_frozen(dim) or any(self.origins[name] != Origin.INPUT for name in self.open_names(dim))
 
-    def propagate(self) -> None:
-        """Try the equations that were put off, until a round solves nothing."""
-        while True:
-            solved, pending, self._pending = len(self.solution), self._pending, []
-            for excess in pending:
-                self.equate(excess, 0)
-            if len(self.solution) == solved:
-                return
+    def anchors(self, dim: Dim) -> set[Origin]:
+        """The kinds of fixed axis, of weights or of inputs, that would have to move with it."""
+        return {origin for name in self.open_names(dim) for origin in self._dependants[name].anchors}
+
+    def generated_from(self, dim: Dim) -> list[str]:
+        """The generated sizes that are open along with it."""
+        return sorted({made for name in self.open_names(dim) for made in self._dependants[name].generated})
+
+    def note_axis(self, dim: Dim) -> None:
+        dim = self.resolve(dim)
+        if names := self.open_names(dim):
+            self._dependants[names[0]].axes.add(dim)
+        elif len(names := list(ex.symbols(dim))) == 1 and self.frozen.get(names[0], 0) > 3:
+            self._lengths[dim] = self.value(dim) or 0
+
+    def lengths(self) -> dict[Dim, int]:
+        """The frozen dims and the axes made from any one of them, such as seq // 2, with their traced sizes."""
+        return dict(sorted(self._lengths.items(), key=lambda item: (len(str(item[0])), str(item[0]))))
+
+    def equate(self, a: Dim, b: Dim) -> None:
+        self._try(a - b)
+        while self._woken:
+            if (excess := self._put_off.pop(self._woken.popleft(), None)) is not None:
+                self._try(excess)
 
     def keep(self, dim: Dim) -> None:
         """Take whatever is still open in a dim to be the constant that it looks like."""
         while names := self.open_names(dim):
-            self.solution[names[0]] = self.values[names[0]]
-            self.propagate()
+            self.equate(ex.symbol(names[0]), self.values[names[0]])
+
+    def settled(self, dims: Iterable[Dim]) -> list[Dim]:
+        for dim in (dims := list(dims)):
+            self.keep(dim)
+        return [self.resolve(dim) for dim in dims]
+
+    def _try(self, excess: Dim) -> None:
+        if not self._solve(excess := self.resolve(excess)):
+            self._put_off[number := next(self._numbers)] = excess
+            for name in self.open_names(excess):
+                self._dependants[name].equations.append(number)
+
+    def _assign(self, name: str, value: Dim) -> None:
+        self.solution[name], dependants = value, self._dependants.pop(name)
+        for heir in map(self._dependants.__getitem__, self.open_names(value)):
+            heir.anchors |= dependants.anchors
+            heir.generated |= dependants.generated
+        for axis in dependants.axes:
+            self.note_axis(axis)
+        self._woken += dependants.equations
 
     def _solve(self, excess: Dim) -> bool:
         """Whether the equation is used up."""
-        names = ex.symbols(excess) & self.origins.keys()
+        names = self.open_names(excess)
         if not names or self.value(excess) != 0:
             return True
         if (factor := ex.common_factor(excess)) != excess and len(ex.terms_of(excess)) > 1 and self.value(factor):
             excess = ex.exact_quotient(excess, factor) or 0
-            names = ex.symbols(excess) & self.origins.keys()
-        newest_first = sorted(names, reverse=True)
+            names = self.open_names(excess)
+        newest_first = reversed(names)
         for name in sorted(newest_first, key=self.origins.__getitem__):
             rest = ex.substitute(excess, {name: 0}) if not self._is_nested(excess, name) else None
             slope = None if rest is None else ex.exact_quotient(excess - rest, ex.symbol(name))
@@ -100,7 +158,7 @@ class Equations(Facts):
             if quotient is None and len(names) == 1 and isinstance(rest, ex.Expr):
                 quotient = ex.floor_div(-rest, slope)  # the model then needs a divisible size
             if quotient is not None:
-                self.solution[name] = quotient
+                self._assign(name, quotient)
                 return True
         return not names
 

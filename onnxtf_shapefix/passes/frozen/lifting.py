@@ -9,13 +9,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
 from ...ir.model import Model, subgraphs
-from ...ir.operators import operator_of
+from ...ir.operators import Trait, has, operator_of
 from ...shapes import expr as ex
 from ...shapes.analysis import Analyser
 from ...shapes.context import NodeContext, Result
@@ -24,8 +23,11 @@ from ...shapes.expr import Dim
 from ...shapes.facts import Facts
 from ...shapes.info import Info, of_elements
 from ...shapes.rules.indexing import ENDLESS
+from .constants.forms import is_generated
 from .equations import Equations, Origin
-from .forms import is_generated
+from .pooling import POOLS, Pool, lift_pools
+
+_BOUND_OPERANDS = {"Pad": 1, "Split": 1, "TopK": 1}
 
 
 @dataclass
@@ -54,10 +56,14 @@ class Tracer(Analyser):
     def __init__(self, model: Model, dims: InputDims, equations: Equations) -> None:
         super().__init__(model, dims, {})
         self.equations = self.analysis.facts = equations
-        self.operands: list[Operand] = []
+        self.sites: list[Operand | Pool] = []  # in the order of the graph
         self.carriers: list[Carrier] = []
         self.contexts: list[NodeContext] = []
-        self._axes: set[Dim] = set()
+        self.makers: dict[str, gs.Node] = {}  # for each size that a tensor is generated at, the node that does so
+
+    @property
+    def operands(self) -> list[Operand]:
+        return [site for site in self.sites if isinstance(site, Operand)]
 
     def trace(self) -> None:
         graph, lift = self.model.graph, self.equations.literal
@@ -67,26 +73,8 @@ class Tracer(Analyser):
         self.visit(
             graph, [Info(t.dtype, tuple(shape)) for t, shape in zip(graph.inputs, shapes, strict=True)], self.equations
         )
-        self.equations.propagate()
-        self._axes = {dim for info in self.analysis.infos.values() for dim in info.shape or ()}
-
-    @cached_property
-    def generated(self) -> list[tuple[gs.Node, Dim]]:
-        """The sizes that some node makes a tensor at, as opposed to those of weights and bounds."""
-        found = [(operand.context.node, dim) for operand in self.operands for dim in operand.lifted]
-        found += [(carrier.context.node, dim) for carrier in self.carriers for dim in carrier.dims]
-        return [(node, dim) for node, dim in found if self.equations.origins.get(str(dim)) == Origin.GENERATED]
-
-    def lengths(self) -> dict[Dim, int]:
-        """The frozen dims and the axes made from any one of them, such as seq // 2, with their traced sizes."""
-        equations, found = self.equations, {ex.symbol(name): size for name, size in self.equations.frozen.items()}
-        # Most axes are settled as static early on, and need not be looked at again.
-        self._axes = {dim for dim in map(equations.resolve, self._axes) if isinstance(dim, ex.Expr)}
-        for dim in self._axes:
-            names = list(ex.symbols(dim))
-            if len(names) == 1 and equations.frozen.get(names[0], 0) > 3 and isinstance(dim, ex.Expr):
-                found[dim] = equations.value(dim) or 0
-        return dict(sorted(found.items(), key=lambda item: (len(str(item[0])), str(item[0]))))
+        for dim in {dim for info in self.analysis.infos.values() for dim in info.shape or ()}:
+            self.equations.note_axis(dim)
 
     def inner_facts(self, graph: gs.Graph, outer: Facts) -> Facts:
         return outer
@@ -97,27 +85,39 @@ class Tracer(Analyser):
         self.contexts.append(context)
         op, operator = context.node.op, operator_of(context.node)
         for index in (*range(min(operator.data_operands, len(context.inputs))), *operator.state_operands):
-            if (
-                context.has(index)
-                and (values := context.info(index).constant) is not None
-                and values.ndim
-                and values.size
-            ):
-                origins = (
-                    Origin.GENERATED if is_generated(values, axis) else Origin.WEIGHT for axis in range(values.ndim)
-                )
-                dims = tuple(
-                    self.equations.literal(size, origin) for size, origin in zip(values.shape, origins, strict=True)
-                )
-                self.carriers.append(Carrier(context, index, values, dims))
-                context.inputs[index] = Info(values.dtype, dims)
+            values = context.info(index).constant if context.has(index) else None
+            if values is not None and values.ndim and values.size:
+                self._carry(context, index, values)
         special: dict[str, Callable[[NodeContext], Result | None]] = {
-            "Reshape": self._reshape, "Slice": self._slice, "Split": self._split, "ScatterND": self._scatter,
+            "Reshape": self._reshape, "Slice": self._slice, "ScatterND": self._scatter, "Conv": self._pool,
+            **dict.fromkeys(POOLS, self._pool),
         }  # fmt: skip
-        if operator.size_operand is not None:
+        if op in _BOUND_OPERANDS:
+            self._lift(context, _BOUND_OPERANDS[op], Origin.BOUND)
+        elif operator.size_operand is not None:
             self._lift(context, operator.size_operand, Origin.GENERATED)
         result = special[op](context) if op in special else None
         return super().apply_rule(context) if result is None else result
+
+    def _unknown(self, node: gs.Node, size: int, origin: Origin) -> Dim:
+        dim = self.equations.literal(size, origin)
+        if origin == Origin.GENERATED and isinstance(dim, ex.Expr):
+            self.makers[str(dim)] = node
+        return dim
+
+    def _carry(self, context: NodeContext, index: int, values: np.ndarray) -> None:
+        learnt = Origin.MATRIX if has(context.node, Trait.CONTRACTS) else Origin.WEIGHT
+        dims = tuple(
+            self._unknown(context.node, size, Origin.GENERATED if is_generated(values, axis) else learnt)
+            for axis, size in enumerate(values.shape)
+        )
+        self.carriers.append(Carrier(context, index, values, dims))
+        context.inputs[index] = Info(values.dtype, dims)
+
+    def _pool(self, context: NodeContext) -> Result | None:
+        pools = lift_pools(context, self.equations)
+        self.sites += pools
+        return (*context.shape()[:2], *(pool.outputs for pool in pools)) if context.node.op in POOLS else None
 
     def _shape_arithmetic(self, context: NodeContext) -> Result | None:
         """Scalars and short integer lists are worked out as usual; their literals are lifted where they are used."""
@@ -142,12 +142,9 @@ class Tracer(Analyser):
         if info.constant is not None and info.constant.dtype.kind == "f" and (info.constant % 1 == 0).all():
             info = replace(info, value=info.constant.astype(np.int64))
         if (written := info.elements()) is not None and info.value is not None:
-            lifted = [self.equations.literal(size, origin) if isinstance(size, int) else size for size in written]
-            self.operands.append(Operand(context, index, written, lifted))
+            lifted = [self._unknown(context.node, size, origin) if isinstance(size, int) else size for size in written]
+            self.sites.append(Operand(context, index, written, lifted))
             context.inputs[index] = of_elements(lifted, info.value.shape, info.dtype)
-
-    def _split(self, context: NodeContext) -> None:
-        self._lift(context, 1, Origin.BOUND)
 
     def _scatter(self, context: NodeContext) -> None:
         """`x[...] = y` is exported as a scatter on a grid of indices, which may cover a whole axis and so carry it."""
@@ -170,7 +167,7 @@ class Tracer(Analyser):
                 if isinstance(bound, int) and size is not None and abs(bound) <= min(size, ENDLESS - 1) and bound != -1:
                     bound = equations.literal(abs(bound), Origin.BOUND) * (1 if bound > 0 else -1)
                 lifted.append(bound)
-            self.operands.append(Operand(context, index, written, lifted))
+            self.sites.append(Operand(context, index, written, lifted))
             context.inputs[index] = of_elements(lifted, [len(lifted)], np.int64)
         return None
 
@@ -190,7 +187,7 @@ class Tracer(Analyser):
         if math.prod(wanted) != math.prod(held):
             return None
         operand = Operand(context, 1, written, [])
-        self.operands.append(operand)
+        self.sites.append(operand)
         for parts in _Alignment(equations, factors, wanted, operand).parts():
             operand.lifted.append(self._merged(parts))
         return Info(context.info().dtype, tuple(operand.lifted))

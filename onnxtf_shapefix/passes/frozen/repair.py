@@ -7,61 +7,74 @@ becomes
 
 from __future__ import annotations
 
-import shlex
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, field, replace
 
 from ...errors import BadInputError, ConversionError
 from ...ir.editing import unknown_name
 from ...ir.model import Model, all_graphs
-from ...results import Change, FrozenNode
+from ...results import Assumption, Change, FrozenNode
 from ...shapes import expr as ex
 from ...shapes.analysis import Analysis, analyse
 from ..fixing import declare_outputs
-from .deciding import Choices, decide
+from .assumptions import FEED_ADVICE, list_assumptions, listed, reading_flag
+from .choices import Choices, Guess, Question, UnrepairableError
+from .deciding import Decider
 from .detection import is_width, pinned_dims, sample_sizes
+from .editing import Editor
 from .equations import Equations
 from .lifting import Tracer
-from .rebuilding import Rebuilder, UnrepairableError
-from .scalars import find_suspects
+from .rebuilding import rebuild
 
 
 @dataclass
 class Repair:
     traced: dict[str, int] = field(default_factory=dict)
     repaired: list[FrozenNode] = field(default_factory=list)
-    undecided: list[FrozenNode] = field(default_factory=list)
+    questions: list[Question] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     problem: str = ""
+    confirmed: list[dict[str, int]] = field(default_factory=list)  # other sizes, where it gives the true answers
+    advice: str = f"Or {FEED_ADVICE}."  # for when a question is open
 
     @property
     def changes(self) -> list[Change]:
         return [Change("frozen sizes", node.node, f"{node.frozen} became {node.readings[0]}") for node in self.repaired]
 
+    @property
+    def undecided(self) -> list[FrozenNode]:
+        return [FrozenNode(q.key, q.op, q.frozen, list(q.readings)) for q in self.questions if q.is_open]
+
+    @property
+    def assumptions(self) -> list[Assumption]:
+        return list_assumptions(self.traced, self.questions, self.confirmed) if self.traced and not self.problem else []
+
+    def reopen(self, keys: Container[str]) -> None:
+        self.questions = [replace(q, kind="", answered_by="") if q.key in keys else q for q in self.questions]
+
     def require_settled(self) -> None:
-        if self.undecided:
-            lines = [f"the graph does not say what these numbers mean at other sizes (traced: {_listed(self.traced)}):"]
-            for node in self.undecided:
+        if undecided := self.undecided:
+            lines = [f"the graph does not say what these numbers mean at other sizes (traced: {listed(self.traced)}):"]
+            for node in undecided:
                 lines.append(f"  {node.op} node {node.node!r} has {node.frozen}. Pick one:")
-                lines += [
-                    f"    --reading {shlex.quote(f'{node.node}={n}')}    {text}"
-                    for n, text in enumerate(node.readings, 1)
-                ]
-            raise ConversionError("\n".join(lines))
+                lines += [f"    {reading_flag(node.node, n)}    {text}" for n, text in enumerate(node.readings, 1)]
+            if len(undecided) > 1:
+                lines.append("A * in a node's name stands for any text, so one flag can serve every layer.")
+            raise ConversionError("\n".join([*lines, self.advice]))
         if self.problem:
             raise ConversionError(self.problem)
 
 
-def _listed(sizes: Mapping[str, int]) -> str:
-    return ", ".join(f"{name} = {size}" for name, size in sizes.items())
-
-
 def repair_frozen(
-    model: Model, freed: Mapping[tuple[str, int], str], traced: Mapping[str, int], readings: Mapping[str, int]
+    model: Model,
+    freed: Mapping[tuple[str, int], str],
+    traced: Mapping[str, int],
+    readings: Mapping[str, int],
+    guess: Guess | None = None,
 ) -> tuple[Analysis, Repair]:
     """Repair the model in place. What stands in the way is in the result, not raised, so that `inspect` can show it."""
     declared = {tensor.name: list(tensor.shape or ()) for tensor in model.graph.inputs}
-    repair, choices = Repair(_free_axes(model, freed)), Choices(readings)
+    repair, choices = Repair(_free_axes(model, freed)), Choices(readings, guess)
     analysis = analyse(model)
     for name in traced.keys() - analysis.dims.places.keys():
         raise unknown_name("dynamic dim", name, analysis.dims.places)
@@ -89,8 +102,9 @@ def repair_frozen(
             for tensor, axis in places:
                 if isinstance(size := declared[tensor][axis], int):
                     repair.traced[name] = size
-    for name in readings.keys() - set(choices.asked):
-        raise unknown_name("undecided node", name, choices.asked)
+    repair.questions = choices.questions
+    for name in choices.stray_flags if not repair.problem else ():
+        raise unknown_name("undecided node", name, (question.key for question in choices.questions))
     return analysis, repair
 
 
@@ -125,7 +139,7 @@ def _rebuild(model: Model, analysis: Analysis, repair: Repair, choices: Choices)
     equations = Equations(sample_sizes(analysis, repair.traced), repair.traced)
     tracer = Tracer(model, analysis.dims, equations)
     tracer.trace()
-    decide(tracer, choices)
+    Decider(tracer, choices).decide()
     for tensor in model.graph.inputs:
         for axis, dim in enumerate(tracer.analysis.info(tensor).shape or ()):
             if (
@@ -135,18 +149,13 @@ def _rebuild(model: Model, analysis: Analysis, repair: Repair, choices: Choices)
             ):
                 tensor.shape[axis] = str(followed)
                 repair.notes.append(f"axis {axis} of {tensor.name} follows: it is {followed}")
-    rebuilder, suspects = Rebuilder(tracer, choices), list(find_suspects(tracer))
+    editor = Editor(model)
     try:
-        for operand in tracer.operands:
-            rebuilder.operand(operand)
-        for carrier in tracer.carriers:
-            rebuilder.carrier(carrier)
-        for suspect in suspects:
-            rebuilder.suspect(suspect)
+        rebuild(tracer, choices, editor)
     finally:
-        rebuilder.finish()
+        editor.finish()
         model.graph.cleanup()
-        repair.repaired, repair.undecided = rebuilder.repaired, choices.undecided
+        repair.repaired = editor.repaired
     for graph in list(all_graphs(model.graph))[1:]:  # their declared sizes are the traced ones
         for tensor in (*graph.inputs, *graph.outputs):
             tensor.shape = tensor.shape and [dim if dim == 1 else None for dim in tensor.shape]
@@ -161,6 +170,6 @@ def _check_freed(analysis: Analysis, repair: Repair) -> None:
 
 def _cannot_free(repair: Repair, reason: str) -> str:
     return (
-        f"the model is frozen at {_listed(repair.traced)} and cannot be freed: {reason}. "
+        f"the model is frozen at {listed(repair.traced)} and cannot be freed: {reason}. "
         "Export it again with dynamic axes, or convert it at that size (-ois INPUT:SIZES, and no --dynamic)."
     )

@@ -8,6 +8,7 @@ import numpy as np
 
 from ...errors import WorkerError
 from ...formats.running import Tensors
+from ...passes.frozen.length_use import computes_with_length
 from ...shapes import expr as ex
 from ..probes.planning import Probe, Scenario
 from ..probes.sizing import Choice
@@ -27,6 +28,8 @@ def padded_evidence(scenario: Scenario, probes: list[Probe], oracle: Oracle) -> 
     It is run with two different paddings, and only the outputs that ignore the padding count.
     """
     traced, found = oracle.subject.traced, list[Probe]()
+    if not traced or computes_with_length(scenario.analysis, set(traced)):
+        return []
     for probe in probes:
         shorter = probe.evidence == "repaired" and all(probe.sizes[name] <= size for name, size in traced.items())
         if not shorter or not probe.expected or len(found) == _PADDED_PROBES:
