@@ -34,10 +34,12 @@ from .report.text import as_text, format_artifact
 from .results import REPORT_NAME, ArtifactCheck
 from .system.atomic_output import write_file
 from .system.worker import Worker
+from .validation.coverage.checking import as_coverage, coverage_doubts, missing_cases
 from .validation.judging import Standard, tolerance_for
 from .validation.reference.golden import load_golden, save_golden
 from .validation.reference.oracle import Oracle
 from .validation.reference.sensitivity import measure_sensitivity
+from .validation.reference.ties import measure_ties
 from .validation.runners import Candidate
 from .validation.verdict import at_length, decide
 
@@ -117,6 +119,7 @@ def write_golden(model: PathLike, golden: PathLike, **options: Any) -> None:
         if (expectations := validator.expectations).problem:
             raise ValidationError(expectations.problem)
         measure_sensitivity(expectations.probes, Oracle(validator.subject, Path(scratch), settings))
+        measure_ties(expectations.probes, Oracle(validator.subject, Path(scratch), settings))
         write_file(Path(golden), lambda path: save_golden(expectations, path))
 
 
@@ -133,7 +136,8 @@ def assert_matches_golden(golden: PathLike, artifact: PathLike, **options: Any) 
             objections = Candidate(format, path, None, worker, settings).judge(check, standard)
         finally:
             worker.stop()
-    _require_passed([decide(check, objections)])
+    coverage = as_coverage(expectations.cases, missing_cases(expectations, check.probes))
+    _require_passed([decide(check, objections + coverage_doubts(coverage, has_twin=True))])
 
 
 def _require_passed(checks: list[ArtifactCheck]) -> None:

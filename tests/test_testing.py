@@ -69,8 +69,8 @@ def test_a_golden_file_needs_no_onnx_file(tmp_path):
 
 def test_a_stored_golden_file_of_version_1_still_opens(tmp_path):
     assert_matches_golden(Path(__file__).with_name("relu_golden_v1.npz"), write(tmp_path, RELU))
-    np.savez(tmp_path / "future.npz", meta=np.frombuffer(json.dumps({"version": 2}).encode(), np.uint8))
-    with pytest.raises(BadInputError, match="version 2"):
+    np.savez(tmp_path / "future.npz", meta=np.frombuffer(json.dumps({"version": 3}).encode(), np.uint8))
+    with pytest.raises(BadInputError, match="version 3"):
         assert_matches_golden(tmp_path / "future.npz", tmp_path / "model.onnx")
 
 

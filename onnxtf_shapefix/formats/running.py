@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -27,6 +27,7 @@ class Port:
 class Interface:
     inputs: dict[str, Port]
     outputs: dict[str, Port]
+    _: KW_ONLY
     notes: tuple[str, ...] = ()  # for the report: what the runner corrected in its copy of the model
 
 

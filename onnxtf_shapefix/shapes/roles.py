@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -19,6 +19,7 @@ Kind = Literal["ids", "positions", "mask", "bias", "flag", "count", "cache", "in
 _MOVES = set(names_with(Trait.REARRANGES))
 _POINTWISE = set(names_with(Trait.COMBINES_MASKS))
 _SEARCH_LIMIT = 400
+_HIDING = -1e3
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ def _uses(tensor: gs.Tensor, through: set[str]) -> Iterator[tuple[gs.Node, int]]
             for index in (i for i, operand in enumerate(node.inputs) if operand is current):
                 yield node, index
                 carries = index == 0 or node.op not in {*_MOVES, "Gather", "GatherND"}
+                # A condition chooses among indices, and is none itself. It does become part of a mask.
+                carries &= (node.op, index) != ("Where", 0) or through >= _POINTWISE
                 if node.op in through and carries and node.outputs and node.outputs[0].name not in seen:
                     seen.add(node.outputs[0].name)
                     pending.append(node.outputs[0])
@@ -48,7 +51,7 @@ def _uses(tensor: gs.Tensor, through: set[str]) -> Iterator[tuple[gs.Node, int]]
 
 def _table_sizes(analysis: Analysis, tensor: gs.Tensor) -> list[int]:
     sizes = []
-    for node, index in _uses(tensor, {*_MOVES, "Concat", "Gather", "Add"}):
+    for node, index in _uses(tensor, {*_MOVES, "Concat", "Gather", "Add", "Where"}):
         shape = analysis.info(node.inputs[0]).shape
         if operator_of(node).roles.get(index) == "indices" and shape:
             sizes.append(shape[node.attrs.get("axis", 0)])
@@ -67,13 +70,40 @@ def _offset(analysis: Analysis, tensor: gs.Tensor) -> int:
     return max([0, *(int(values.max()) for values in added if values is not None and values.size)])
 
 
+def _marks_the_hidden(analysis: Analysis, mask: gs.Tensor) -> bool | None:
+    """Whether a true value is what gives a score its very negative part, as in torch. None if the graph is silent."""
+
+    def is_constant(tensor: gs.Tensor, test: Callable[[np.ndarray], np.ndarray]) -> bool:
+        values = analysis.info(tensor).constant
+        return values is not None and values.size == 1 and values.dtype.kind in "fiub" and bool(test(values).all())
+
+    pending, seen = [(mask, True)], {mask.name}
+    while pending and len(seen) < _SEARCH_LIMIT:
+        tensor, is_same = pending.pop()
+        for node in tensor.outputs:
+            first, others = node.inputs[0], [other for other in node.inputs if other is not tensor]
+            hiding = [is_constant(other, lambda values: values.astype(np.float64) <= _HIDING) for other in others]
+            if (node.op == "Mul" or (node.op == "Where" and first is tensor)) and any(hiding):
+                return is_same == hiding[0]
+            negates = (
+                node.op == "Not"
+                or (node.op == "Equal" and any(is_constant(other, np.logical_not) for other in others))
+                or (node.op == "Sub" and is_constant(first, lambda values: values == 1))
+            )
+            if (negates or (node.op in _MOVES and first is tensor)) and node.outputs[0].name not in seen:
+                seen.add(node.outputs[0].name)
+                pending.append((node.outputs[0], is_same != negates))
+    return None
+
+
 def _role(analysis: Analysis, tensor: gs.Variable) -> Role:
     name, shape = tensor.name.lower(), analysis.dims.shapes[tensor.name]
     direct = {operator_of(node).roles.get(index, node.op) for node, index in _uses(tensor, _MOVES)}
     reached = {
         node.op for node, _ in _uses(tensor, {*_MOVES, *_POINTWISE, "Gather", "GatherND", "Concat", "ScatterND"})
     }
-    inverted = bool(re.search("padding_mask|pad_mask", name))
+    inverted = _marks_the_hidden(analysis, tensor)
+    inverted = bool(re.search("padding_mask|pad_mask", name)) if inverted is None else inverted
     if tensor.dtype == np.bool_:
         return Role("flag") if ex.product(shape) == 1 else Role("mask", inverted=inverted)
     if is_float(tensor.dtype):

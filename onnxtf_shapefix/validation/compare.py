@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..results import Mismatch, OutputCheck, Quality
+from ..results import OutputCheck, Quality
+from .magnitudes import MASK_LIKE, QUIETEST, lowest_magnitude, own_magnitudes
+from .magnitudes import typical_magnitude as typical_magnitude
 
 _CHUNK = 1 << 20
-_SAMPLE = 1 << 14
-_MASK_LIKE = 1e8
 _COARSE_LIMIT = 0.25
+_MOST_JUDGED_BY_VALUE = 1 << 25
 
 
 @dataclass(frozen=True)
@@ -40,20 +41,14 @@ FLOAT16 = Tolerance(rtol=1e-2, share=2e-2, rms=5e-3)
 COARSE = Tolerance(rtol=0, share=np.inf, rms=_COARSE_LIMIT)
 
 
-def typical_magnitude(values: np.ndarray) -> float | None:
-    if values.dtype.kind != "f" or not values.size:
-        return None
-    flat = values.reshape(-1)
-    sample = flat if flat.size <= _SAMPLE else flat[np.random.default_rng(0).integers(0, flat.size, _SAMPLE)]
-    sample = np.abs(sample.astype(np.float64))
-    sample = sample[(sample > 0) & (sample < _MASK_LIKE)]
-    return float(np.quantile(sample, 0.9)) if sample.size else None
+@dataclass(frozen=True)
+class Leeway:
+    """What is known of the noise in one output's values. With it, quiet values get an atol of their own."""
 
-
-def _chunks(*arrays: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
-    flats = [array.reshape(-1) for array in arrays]
-    for start in range(0, flats[0].size, _CHUNK):
-        yield tuple(flat[start : start + _CHUNK] for flat in flats)
+    lowest: float  # the magnitude of its quiet values over all probes
+    atol: float = 0.0  # the least atol, from the measured noise
+    quiet_atol: float = 0.0  # the same for quiet values
+    ties: np.ndarray | None = None  # how far each value may move because a tie went the other way
 
 
 def compare(
@@ -63,13 +58,10 @@ def compare(
     tolerance: Tolerance,
     scale: float = 0.0,
     undefined: np.ndarray | None = None,
+    leeway: Leeway | None = None,
 ) -> OutputCheck:
     """`scale` is the output's typical magnitude over all probes: one probe's few values may be small by chance."""
-    check = OutputCheck(name)
-    if actual.shape != expected.shape:
-        check.mismatch, check.problem = "shape", f"shape {list(actual.shape)}, expected {list(expected.shape)}"
-    elif actual.dtype != expected.dtype:
-        check.mismatch, check.problem = "dtype", f"dtype {actual.dtype}, expected {expected.dtype}"
+    check = compare_kinds(name, actual, expected)
     if check.problem:
         return check
     if undefined is not None:
@@ -77,50 +69,106 @@ def compare(
         if expected.dtype.kind == "f" and (np.isfinite(expected) & ~np.isfinite(actual) & undefined).any():
             check.mismatch, check.problem = "not finite", "NaN or Inf at a masked position where the original is finite"
             return check
-        defined = ~np.broadcast_to(undefined, expected.shape)
-        actual, expected = actual[defined], expected[defined]
+        actual, expected = (np.where(undefined, np.zeros([], part.dtype), part) for part in (actual, expected))
+    if leeway and leeway.ties is not None:
+        tied = (actual != expected) & (distance(actual, expected) <= leeway.ties)
+        check.ties, actual = int(tied.sum()), np.where(tied, expected, actual)
     if expected.dtype.kind != "f":
-        wrong = int((actual != expected).sum())
-        if wrong > (_COARSE_LIMIT * expected.size if tolerance.is_coarse else 0):
-            check.mismatch, check.problem = "values", f"{wrong} of {expected.size} values differ"
-            check.error = check.passing_atol = (
-                float(np.abs(actual.astype(float) - expected).max()) if expected.dtype.kind in "iub" else 0.0
-            )
-        return check
+        return _compare_exactly(check, actual, expected, tolerance)
     magnitude = max(typical_magnitude(expected) or 0.0, scale)
-    check.rtol = tolerance.rtol
-    check.atol = tolerance.atol if tolerance.atol is not None else tolerance.share * magnitude if magnitude else 1e-6
-    check.mismatch, check.problem = _compare_floats(check, actual, expected, tolerance.rms) or (None, None)
+    atol = tolerance.atol if tolerance.atol is not None else tolerance.share * magnitude if magnitude else 1e-6
+    check.rtol, check.atol = tolerance.rtol, max(atol, leeway.atol if leeway else 0)
+    _compare_floats(check, actual, expected, tolerance.rms)
+    if leeway and not check.problem and magnitude and expected.size <= _MOST_JUDGED_BY_VALUE:
+        if check.passing_atol > max(QUIETEST * atol, leeway.quiet_atol):
+            own = own_magnitudes(expected, magnitude, max(lowest_magnitude(expected) or 0.0, leeway.lowest))
+            atols = np.where(own < np.float32(magnitude), np.maximum(tolerance.share * own, leeway.quiet_atol), np.inf)
+            return _compare_quiet_values(check, actual, expected, atols)
     check.atol = check.atol if np.isfinite(check.atol) else 0.0  # judged as a whole, not by element
     return check
 
 
-def _compare_floats(
-    check: OutputCheck, actual: np.ndarray, expected: np.ndarray, rms_limit: float | None
-) -> tuple[Mismatch, str] | None:
+def compare_kinds(name: str, actual: np.ndarray, expected: np.ndarray, shape_varies: bool = False) -> OutputCheck:
+    if actual.ndim != expected.ndim or (actual.shape != expected.shape and not shape_varies):
+        return OutputCheck(name, f"shape {list(actual.shape)}, expected {list(expected.shape)}", mismatch="shape")
+    if actual.dtype != expected.dtype:
+        return OutputCheck(name, f"dtype {actual.dtype}, expected {expected.dtype}", mismatch="dtype")
+    return OutputCheck(name)
+
+
+def distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Without wrapping around, and NaN where either is not finite."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        if a.dtype.kind in "iu":
+            return np.asarray((np.maximum(a, b).astype(np.uint64) - np.minimum(a, b).astype(np.uint64)), np.float64)
+        gaps = np.abs(np.asarray(a, np.promote_types(a.dtype, np.float32)) - b)
+    return np.where(np.isfinite(gaps), gaps, np.nan)
+
+
+def _compare_exactly(check: OutputCheck, actual: np.ndarray, expected: np.ndarray, tolerance: Tolerance) -> OutputCheck:
+    wrong = int((actual != expected).sum())
+    if wrong > (_COARSE_LIMIT * expected.size if tolerance.is_coarse else 0):
+        check.mismatch, check.problem, check.share = "values", f"{wrong} of {expected.size} values differ", np.inf
+        if expected.dtype.kind in "iub":
+            check.error = check.passing_atol = float(distance(actual, expected).max())
+    return check
+
+
+def _chunks(*arrays: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
+    flats = [array.reshape(-1) for array in arrays]
+    for start in range(0, flats[0].size, _CHUNK):
+        yield tuple(flat[start : start + _CHUNK] for flat in flats)
+
+
+def _compare_floats(check: OutputCheck, actual: np.ndarray, expected: np.ndarray, rms_limit: float | None) -> None:
     squared_error = squared_size = 0.0
     for have, want in _chunks(actual, expected):
         have, want = (part.astype(np.promote_types(part.dtype, np.float32), copy=False) for part in (have, want))
         with np.errstate(invalid="ignore", over="ignore"):
             difference = np.abs(have - want)
-        if not np.isfinite(difference.max()):
+        if not np.isfinite(largest := difference.max()):
             special = ~(np.isfinite(have) & np.isfinite(want))
             if not np.array_equal(have[special], want[special], equal_nan=True):
-                return "not finite", "NaN or Inf where the original differs"
+                check.mismatch, check.problem = "not finite", "NaN or Inf where the original differs"
+                return
             difference, want = np.minimum(difference[~special], 1e38), want[~special]
-        check.error = max(check.error, float(difference.max(initial=0)))
-        check.passing_atol = max(check.passing_atol, float((difference - check.rtol * np.abs(want)).max(initial=0)))
+            largest = difference.max(initial=0)
         if rms_limit:
-            ordinary = np.abs(want) < _MASK_LIKE
+            ordinary = np.abs(want) < MASK_LIKE
             squared_error += float(np.square(difference[ordinary], dtype=np.float64).sum())
             squared_size += float(np.square(want[ordinary], dtype=np.float64).sum())
+        allowed = np.abs(want)
+        allowed *= check.rtol
+        check.error = max(check.error, float(largest))
+        check.passing_atol = max(check.passing_atol, float((difference - allowed).max(initial=0)))
+        allowed += max(check.atol, 1e-37)
+        with np.errstate(over="ignore"):
+            check.share = max(check.share, float(np.divide(difference, allowed, out=allowed).max(initial=0)))
+    overall = float(np.sqrt(squared_error / max(squared_size, 1e-300)))
+    check.share = max(check.share, overall / rms_limit if rms_limit else 0)
     if check.passing_atol > check.atol:
-        used = f"atol {check.atol:.2g} with rtol {check.rtol:g}"
-        return "values", f"off by {check.error:.3g} ({used}; atol {check.passing_atol:.2g} would pass)"
-    if rms_limit and squared_error > rms_limit**2 * squared_size:
-        share = np.sqrt(squared_error / max(squared_size, 1e-300))
-        return "overall", f"off by {share:.1%} overall (the limit is {rms_limit:.1%})"
-    return None
+        check.mismatch, check.problem = "values", _off_by(check)
+    elif rms_limit and overall > rms_limit:
+        check.mismatch, check.problem = "overall", f"off by {overall:.1%} overall (the limit is {rms_limit:.1%})"
+
+
+def _compare_quiet_values(
+    check: OutputCheck, actual: np.ndarray, expected: np.ndarray, atols: np.ndarray
+) -> OutputCheck:
+    errors, relative = np.nan_to_num(distance(actual, expected)), check.rtol * np.abs(np.nan_to_num(expected))
+    shares = errors / (atols + relative)
+    worst = np.unravel_index(shares.argmax(), shares.shape)
+    check.share = max(check.share, float(shares[worst]))
+    if shares[worst] > 1:
+        check.atol = float(atols[worst])
+        quiet = replace(check, error=float(errors[worst]))
+        check.mismatch, check.problem = "values", f"among its small values, {_off_by(quiet)}"
+    return check
+
+
+def _off_by(check: OutputCheck) -> str:
+    used = f"atol {check.atol:.2g} with rtol {check.rtol:g}"
+    return f"off by {check.error:.3g} ({used}; atol {check.passing_atol:.2g} would pass)"
 
 
 def quality(name: str, pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> Quality | None:

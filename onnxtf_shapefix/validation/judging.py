@@ -13,11 +13,12 @@ from ..formats.running import RemoteRunner, Tensors
 from ..ir.weights import release_pages
 from ..options import Options
 from ..results import Objection, OutputCheck, ProbeCheck, Quality
-from .compare import FLOAT16, FLOAT32, Tolerance, compare, quality
+from .compare import FLOAT16, FLOAT32, Tolerance, compare_kinds, quality
+from .coverage.outputs import says_something
 from .probes.planning import Probe
 from .reference.expectations import GIVEN, Expectations
 from .reference.oracle import Oracle
-from .reference.sensitivity import allow_for_sensitivity, measure_sensitivity, near_misses
+from .second_look import deserves_second_look, first_look, look_again
 from .verdict import SIZES, doubt, fault
 
 _STATIC_EVIDENCE = 2
@@ -58,30 +59,41 @@ def tolerance_for(expectations: Expectations, options: Options) -> Tolerance:
     )
 
 
-def judge(runner: Runnable, standard: Standard, say: Callable[[str], None] = lambda message: None) -> Judgement:
+def judge(
+    runner: Runnable, standard: Standard, say: Callable[[str], None] = lambda message: None, narrow: bool = False
+) -> Judgement:
+    """A `narrow` runner has 32 bits for every integer."""
     expectations, exact, judgement = standard.expectations, standard.exact, Judgement()
     logits = next((name for name, port in expectations.outputs.items() if port.dtype.startswith("float")), None)
     reference = {_key(probe): probe.expected for probe in (exact.probes if exact else ()) if probe.expected}
-    pairs, deaths = [], list[WorkerDiedError]()
+    pairs, deaths, misses = [], list[WorkerDiedError](), dict[int, Tensors]()
     for number, probe in enumerate(expectations.probes, 1):
         say(f"probe {number} of {len(expectations.probes)}")
         if len(deaths) == _MOST_CRASHES:
             probe = replace(probe, skipped="the artifact kept crashing or hanging")
+        elif probe.steered and standard.tolerance.is_coarse:
+            probe = replace(probe, skipped="quantised activations are not meant for such values")
+        elif narrow and probe.steered and _needs_64_bits(probe):
+            probe = replace(probe, skipped="the format has no 64-bit integers")
         result, outputs = _run_probe(runner, probe, standard, deaths)
         judgement.probes.append(result)
-        if logits in outputs and logits in reference.get(_key(probe), ()) and not probe.undefined:
+        if not standard.own_comparison and deserves_second_look(probe, result, expectations, standard.tolerance):
+            misses[number - 1] = outputs
+        is_ordinary = not (probe.undefined or probe.steered or probe.noisy)
+        if logits in outputs and logits in reference.get(_key(probe), ()) and is_ordinary:
             if outputs[logits].size <= _QUALITY_ELEMENTS:
                 pairs.append((outputs[logits], reference[_key(probe)][logits]))
         release_pages()
     judgement.quality = quality(logits, pairs) if logits else None
-    if standard.tolerance == FLOAT32 and (near := near_misses(judgement.probes)):
-        if standard.oracle:
-            say("measuring how the original amplifies rounding errors")
-            measure_sensitivity([expectations.probes[index] for index in near], standard.oracle)
-        judgement.notes += allow_for_sensitivity(judgement.probes, expectations.probes)
+    judgement.notes = look_again(misses, judgement.probes, expectations, standard.tolerance, standard.oracle, say)
     judgement.objections = [*probe_faults(judgement.probes), *_doubts(judgement.probes, expectations)]
     judgement.objections += _refused_feeds(judgement.probes, expectations.probes)
     return judgement
+
+
+def _needs_64_bits(probe: Probe) -> bool:
+    arrays = [*probe.feed.values(), *(probe.expected or {}).values()]
+    return any(values.dtype.kind in "iu" and (values != values.astype(np.int32)).any() for values in arrays)
 
 
 def _key(probe: Probe) -> tuple[object, ...]:
@@ -108,17 +120,18 @@ def _run_probe(
         result.status, result.message = "mismatch", "it answers past the bound, where the original refuses"
         return result, {}
     for name, expected in probe.expected.items():
-        if name in outputs and standard.own_comparison:
+        if name in outputs and name in probe.noisy:
+            result.outputs.append(compare_kinds(name, outputs[name], expected, shape_varies=probe.noisy[name]))
+        elif name in outputs and standard.own_comparison:
             result.outputs.append(standard.own_comparison(probe, name, outputs[name]))
         elif name in outputs:
-            scale, undefined = standard.expectations.scales.get(name, 0), probe.undefined.get(name)
-            result.outputs.append(compare(name, outputs[name], expected, standard.tolerance, scale, undefined))
+            result.outputs.append(first_look(probe, name, outputs[name], standard.expectations, standard.tolerance))
         else:
             result.outputs.append(OutputCheck(name, "it is missing", mismatch="missing"))
     if wrong := next((output for output in result.outputs if output.problem), None):
         result.status, result.message = "mismatch", f"{wrong.name}: {wrong.problem}"
     elif any(values.size for values in probe.expected.values()) and not any(
-        map(_says_something, probe.expected.values())
+        map(says_something, probe.expected.values())
     ):
         result.status, result.message = "refused", "the original gives only NaN or Inf here"
     return result, outputs
@@ -128,12 +141,6 @@ def _last_seconds(runner: object) -> float:
     """From the runner in the worker, under whatever adapts it."""
     remote = getattr(runner, "runner", runner)
     return remote.seconds if isinstance(remote, RemoteRunner) else 0.0
-
-
-def _says_something(values: np.ndarray) -> bool:
-    return bool(values.size) and (
-        values.dtype.kind != "f" or bool(np.isfinite(values.flat[-1]) or np.isfinite(values).any())
-    )
 
 
 def describe_probe(probe: ProbeCheck) -> str:
@@ -167,13 +174,15 @@ def _doubts(results: Sequence[ProbeCheck], expectations: Expectations) -> list[O
     pairs = zip(expectations.probes, results, strict=True)
     compared = [probe for probe, result in pairs if result.status in ("match", "mismatch", "crash")]
     unvaried = [name for name in expectations.dims if len({probe.sizes.get(name) for probe in compared}) < 2]
-    untried = [p.flags for p in expectations.probes if not any(other.flags == p.flags for other in compared)]
+    # Where a model refuses some value of an integer setting, it is for coverage to say what that leaves out.
+    settings = [probe.flags for probe in expectations.probes if all(isinstance(v, bool) for v in probe.flags.values())]
+    untried = [flags for flags in settings if flags and not any(other.flags == flags for other in compared)]
     refusal = next((f" The original said: {result.message}" for result in results if result.status == "refused"), "")
     advice = f"Give inputs that the model accepts, with --lengths, --dim or --feed.{refusal}"
     if unvaried:
         return [doubt(SIZES, f"{', '.join(unvaried)} could not be tried at two sizes. {advice}")]
     if len(compared) < _STATIC_EVIDENCE or untried:
-        setting = f" with {untried[0]}" if untried and untried[0] else ""
+        setting = f" with {untried[0]}" if untried else ""
         return [doubt(SIZES, f"too few inputs could be compared{setting}. {advice}")]
     if not any(probe.evidence == "original" for probe in compared):
         return [doubt(SIZES, f"it could not be compared with the original at the traced size. {advice}")]

@@ -39,9 +39,10 @@ def check_nodes(trial: Trial, has_failed: bool) -> list[Objection]:
 
 def _telling_probe(trial: Trial, has_failed: bool) -> Probe | None:
     """The smallest that failed; or the smallest at sizes that hide no broadcast."""
-    assert trial.standard
     wanted = ("mismatch", "crash") if has_failed else ("match",)
-    pairs = zip(trial.standard.expectations.probes, trial.check.probes, strict=False)
-    probes = [probe for probe, result in pairs if probe.expected and not probe.partial and result.status in wanted]
+    probes = [probe for probe, result in trial.compared() if probe.expected and result.status in wanted]
+    probes = [probe for probe in probes if probe.evidence in ("original", "repaired")]
     plain = [probe for probe in probes if min(probe.sizes.values(), default=2) > 1 and not probe.undefined]
-    return min(probes if has_failed else plain or probes, key=lambda probe: probe.volume, default=None)
+    return min(
+        probes if has_failed else plain or probes, key=lambda probe: (probe.optional, probe.volume), default=None
+    )

@@ -55,7 +55,12 @@ class Candidate:
             runner = self.open(standard.expectations)
         except (WorkerError, InterfaceError) as error:
             return [fault("loading", f"it cannot be used: {brief(error, 600)}")]
-        judgement = judge(runner, standard, lambda message: self.options.say(f"{self.format.name}: {message}"))
+        judgement = judge(
+            runner,
+            standard,
+            lambda message: self.options.say(f"{self.format.name}: {message}"),
+            self.format.narrows_types,
+        )
         check.probes, check.quality, objections = judgement.probes, judgement.quality, judgement.objections
         self._notes = [*standard.expectations.notes, *runner.notes, *judgement.notes]
         if not has_fault(objections):
@@ -77,7 +82,9 @@ class Candidate:
         except (WorkerError, InterfaceError) as error:
             return [fault("loading", f"it cannot be used under {name}: {brief(error, 600)}")]
         repeated = replace(standard, expectations=expectations, exact=None)
-        results = judge(runner, repeated, lambda message: self.options.say(f"{name}: {message}")).probes
+        results = judge(
+            runner, repeated, lambda message: self.options.say(f"{name}: {message}"), self.format.narrows_types
+        ).probes
         failed = [replace(result, runner=name) for result in results if result.status in ("mismatch", "crash")]
         if not failed:
             self._notes.append(f"{sum(result.status == 'match' for result in results)} probes matched under {name} too")

@@ -15,7 +15,7 @@ from ..formats.running import Tensors
 from ..ir.model import Model
 from ..ir.signature import Signature
 from ..options import Options
-from ..results import ArtifactCheck, Objection
+from ..results import ArtifactCheck, Objection, ProbeCheck
 from ..system.worker import Worker
 from .adapting import AdaptedRunner
 from .generation import compare_generation
@@ -113,8 +113,13 @@ class Trial:
 
         return open_model
 
+    def compared(self) -> list[tuple[Probe, ProbeCheck]]:
+        """The probes of the last standard, each with its result."""
+        return list(zip(self.standard.expectations.probes if self.standard else (), self.check.probes, strict=False))
+
     def small_probes(self) -> list[Probe]:
         """A few, for checks that hold every intermediate tensor at once."""
-        probes = sorted((p for p in self.expectations.probes if p.expected and not p.partial), key=lambda p: p.volume)
+        ordinary = (p for p in self.expectations.probes if p.expected and not (p.partial or p.optional))
+        probes = sorted(ordinary, key=lambda probe: probe.volume)
         steps = range(_SMALL_PROBES if probes else 0)
         return [probes[len(probes) * step // (_SMALL_PROBES + 1)] for step in steps]

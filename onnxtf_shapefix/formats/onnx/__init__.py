@@ -15,6 +15,8 @@ $inputs
 outputs = dict(zip([output.name for output in session.get_outputs()], session.run(None, inputs)))
 """
 
+OPTIMISING_RUNNER = Deferred("formats.onnx.runner:OptimisingRunner")
+
 FORMAT = Format(
     name="onnx",
     position=90,
@@ -24,4 +26,5 @@ FORMAT = Format(
     detect=file_ending(".onnx"),
     usage=Usage("python", _USAGE, '$name: np.ones($shape, "$dtype"),'),
     capabilities=None,
+    own_checks=[Deferred("validation.optimised:check_optimised")],
 )

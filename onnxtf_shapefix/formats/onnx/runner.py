@@ -29,11 +29,21 @@ class Runner:
         settings.add_session_config_entry("session.disable_prepacking", "1")
         path, notes = corrected(path)
         self.session = onnxruntime.InferenceSession(str(path), settings, providers=["CPUExecutionProvider"])
-        self.interface = Interface(_ports(self.session.get_inputs()), _ports(self.session.get_outputs()), notes)
+        self.interface = Interface(_ports(self.session.get_inputs()), _ports(self.session.get_outputs()), notes=notes)
 
     def run(self, feed: Tensors) -> Tensors:
         names = list(self.interface.outputs)
         return dict(zip(names, map(np.asarray, self.session.run(names, feed)), strict=True))
+
+
+class OptimisingRunner(Runner):
+    """As users run it: the file as it is, with the default optimisations."""
+
+    def __init__(self, path: Path, options: Options) -> None:
+        settings = onnxruntime.SessionOptions()
+        settings.intra_op_num_threads, settings.log_severity_level = usable_cpus(), 4
+        self.session = onnxruntime.InferenceSession(str(path), settings, providers=["CPUExecutionProvider"])
+        self.interface = Interface(_ports(self.session.get_inputs()), _ports(self.session.get_outputs()))
 
 
 def _ports(arguments: list[Any]) -> dict[str, Port]:

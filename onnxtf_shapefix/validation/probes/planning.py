@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,7 +18,10 @@ from ...options import Options
 from ...shapes.analysis import Analysis, analyse
 from ...shapes.roles import find_roles
 from ...system.resources import usable_memory
+from ..flow import Flow
+from .domains import find_domains
 from .feeds import Padding, make_feed, read_feed, sizes_of
+from .settings import find_settings
 from .sizing import Choice, SizePlanner, Sizes
 
 _PADDINGS: tuple[Padding, ...] = ("none", "right", "left")
@@ -28,41 +31,84 @@ _SAMPLES = 4
 _MOST_BYTES = 6 << 30
 
 
+class Case(NamedTuple):
+    """Something that the probes have to reach; the fields are those of results.Coverage."""
+
+    kind: str
+    name: str
+    outcome: str
+
+    def __str__(self) -> str:
+        phrases = {
+            "output": f"{self.outcome} in the output {self.name!r}",
+            "branch": f"the {self.outcome} branch of {self.name!r}",
+            "loop": f"the body of the loop {self.name!r}",
+            "comparison": f"the {self.outcome} side of {self.name!r}",
+            "size": f"a result of {self.name!r} that is {self.outcome}",
+        }
+        return phrases[self.kind]
+
+
 @dataclass
-class Probe:
+class Question:
+    """The part of a probe that is planned."""
+
     sizes: Sizes
     label: str
     feed: Tensors
     past_bound: bool = False
     long_dim: str | None = None
     skipped: str = ""
-    flags: dict[str, bool] = field(default_factory=dict)
+    flags: dict[str, int] = field(default_factory=dict)
     length: int | None = None  # the entry of --lengths that it serves
     is_given: bool = False  # by the user, with --feed
     answers: Tensors = field(default_factory=dict)  # the true ones, where the user gave them
-    # Filled in by the oracle.
+    is_padded: bool = False
+    steered: list[str] = field(default_factory=list)  # the inputs that were given unusual values
+    optional: bool = False  # it is left out if the original refuses it
+
+
+@dataclass
+class Probe(Question):
     evidence: str = "original"
     expected: Tensors | None = None
     refusal: str = ""
     undefined: Tensors = field(default_factory=dict)  # where an output has no defined value
     partial: bool = False  # only some outputs have an expected value
-    sensitivity: dict[str, float] = field(default_factory=dict)  # by output; measured only when it matters
+    noisy: dict[str, bool] = field(default_factory=dict)  # outputs that random numbers reach, and whether in size too
+    reaches: list[Case] = field(default_factory=list)  # as far as that was looked into
     seconds: float = 0.0
+    # By output, and measured only when they matter: see reference/sensitivity.py and reference/ties.py.
+    sensitivity: dict[str, float] = field(default_factory=dict)
+    quiet_sensitivity: dict[str, float] = field(default_factory=dict)
+    ties: Tensors = field(default_factory=dict)
+    tie_counts: dict[str, int] = field(default_factory=dict)
+    tie_shapes: dict[str, list[list[int]]] = field(default_factory=dict)
 
     @property
     def volume(self) -> int:
         return math.prod(size + 1 for size in self.sizes.values())
 
+    def unanswered(self) -> Probe:
+        return Probe(**{planned.name: getattr(self, planned.name) for planned in fields(Question)})
+
+    def variation(self, label: str, feed: Tensors) -> Probe:
+        """The same sizes with other values."""
+        label = ", ".join(filter(None, [self.label, label]))
+        return replace(self.unanswered(), label=label, feed=feed, long_dim=None, is_given=False, answers={})
+
 
 class Scenario:
     """One setting of the model's flags. Each may select a branch with bounds and relations of its own."""
 
-    def __init__(self, analysis: Analysis, flags: dict[str, bool], options: Options) -> None:
-        shapes = analysis.dims.shapes
-        self.values = {name: np.full([1] * len(shapes[name]), value) for name, value in flags.items()}
+    def __init__(self, analysis: Analysis, flags: dict[str, int], options: Options) -> None:
+        shapes, dtypes = analysis.dims.shapes, {tensor.name: tensor.dtype for tensor in analysis.model.graph.inputs}
+        self.values = {name: np.full([1] * len(shapes[name]), value, dtypes[name]) for name, value in flags.items()}
         self.analysis = analyse(analysis.model, self.values) if flags else analysis
         self.flags, self.options = flags, options
         self.roles, self.planner = find_roles(self.analysis), SizePlanner(self.analysis)
+        self.flow = Flow(self.analysis)
+        self.domains = find_domains(self.flow, [name for name, role in self.roles.items() if role.kind == "reals"])
 
     def probe(self, choice: Choice, padding: Padding = "none", repeat: int = 0) -> Probe:
         sizes = self.planner.complete(choice.sizes)
@@ -73,7 +119,7 @@ class Scenario:
             *(f"{k}={v}" for k, v in self.flags.items()),
         ]
         probe = Probe(sizes, ", ".join(filter(None, notes)), {}, choice.past_bound, choice.long_dim, flags=self.flags)
-        probe.length = choice.length
+        probe.length, probe.optional, probe.is_padded = choice.length, choice.optional, has_mask and padding != "none"
         needed, room = (
             self.planner.memory_needed(choice.sizes),
             min(usable_memory() // 2, _MOST_BYTES),
@@ -86,6 +132,8 @@ class Scenario:
         probe.feed = make_feed(
             self.analysis, self.roles, sizes, self.past(sizes), padding if has_mask else "none", random
         )
+        for name, domain in self.domains.items():
+            probe.feed[name] = np.asarray(domain(probe.feed[name]), probe.feed[name].dtype)
         for name, value in self.options.value_hints.items():
             for key in probe.feed if name == "*" else [name]:
                 if name != "*" or key not in self.options.value_hints:
@@ -122,6 +170,8 @@ class Scenario:
             batched = planner.nearest(planner.with_companions(**dict.fromkeys(planner.batches, 3)))
             probes += [self.probe(Choice(batched, ""), padding) for padding in _PADDINGS if batched]
             probes += self._decoding_steps()
+        if not (options.lengths or options.dims):
+            probes += map(self.probe, planner.under_bounds())
         return probes
 
     def _decoding_steps(self) -> list[Probe]:
@@ -133,12 +183,8 @@ class Scenario:
 
 
 def scenarios(analysis: Analysis, options: Options) -> list[Scenario]:
-    flags = [name for name, role in find_roles(analysis).items() if role.kind == "flag"]
-    if len(flags) <= 2:
-        settings = list(itertools.product((False, True), repeat=len(flags)))
-    else:  # all off, all on, and each alone
-        settings = [*(tuple(name == on for name in flags) for on in ["", *flags]), (True,) * len(flags)]
-    return [Scenario(analysis, dict(zip(flags, setting, strict=True)), options) for setting in settings]
+    hinted = analysis.dims.shapes if "*" in options.value_hints else options.value_hints
+    return [Scenario(analysis, flags, options) for flags in find_settings(Flow(analysis), hinted)]
 
 
 def check_requests(analysis: Analysis, options: Options) -> None:

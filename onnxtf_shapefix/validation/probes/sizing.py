@@ -32,17 +32,22 @@ class Choice:
     past_bound: bool = False
     long_dim: str | None = None
     length: int | None = None  # the entry of --lengths that it serves
+    optional: bool = False  # the original is expected to refuse it
+
+    @property
+    def is_ordinary(self) -> bool:
+        return not (self.past_bound or self.long_dim)
 
 
 class SizePlanner:
-    def __init__(self, analysis: Analysis) -> None:
+    def __init__(self, analysis: Analysis, more_rules: Sequence[Constraint] = ()) -> None:
         self.analysis = analysis
         self.dependent = analysis.dependent_dims()
         self.free = [name for name in analysis.dims.places if name not in self.dependent]
         self.batches = [name for name in self.free if name in batch_dims(analysis)]
         self.lengths = [name for name in self.free if name not in self.batches]
         self.caches = set[str]().union(*(empty_dims(analysis, tensor) for tensor in analysis.model.graph.inputs))
-        rules = dict.fromkeys([*analysis.requirements, *analysis.relations])
+        rules = dict.fromkeys([*analysis.requirements, *analysis.relations, *more_rules])
         excesses = [(ex.substitute(rule.excess, self.dependent), rule.equality) for rule in rules]
         self.rules = [Constraint(excess, equality) for excess, equality in excesses if isinstance(excess, ex.Expr)]
 
@@ -212,6 +217,15 @@ class SizePlanner:
         limits = {name: self._limit(name, base) for name in self.free}
         return [
             Choice(base | {name: limit}, "past the bound", True) for name, limit in limits.items() if limit is not None
+        ]
+
+    def under_bounds(self) -> list[Choice]:
+        """One under each least size. Should the original take that after all, an artifact has to as well."""
+        least, usual = self.smallest(), self.nearest(self.with_companions()) or self.smallest()
+        wanted = [usual | {name: least[name] - 1} for name in self.free if least[name] > self.floor(name)]
+        exact = [rule for rule in self.rules if rule.equality]
+        return [
+            Choice(sizes, "under the bound", optional=True) for sizes in wanted if all(r.holds(sizes) for r in exact)
         ]
 
     def memory_needed(self, sizes: Sizes) -> int:

@@ -1,23 +1,26 @@
-"""Run the probes on the oracle, and work out what an artifact is then held to."""
+"""From probes with their answers to what an artifact is held to."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from ...errors import WorkerError, brief
 from ...formats.running import Port
 from ...shapes.analysis import Analysis
-from ..compare import typical_magnitude
-from ..probes.planning import Probe, Scenario
-from ..probes.sizing import Choice
-from .oracle import NoOracleError, Oracle
+from ..flow import Flow
+from ..magnitudes import lowest_magnitude, typical_magnitude
+from ..probes.planning import Case, Probe, Scenario
+from .oracle import Oracle
 from .padding import mark_undefined
 from .repair_evidence import padded_evidence, row_evidence
+from .sensitivity import saturating_outputs
+from .ties import tied_outputs
 
 GIVEN = "given answers"
+_MEASURED_PROBES = 9
 
 
 @dataclass
@@ -29,102 +32,75 @@ class Expectations:
     dims: list[str]
     probes: list[Probe]
     half_precision: bool = False
-    scales: dict[str, float] = field(default_factory=dict)
+    scales: dict[str, float] = field(default_factory=dict)  # each output's typical magnitude
     problem: str = ""  # why there are no answers
     notes: list[str] = field(default_factory=list)  # the corrections to the oracle's copy
+    lowest_scales: dict[str, float] = field(default_factory=dict)  # the magnitude of its quiet values
+    saturating: list[str] = field(default_factory=list)  # outputs that come from a Sigmoid or the like
+    tied: list[str] = field(default_factory=list)  # outputs that a near tie can change
+    cases: list[Case] = field(default_factory=list)  # what the probes have to reach
 
 
-def expect(
-    analysis: Analysis, cases: list[Scenario], probes: list[Probe], oracle: Oracle, only_these: bool = False
-) -> Expectations:
-    def ports(tensors: list[gs.Tensor]) -> dict[str, Port]:
-        infos = {tensor.name: analysis.info(tensor) for tensor in tensors}
-        return {
-            name: Port(str(i.dtype), None if i.shape is None else tuple(i.static_shape or ()))
-            for name, i in infos.items()
-        }
+def outline(flow: Flow) -> Expectations:
+    """What the graph alone says. It has no probes yet."""
+    analysis = flow.analysis
+    dependent = analysis.dependent_dims()
+    return Expectations(
+        _ports(analysis, flow.graph.inputs), _ports(analysis, flow.graph.outputs),
+        [name for name in analysis.dims.places if not isinstance(dependent.get(name), int)], [],
+        computes_in_halves(analysis), saturating=saturating_outputs(flow), tied=tied_outputs(flow),
+    )  # fmt: skip
 
-    graph = analysis.model.graph
-    # Weights that are merely stored as float16 and cast at once lose nothing more at run time.
-    half = any(i.dtype == np.float16 and i.constant is None for i in analysis.infos.values())
-    dims = [name for name in analysis.dims.places if not isinstance(analysis.dependent_dims().get(name), int)]
-    result = Expectations(ports(graph.inputs), ports(graph.outputs), dims, [], half)
-    try:
-        for number, probe in enumerate(probes, 1):
-            oracle.options.say(f"onnxruntime: probe {number} of {len(probes)}")
-            result.probes.append(_answered(probe, oracle))
-        for scenario in cases:
-            own = [probe for probe in result.probes if probe.flags == scenario.flags or not probe.flags]
-            result.probes += [] if only_these else _replacements(scenario, own, oracle)
-            mark_undefined(scenario, own, oracle)
-            result.probes += padded_evidence(scenario, own, oracle)
-            result.probes += [] if only_these else row_evidence(scenario, oracle)
-        result.probes += [] if oracle.rounding else _given_answers(result.probes)
-    except NoOracleError as error:
-        result.probes, result.problem = [], str(error)
-    for probe in result.probes:
+
+def computes_in_halves(analysis: Analysis) -> bool:
+    """Weights that are merely stored as float16 and cast at once lose nothing more at run time."""
+    return any(info.dtype == np.float16 and info.constant is None for info in analysis.infos.values())
+
+
+def _ports(analysis: Analysis, tensors: list[gs.Tensor]) -> dict[str, Port]:
+    infos = {tensor.name: analysis.info(tensor) for tensor in tensors}
+    return {
+        name: Port(str(info.dtype), None if info.shape is None else tuple(info.static_shape or ()))
+        for name, info in infos.items()
+    }
+
+
+def with_evidence(cases: list[Scenario], answered: list[Probe], oracle: Oracle, other_sizes: bool) -> list[Probe]:
+    """Marks what padding leaves undefined, and adds the probes whose answers come about in another way."""
+    probes = [replace(probe, undefined={}) for probe in answered]
+    for scenario in cases:
+        own = [probe for probe in probes if probe.flags == scenario.flags or not probe.flags]
+        mark_undefined(scenario, own, oracle)
+        probes += padded_evidence(scenario, [probe for probe in own if not probe.optional], oracle)
+        probes += row_evidence(scenario, oracle) if other_sizes else []
+    probes += [] if oracle.rounding else [_as_given(probe) for probe in probes if probe.answers and not probe.partial]
+    for probe in probes:
         probe.expected = probe.expected and oracle.as_delivered(probe.expected)
         probe.undefined = oracle.as_delivered(probe.undefined)
-    for name in result.outputs:
-        answers = [probe.expected[name] for probe in result.probes if probe.expected and name in probe.expected]
-        magnitudes = [magnitude for magnitude in map(typical_magnitude, answers) if magnitude]
-        result.scales[name] = float(np.median(magnitudes)) if magnitudes else 0.0
-    result.notes = list(oracle.notes)
-    return result
+    return probes
 
 
-def _answered(probe: Probe, oracle: Oracle) -> Probe:
-    if probe.skipped:
-        return probe
-    probe = replace(probe, evidence=oracle.source_for(probe.sizes), undefined={}, sensitivity={})
-    try:
-        probe.expected = oracle.run(probe.feed, probe.evidence)
-        probe.seconds = oracle.seconds
-    except WorkerError as error:
-        probe.refusal = brief(error)
-    return probe
-
-
-def _given_answers(probes: list[Probe]) -> list[Probe]:
+def _as_given(probe: Probe) -> Probe:
     """The user's answers are a second oracle for their feed. They are at full precision."""
-    return [
-        replace(
-            probe, evidence=GIVEN, expected=probe.answers, partial=True, past_bound=False, refusal="", sensitivity={},
-            undefined={
-                name: positions for name, positions in probe.undefined.items()
-                if name in probe.answers and probe.expected and probe.answers[name].shape == probe.expected[name].shape
-            },
-        )
-        for probe in probes
-        if probe.answers
-    ]  # fmt: skip
+    shapes = {name: values.shape for name, values in (probe.expected or {}).items()}
+    fitting = [name for name, values in probe.answers.items() if values.shape == shapes.get(name)]
+    return replace(
+        probe.unanswered(), evidence=GIVEN, expected=probe.answers, partial=True, past_bound=False, noisy=probe.noisy,
+        undefined={name: places for name, places in probe.undefined.items() if name in fitting},
+    )  # fmt: skip
 
 
-def _replacements(scenario: Scenario, probes: list[Probe], oracle: Oracle) -> list[Probe]:
-    """The original has limits that the analysis could not see: look for sizes that it does accept."""
-    planner, found = scenario.planner, []
-    refused = [probe for probe in probes if probe.refusal and not (probe.past_bound or probe.is_given)]
-    accepted = [probe for probe in probes if probe.expected]
+def with_probes(known: Expectations, probes: list[Probe]) -> Expectations:
+    """An output's magnitudes are medians over the ordinary probes, since few values may be small by chance."""
+    ordinary = [probe.expected for probe in probes if probe.expected and not probe.steered]
 
-    def attempt(sizes: dict[str, int], label: str) -> Probe:
-        return _answered(scenario.probe(Choice({name: sizes[name] for name in planner.free}, label)), oracle)
-
-    if scenario.options.lengths or scenario.options.dims:
-        return []
-    if len(refused) > len(accepted) and planner.lengths:
-        for turn, size in enumerate((32, 64, 96, 128, 224, 256)):
-            sizes = dict.fromkeys(planner.lengths, size) | dict.fromkeys(planner.batches, 1 + turn % 2)
-            found.append(attempt(sizes, "a rounder size"))
+    def medians(measure: Callable[[np.ndarray], float | None]) -> dict[str, float]:
+        found = {}
+        for name in known.outputs:
+            answers = [expected[name] for expected in ordinary if name in expected]
+            spread = answers[:: max(len(answers) // _MEASURED_PROBES, 1)]
+            magnitudes = [magnitude for magnitude in map(measure, spread) if magnitude]
+            found[name] = float(np.median(magnitudes)) if magnitudes else 0.0
         return found
-    for probe in refused:
-        if name := probe.long_dim:
-            low, high, best = (
-                max((p.sizes[name] for p in accepted if p.sizes[name] < probe.sizes[name]), default=0),
-                probe,
-                None,
-            )
-            while high.sizes[name] - low > 1:
-                middle = attempt(probe.sizes | {name: (low + high.sizes[name]) // 2}, "longest that the original takes")
-                low, high, best = (middle.sizes[name], high, middle) if middle.expected else (low, middle, best)
-            found += [*filter(None, [best]), replace(high, label="past the longest", past_bound=True)]
-    return found
+
+    return replace(known, probes=probes, scales=medians(typical_magnitude), lowest_scales=medians(lowest_magnitude))

@@ -15,23 +15,16 @@ import numpy as np
 
 from ...errors import BadInputError, brief
 from ...formats.running import Port
-from ..probes.planning import Probe
+from ..probes.planning import Case, Probe
 from .expectations import Expectations
 
-GOLDEN_VERSION = 1
-_ARRAYS = ("feed", "expected", "undefined")
+GOLDEN_VERSION = 2
+_ARRAYS = ("feed", "expected", "undefined", "ties")
 _PLAIN = (
-    "sizes",
-    "label",
-    "past_bound",
-    "skipped",
-    "flags",
-    "evidence",
-    "refusal",
-    "partial",
-    "sensitivity",
-    "is_given",
-)
+    "sizes", "label", "past_bound", "skipped", "flags", "evidence", "refusal", "partial", "sensitivity", "is_given",
+    "steered", "optional", "noisy", "reaches", "quiet_sensitivity", "tie_counts", "tie_shapes",
+)  # fmt: skip
+_SINCE_VERSION_2 = ("notes", "lowest_scales", "saturating", "tied", "cases")
 
 
 def save_golden(expectations: Expectations, path: Path) -> None:
@@ -53,6 +46,7 @@ def save_golden(expectations: Expectations, path: Path) -> None:
     }
     meta = {"version": GOLDEN_VERSION, **ports, "dims": expectations.dims, "probes": probes}
     meta |= {"half_precision": expectations.half_precision, "scales": expectations.scales}
+    meta |= {name: getattr(expectations, name) for name in _SINCE_VERSION_2}
     with path.open("wb") as file:
         np.savez_compressed(file, meta=np.frombuffer(json.dumps(meta).encode(), np.uint8), **arrays)
 
@@ -68,9 +62,12 @@ def load_golden(path: Path) -> Expectations:
             probes = []
             for entry in meta["probes"]:
                 tensors: dict[str, Any] = {
-                    part: entry[part] and {k: archive[v] for k, v in entry[part].items()} for part in _ARRAYS
+                    part: entry[part] and {k: archive[v] for k, v in entry[part].items()}
+                    for part in _ARRAYS
+                    if part in entry
                 }
                 probes.append(Probe(**{name: entry[name] for name in _PLAIN if name in entry}, **tensors))
+                probes[-1].reaches = [Case(*case) for case in probes[-1].reaches]
         inputs, outputs = (
             {
                 name: Port(port["dtype"], None if port["shape"] is None else tuple(port["shape"]))
@@ -78,7 +75,9 @@ def load_golden(path: Path) -> Expectations:
             }
             for side in ("inputs", "outputs")
         )
-        return Expectations(inputs, outputs, meta["dims"], probes, meta["half_precision"], meta["scales"])
+        later = {name: meta[name] for name in _SINCE_VERSION_2 if name in meta}
+        later["cases"] = [Case(*case) for case in later.get("cases", ())]
+        return Expectations(inputs, outputs, meta["dims"], probes, meta["half_precision"], meta["scales"], **later)
     except (OSError, ValueError, LookupError, TypeError, EOFError, zipfile.BadZipFile) as error:
         raise BadInputError(
             f"{path} cannot be read as a golden file: {brief(error)}. Write it with write_golden."

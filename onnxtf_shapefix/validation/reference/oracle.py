@@ -5,6 +5,7 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -16,10 +17,15 @@ from ...formats.running import RemoteRunner, Tensors
 from ...ir.model import Model
 from ...onnx_io.exporting import clone, save
 from ...options import Options
+from ...shapes.analysis import analyse
+from ...system.deferred import Deferred
 from ...system.worker import Worker
+from ..flow import Flow
+from ..noise.pinning import is_random, pin_noise
 from ..probes.sizing import Sizes
 
 Rounding = Callable[[gs.Constant], np.ndarray]
+Edit = Callable[[Model], None]
 _READABLE_IR_VERSION = 10
 _INVALID = ("INVALID_GRAPH", "INVALID_PROTOBUF", "Type Error", "ShapeInferenceError", "TypeInferenceError")
 
@@ -38,19 +44,34 @@ class Subject:
     traced: Sizes  # where there are any, the original works at these sizes only
     last_token: bool = False
 
+    @cached_property
+    def flow(self) -> Flow:
+        return Flow(analyse(self.model))
+
 
 def start_session(worker: Worker, model: Model, options: Options, rounding: Rounding | None = None) -> RemoteRunner:
-    """Run a model that is in memory."""
-    copy = clone(model)
+    """Run a model that is in memory, with its noise pinned."""
+    pin_noise(copy := clone(model))
+    return _load(worker, copy, ONNX.runner, options, rounding)
+
+
+def _load(worker: Worker, copy: Model, runner: Deferred, options: Options, rounding: Rounding | None) -> RemoteRunner:
     copy.header.ir_version = min(copy.header.ir_version, _READABLE_IR_VERSION)
     path = Path(tempfile.mkdtemp(dir=worker.scratch)) / "model.onnx"
     save(copy, path, external=True, values=rounding)
-    return RemoteRunner(worker, ONNX.runner, path, options)
+    return RemoteRunner(worker, runner, path, options)
 
 
 class Oracle:
+    """Runs the user's own file, unless its weights are to be rounded, its graph edited or its noise pinned.
+
+    What onnxruntime is known to get wrong is corrected by its runner, in formats/onnx/corrections.py.
+    """
+
     def __init__(self, subject: Subject, scratch: Path, options: Options, rounding: Rounding | None = None) -> None:
         self.subject, self.scratch, self.options, self.rounding = subject, scratch, options, rounding
+        self.edit: Edit | None = None
+        self.keeps_noise, self.runner = False, ONNX.runner
         self._runners: dict[str, RemoteRunner] = {}
         self._workers: list[Worker] = []
         self.seconds = 0.0  # of the last run
@@ -73,6 +94,15 @@ class Oracle:
         self.seconds = runner.seconds
         return outputs
 
+    def answer(self, feed: Tensors, sizes: Sizes) -> Tensors:
+        """What an artifact should give."""
+        return self.as_delivered(self.run(feed, self.source_for(sizes)))
+
+    def variant(self, rounding: Rounding | None, edit: Edit) -> Oracle:
+        other = Oracle(self.subject, self.scratch, self.options, rounding)
+        other.edit = edit
+        return other
+
     def as_delivered(self, outputs: Tensors) -> Tensors:
         first = self.subject.model.graph.outputs[0].name
         return outputs | {first: outputs[first][:, -1:]} if self.subject.last_token and first in outputs else outputs
@@ -82,19 +112,27 @@ class Oracle:
             worker.stop()
         self._runners.clear()
 
+    def _is_the_users(self) -> bool:
+        """Whether a fault in the graph is the user's, and not that of an edit."""
+        return not self.edit and self.runner == ONNX.runner
+
     def _open(self, source: str) -> RemoteRunner:
         worker, subject = Worker(self.scratch), self.subject
         self._workers.append(worker)
-        if source == "original" and subject.path and not self.rounding:
+        model = subject.original if source == "original" else subject.model
+        if source == "original" and subject.path and not (self.rounding or self.edit or is_random(model)):
             try:
-                return RemoteRunner(worker, ONNX.runner, subject.path, self.options)
+                return RemoteRunner(worker, self.runner, subject.path, self.options)
             except WorkerError:
                 pass  # a newer IR version, linked data files, repeated node names: a tidy copy cures those
+        copy = clone(model)
+        if self.edit:
+            self.edit(copy)
+        if not self.keeps_noise:
+            pin_noise(copy)
         try:
-            return start_session(
-                worker, subject.original if source == "original" else subject.model, self.options, self.rounding
-            )
+            return _load(worker, copy, self.runner, self.options, self.rounding)
         except WorkerError as error:
-            if source == "original" and any(sign in str(error) for sign in _INVALID):
+            if source == "original" and self._is_the_users() and any(sign in str(error) for sign in _INVALID):
                 raise BadInputError(f"the model is not valid ONNX: {brief(error)}. Export it again.") from None
             raise NoOracleError(f"onnxruntime cannot load the {source} model: {brief(error)}") from None

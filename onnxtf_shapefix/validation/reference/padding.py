@@ -5,8 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from ...errors import WorkerError
+from ...ir.editing import find_input
 from ...shapes import expr as ex
 from ..compare import Tolerance, compare
+from ..flow import keeps_values
 from ..probes.planning import Probe, Scenario
 from ..probes.sizing import Choice
 from .oracle import Oracle
@@ -22,7 +24,7 @@ def mark_undefined(scenario: Scenario, probes: list[Probe], oracle: Oracle) -> N
     """In a causal model, a position before a row's first real token attends to nothing, and runtimes differ on it."""
     analysis, planner = scenario.analysis, scenario.planner
     for mask, role in scenario.roles.items():
-        if role.kind != "mask" or len(analysis.dims.shapes[mask]) != 2:
+        if role.kind != "mask" or len(analysis.dims.shapes[mask]) != 2 or _is_only_summed(scenario, mask):
             continue
         total = ex.substitute(analysis.dims.shapes[mask][1], planner.dependent)
         leading = {id(p): np.cumsum((p.feed[mask] != 0) != role.inverted, 1) == 0 for p in probes if p.expected}
@@ -35,6 +37,12 @@ def mark_undefined(scenario: Scenario, probes: list[Probe], oracle: Oracle) -> N
                     if shape[0] == padded.shape[0] and 0 < shape[axis] <= padded.shape[1]:
                         spread = [size if index in (0, axis) else 1 for index, size in enumerate(shape)]
                         probe.undefined[name] = padded[:, -shape[axis] :].reshape(spread)
+
+
+def _is_only_summed(scenario: Scenario, mask: str) -> bool:
+    """Such a mask gives lengths, and hides no position from itself."""
+    uses = scenario.flow.uses(find_input(scenario.analysis.model, mask))
+    return all(node.op in ("ReduceSum", "Shape") or keeps_values(node, index) for node, index in uses)
 
 
 def _causal_axes(scenario: Scenario, oracle: Oracle, total: ex.Dim) -> dict[str, int]:

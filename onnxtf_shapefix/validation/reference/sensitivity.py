@@ -12,72 +12,97 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from ...errors import WorkerError
-from ...results import OutputCheck, ProbeCheck
-from ..compare import FLOAT32, compare
+from ...formats.running import Tensors
+from ...ir.model import Builder, Model
+from ...ir.operators import Trait, has
+from ..compare import distance
+from ..flow import Flow, carries_values
+from ..magnitudes import QUIET, typical_magnitude
 from ..probes.planning import Probe
-from .oracle import NoOracleError, Oracle
+from .instruments import rewrite_results
+from .oracle import NoOracleError, Oracle, Rounding
 
 _TRIALS = 2
-# Each sum rounds many times, where a trial changes each term once. LiteRT was measured at up to 10 times a trial.
-_MULTIPLE = 16
-# Whatever the trials say, the atol stays under 0.4% of the output's magnitude, so that a 1% error is always caught.
-_MOST_GROWTH = 4e-3 / FLOAT32.share
+# Runtimes work these out as a difference from 1, so a result near 0 is off by a bit of 1, not by a bit of itself.
+_SATURATING = {
+    "Sigmoid", "Tanh", "Erf", "Gelu", "Softplus", "Elu", "Selu", "Celu", "Mish", "Swish", "HardSigmoid", "HardSwish",
+    "LogSoftmax", "Sin", "Cos",
+}  # fmt: skip
+_LAST_BIT_OF_ONE = 2.0**-23
 
 
-def _nudged(values: np.ndarray, seed: int) -> np.ndarray:
+def saturating_outputs(flow: Flow) -> list[str]:
+    """The outputs whose error may be large beside their values, as a probability map's is near 0."""
+
+    def keeps_the_error(node: gs.Node, index: int) -> bool:
+        return carries_values(node, index) and not has(node, Trait.CONTRACTS | Trait.CONVOLVES | Trait.ATTENDS)
+
+    reached = flow.downstream([node.outputs[0] for node in flow.nodes if node.op in _SATURATING], keeps_the_error)
+    return [tensor.name for tensor in flow.graph.outputs if tensor.name in reached and flow.is_real(tensor)]
+
+
+def _nudged(values: np.ndarray, seed: int, whole_too: bool = False) -> np.ndarray:
     """Whole numbers stay: they may be masks, counts or indices."""
     if values.dtype != np.float32 or values.ndim == 0:
         return values
     flips = np.random.default_rng([seed, *values.flat[:4].view(np.uint32)]).integers(0, 2, values.shape, np.bool_)
-    return (values.view(np.int32) ^ (flips & (np.rint(values) != values))).view(np.float32)
+    may_move = np.isfinite(values) & (values != 0) if whole_too else np.rint(values) != values
+    return (values.view(np.int32) ^ (flips & may_move)).view(np.float32)
 
 
-def _nudged_weight(oracle: Oracle, seed: int, constant: gs.Constant) -> np.ndarray:
-    return _nudged(oracle.rounding(constant) if oracle.rounding else constant.values, seed)
+def nudged_feed(probe: Probe, seed: int, flow: Flow) -> Tensors:
+    """An input that is itself compared or rounded stays: every runtime sees the same bits of it."""
+    moving = probe.feed.keys() - flow.inputs_at_jumps
+    return probe.feed | {name: _nudged(probe.feed[name], seed, name in probe.steered) for name in moving}
+
+
+def nudged_weights(oracle: Oracle, seed: int) -> Rounding:
+    return lambda constant: _nudged(oracle.rounding(constant) if oracle.rounding else constant.values, seed)
+
+
+def _shift_saturating(flow: Flow, shift: float, model: Model) -> None:
+    results = [node.outputs[0] for node in flow.nodes if node.op in _SATURATING]
+    names = {t.name for t in results if flow.analysis.info(t).dtype == np.float32 and t.name in flow.measured}
+
+    def shifted(builder: Builder, tensor: gs.Tensor, name: str) -> gs.Tensor:
+        return builder.op("Add", tensor, np.float32(shift))
+
+    rewrite_results(model, names, shifted)
+
+
+def baseline(probe: Probe, oracle: Oracle) -> Tensors:
+    """The oracle's own answers. Those of a partial probe may come from elsewhere, and differ by more than noise."""
+    return oracle.answer(probe.feed, probe.sizes) if probe.partial or not probe.expected else probe.expected
 
 
 def measure_sensitivity(probes: Sequence[Probe], oracle: Oracle) -> None:
-    """Fills in each probe's `sensitivity`, unless it has one."""
+    """Fills in each probe's `sensitivity` and `quiet_sensitivity`, unless it has them."""
     pending = [probe for probe in probes if probe.expected and not probe.sensitivity]
     for trial in range(_TRIALS if pending else 0):
-        nudged = Oracle(oracle.subject, oracle.scratch, oracle.options, partial(_nudged_weight, oracle, trial))
+        shift = partial(_shift_saturating, oracle.subject.flow, _LAST_BIT_OF_ONE * (-1) ** trial)
+        nudged = oracle.variant(nudged_weights(oracle, trial), shift)
         try:
             for probe in pending:
-                feed = {name: _nudged(values, trial) for name, values in probe.feed.items()}
-                outputs = nudged.as_delivered(nudged.run(feed, nudged.source_for(probe.sizes)))
-                for name, expected in (probe.expected or {}).items():
-                    moved = compare(name, outputs[name], expected, FLOAT32, undefined=probe.undefined.get(name)).error
-                    probe.sensitivity[name] = max(moved, probe.sensitivity.get(name, 0))
-        except (WorkerError, NoOracleError):
-            return  # nothing more is allowed for
+                try:
+                    feed = nudged_feed(probe, trial, oracle.subject.flow)
+                    _record(probe, baseline(probe, oracle), nudged.answer(feed, probe.sizes))
+                except WorkerError:
+                    continue  # nothing more is allowed for
+        except NoOracleError:
+            return
         finally:
             nudged.close()
+            oracle.close()
 
 
-def _is_near(output: OutputCheck) -> bool:
-    return output.mismatch == "values" and output.atol < output.passing_atol <= _MOST_GROWTH * output.atol
-
-
-def near_misses(results: Sequence[ProbeCheck]) -> list[int]:
-    """The probes that failed, if rounding could explain every one of them."""
-    failed = {index: probe for index, probe in enumerate(results) if probe.status in ("mismatch", "crash")}
-    near = all(p.outputs and all(_is_near(o) for o in p.outputs if o.problem) for p in failed.values())
-    return list(failed) if near else []
-
-
-def allow_for_sensitivity(results: Sequence[ProbeCheck], probes: Sequence[Probe]) -> list[str]:
-    """Returns notes on what it allowed."""
-    allowed = 0
-    for index in near_misses(results):
-        result, sensitivity = results[index], probes[index].sensitivity
-        wrong = {output.name: output for output in result.outputs if output.problem}
-        limits = {name: min(_MULTIPLE * sensitivity.get(name, 0), _MOST_GROWTH * o.atol) for name, o in wrong.items()}
-        if all(output.passing_atol <= limits[name] for name, output in wrong.items()):
-            for name, output in wrong.items():
-                output.mismatch, output.problem, output.atol = None, None, limits[name]
-            result.status, result.message, allowed = "match", "the original amplifies rounding errors here", allowed + 1
-    note = (
-        f"at {allowed} of the probes the original itself moves when its weights change in their last bit, "
-        f"so atol there is up to {_MULTIPLE} times that movement"
-    )
-    return [note] if allowed else []
+def _record(probe: Probe, before: Tensors, after: Tensors) -> None:
+    sensitivity, quiet_sensitivity = dict(probe.sensitivity), dict(probe.quiet_sensitivity)
+    for name, values in before.items():
+        moved = quiet = 0.0
+        if values.dtype.kind == "f" and values.shape == after[name].shape:
+            gaps = np.where(probe.undefined.get(name, False), 0, np.nan_to_num(distance(after[name], values)))
+            is_quiet = np.abs(values) <= (typical_magnitude(values) or 0) / QUIET
+            moved, quiet = float(gaps.max(initial=0)), float(gaps.max(initial=0, where=is_quiet))
+        sensitivity[name] = max(moved, sensitivity.get(name, 0))
+        quiet_sensitivity[name] = max(quiet, quiet_sensitivity.get(name, 0))
+    probe.sensitivity, probe.quiet_sensitivity = sensitivity, quiet_sensitivity

@@ -1,0 +1,59 @@
+"""How large an output's values are. Rounding errors follow the terms that were summed, not the one result."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+MASK_LIKE = 1e8
+_SAMPLE = 1 << 14
+# Values this large, this close together and this far above all others were filled in, or had a mask added.
+_FILL, _FILL_SPREAD, _FILL_GAP = 100, 4, 16
+# A quiet value is this many times under the output's magnitude,
+QUIET = 8
+# and is taken for no smaller than this share of it: at float32's tolerance, that leaves 8 bits in the last place.
+QUIETEST = 1 / 150
+_LEAST_CHANNEL = 16
+_LEAST_GROUP = 8
+
+
+def _sorted_sample(values: np.ndarray) -> np.ndarray:
+    """Absolute values, without zeros and without masked positions."""
+    if values.dtype.kind != "f" or not values.size:
+        return np.zeros(0)
+    flat = values.reshape(-1)
+    sample = flat if flat.size <= _SAMPLE else flat[np.random.default_rng(0).integers(0, flat.size, _SAMPLE)]
+    sample = np.abs(sample.astype(np.float64))
+    sample = np.sort(sample[(sample > 0) & (sample < MASK_LIKE)])
+    above = sample[1:]
+    gaps = (above >= _FILL) & (above >= _FILL_GAP * sample[:-1]) & (_FILL_SPREAD * above >= sample[-1:])
+    return sample[: gaps.argmax() + 1] if gaps.any() else sample
+
+
+def typical_magnitude(values: np.ndarray) -> float | None:
+    sample = _sorted_sample(values)
+    return float(np.quantile(sample, 0.9)) if sample.size else None
+
+
+def lowest_magnitude(values: np.ndarray) -> float | None:
+    """That of the smallest values, if they are of another kind than the rest, as scores are beside coordinates.
+
+    Values that are small by chance are spread evenly near zero: a tenth of them lie under a tenth of the magnitude.
+    """
+    sample = _sorted_sample(values)
+    if not sample.size:
+        return None
+    implied = sample * sample.size / np.arange(1, sample.size + 1)
+    return float(implied[min(_LEAST_GROUP, math.ceil(sample.size / _LEAST_GROUP)) - 1 :].min())
+
+
+def own_magnitudes(values: np.ndarray, magnitude: float, lowest: float) -> np.ndarray:
+    """For each value: `magnitude`, unless it is one of many quiet ones, or lies in a quiet row or channel."""
+    sizes, loud = np.abs(values), np.float32(magnitude)
+    own = np.where(sizes <= magnitude / QUIET, np.float32(lowest), loud)
+    for axis, count in enumerate(values.shape):
+        if count > 1 and values.size >= _LEAST_CHANNEL * count:
+            others = tuple(other for other in range(values.ndim) if other != axis)
+            own = np.fmin(own, sizes.max(others, keepdims=True))
+    return np.where(own <= magnitude / QUIET, np.maximum(own, loud * np.float32(QUIETEST)), loud)

@@ -1,0 +1,57 @@
+"""Small edits to a copy of the model, by which the checks see into it or steer it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from ...ir.model import Builder, Model, all_graphs
+
+PREFIX = "shapefix"
+
+
+def add_input(model: Model, name: str, dtype: Any, shape: list[int]) -> gs.Variable:
+    tensor = gs.Variable(name, np.dtype(dtype), shape)
+    model.tensor_names.taken.add(name)
+    model.graph.inputs.append(tensor)
+    return tensor
+
+
+def rewrite_nodes(model: Model, rewrite: Callable[[Builder, gs.Node], None]) -> None:
+    """`rewrite` is given each node, and puts what is to stand in its place, the node included, into the builder."""
+    for graph in all_graphs(model.graph):
+        builder = Builder(model, PREFIX)
+        for node in graph.nodes:
+            rewrite(builder, node)
+        graph.nodes = builder.nodes
+
+
+def rewrite_results(
+    model: Model, names: Collection[str], change: Callable[[Builder, gs.Tensor, str], gs.Tensor]
+) -> None:
+    """Each of these tensors, which nodes make, becomes a function of what it was.
+
+    before   y = Op(x)
+    after    old = Op(x)    y = change(old)
+    """
+
+    def rewrite(builder: Builder, node: gs.Node) -> None:
+        builder.nodes.append(node)
+        for index, tensor in enumerate(list(node.outputs)):
+            if tensor.name in names:
+                node.outputs[index] = old = model.variable(f"{PREFIX}/before")
+                builder.op("Identity", change(builder, old, tensor.name), out=tensor)
+
+    rewrite_nodes(model, rewrite)
+
+
+def table_lookup(builder: Builder, table: np.ndarray, shape: gs.Tensor, start: gs.Tensor | None = None) -> gs.Tensor:
+    """A tensor of this shape that holds the table over and over: the same on every runtime, and at any size."""
+    count = builder.op("ReduceProd", shape, keepdims=0)
+    places = builder.op("Range", 0, count, 1)
+    places = places if start is None else builder.op("Add", places, start)
+    values = builder.op("Gather", table, builder.op("Mod", places, len(table)))
+    return builder.op("Reshape", values, shape, allowzero=1)
