@@ -21,7 +21,9 @@ TEXT_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to onnxtf-shapefix.", allow_abbrev=False)
+    parser = argparse.ArgumentParser(
+        description=__doc__, epilog="Other flags go to onnxtf-shapefix.", allow_abbrev=False
+    )
     parser.add_argument("model", type=Path, help="an ONNX decoder with a cache; its tokenizer lies beside or above it")
     parser.add_argument("--say", action="append", default=[], metavar="MESSAGE")
     parser.add_argument("-o", dest="folder", type=Path, default=ROOT / "build/web")

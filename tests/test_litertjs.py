@@ -78,7 +78,9 @@ def test_rows_and_padding_on_any_axis(tmp_path):
     )
     convert(path, tmp_path, to="litertjs", static_lengths=[4])
     feed = {"x": np.arange(12, dtype=np.float32).reshape(3, 2, 2), "keep": np.array([[1, 0, 1], [0, 0, 1]], bool)}
-    given = json.dumps({name: {"data": values.ravel().tolist(), "shape": values.shape} for name, values in feed.items()})
+    given = json.dumps(
+        {name: {"data": values.ravel().tolist(), "shape": values.shape} for name, values in feed.items()}
+    )
     seen = under_node(
         tmp_path, f"return Object.values(await model.run({given})).map(({{ data, shape }}) => [[...data], shape]);"
     )

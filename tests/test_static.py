@@ -83,7 +83,10 @@ def test_a_masked_encoder_is_padded_and_cut_back(tmp_path):
     assert any("padding was shown not to change" in note for note in check.notes)
     for batch, length in [(1, 1), (3, 9)]:
         feed = tokens(batch, length)
-        feed = {name: feed.get(name, np.zeros((batch, length), np.int64)) for name in read_manifest(tmp_path / "static").inputs}
+        feed = {
+            name: feed.get(name, np.zeros((batch, length), np.int64))
+            for name in read_manifest(tmp_path / "static").inputs
+        }
         assert_same(run(tmp_path / "static", feed), session(ALBERT)(feed))
     with pytest.raises(RuntimeError, match="no signature serves"):
         run(tmp_path / "static", {name: np.ones((1, 17), np.int32) for name in feed})

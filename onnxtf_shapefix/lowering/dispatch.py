@@ -16,9 +16,9 @@ from ..shapes import expr as ex
 from ..shapes.context import UnknownError
 from ..shapes.info import Info
 from . import portable
+from .emptiness import minding_empties, result_value
 from .forms import refused_form
 from .guards import guard, keep_guard
-from .emptiness import minding_empties, result_value
 from .handlers import lower_with_handler, replacements_for
 from .op import LOWERINGS, Op, UnsupportedError
 from .scope import Order, Scope, Value
