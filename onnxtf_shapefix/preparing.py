@@ -26,7 +26,7 @@ from .results import Change, Inspection
 from .shapes import expr as ex
 from .shapes.analysis import Analysis, analyse
 from .shapes.roles import find_roles
-from .validation.generation import plan_from_graph
+from .validation.purposes import plan_from_graph
 from .validation.reference.choosing_readings import repair_by_answers
 
 

@@ -21,6 +21,7 @@ class TensorSpec:
     dtype: str
     shape: list[int | str] | None  # "?" for a dim that only run time knows
     purpose: str | None = None  # of a decoder's input: "tokens", "mask", "cache" and so on
+    continues: str | None = None  # of a decoder's output: the cache whose next value it is
 
 
 @dataclass

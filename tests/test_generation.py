@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from greedy import greedy, open_onnx
 from support import ALBERT, GPT2, GPT2_CACHE, command, fixed, in_process, normal, session, write
+from tiny_decoders import all_logits, write_decoder
 from tokenizers import Tokenizer, decoders, models
 
 from onnxtf_shapefix import BadInputError, Generator, convert
@@ -74,6 +75,14 @@ def test_an_encoder_and_a_decoder_with_unconventional_names(tmp_path):
     assert list(Generator(artifact.path, encoder).generate([0], 6, source=source[0])) == expected[1:]
     with pytest.raises(BadInputError, match="Give the encoder too"):
         Generator(artifact.path)
+
+
+def test_caches_are_paired_by_the_graph_and_never_by_their_order(tmp_path):
+    path = write_decoder(tmp_path, "alibi by key")
+    report = convert(path, tmp_path / "out", to="onnx", generate=8)
+    assert [output.continues for output in report.inspection.outputs] == [None, "c1", "c0"]
+    text = [3, 1, 4, *Generator(report.artifacts[0].path).generate([3, 1, 4], 12)]
+    assert all_logits(path, text[:-1]).argmax(1).tolist()[2:] == text[3:]
 
 
 def test_an_encoder_is_no_decoder(tmp_path):

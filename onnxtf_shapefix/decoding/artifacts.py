@@ -56,23 +56,30 @@ def _loaded(load: Deferred, path: Path, *arguments: Any) -> Any:
 def _plan_of(artifact: Path, runner: Runner) -> DecoderPlan:
     inputs, outputs = runner.interface.inputs, runner.interface.outputs
     stored_inputs, stored_outputs = _reported(artifact)
-    if set(stored_inputs) == set(inputs) and set(stored_outputs) == set(outputs) and all(stored_inputs.values()):
-        return plan_decoder(list(stored_outputs), stored_inputs)
+    is_its_report = set(stored_inputs) == set(inputs) and set(stored_outputs) == set(outputs)
+    if is_its_report and all(spec.get("purpose") for spec in stored_inputs.values()):
+        purposes = {name: spec["purpose"] for name, spec in stored_inputs.items()}
+        known = {spec["continues"]: name for name, spec in stored_outputs.items() if spec.get("continues")}
+        return plan_decoder(list(stored_outputs), purposes, known)
     logits_first = sorted(outputs, key=lambda name: "logits" not in name)
     purposes = purposes_from_names(inputs)
     if "logits" not in logits_first[0]:
         purposes = dict.fromkeys(purposes, "other")
-    return plan_decoder(logits_first, purposes)
+    return plan_decoder(logits_first, purposes, {})
 
 
 def _reported(artifact: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The purpose of each input and output, in the model's order. Empty without a report."""
+    """The entry of each input and output, under the artifact's names and in the model's order. Empty without a report."""
     for folder in (artifact, artifact.parent):
-        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
             report = json.loads((folder / REPORT_NAME).read_bytes())
+            own = report["renamed"].get
             inputs, outputs = (
-                {report["renamed"].get(t["name"], t["name"]): t.get("purpose") for t in report["inspection"][side]}
-                for side in ("inputs", "outputs")
+                {
+                    own(t["name"], t["name"]): t | {"continues": own(t.get("continues"), t.get("continues"))}
+                    for t in side
+                }
+                for side in (report["inspection"]["inputs"], report["inspection"]["outputs"])
             )
             return inputs, outputs
     return {}, {}

@@ -26,21 +26,22 @@ class DecoderPlan:
         return [name for name, own in self.purposes.items() if own == purpose]
 
 
-def plan_decoder(outputs: Sequence[str], purposes: Mapping[str, Purpose]) -> DecoderPlan:
-    """The first of the outputs is the logits."""
+def plan_decoder(outputs: Sequence[str], purposes: Mapping[str, Purpose], known: Mapping[str, str]) -> DecoderPlan:
+    """The first of the outputs is the logits. `known` has the continuations that the graph shows; names give the rest."""
     if list(purposes.values()).count("tokens") != 1:
         raise BadInputError(
             "generating needs a decoder: token ids of dynamic length in, and [batch, length, vocabulary] logits as the "
             "first output. This model is not one."
         )
-    spare, continuations = list(outputs[1:]), {}
+    spare, continuations = [name for name in outputs[1:] if name not in known.values()], {}
     for name in (name for name in purposes if purposes[name] in CACHES):
-        named = [output for output in spare if _place(output) == _place(name)]
-        if named or (spare and purposes[name] == "cache"):
-            continuations[name] = (named or spare)[0]
-            spare.remove(continuations[name])
+        if found := known.get(name) or next((output for output in spare if _place(output) == _place(name)), None):
+            continuations[name] = found
         elif purposes[name] == "cache":
-            raise BadInputError(f"no output continues the cache {name!r}. Export the decoder with its new cache.")
+            raise BadInputError(
+                f"no output is known to continue the cache {name!r}. Export the decoder with its new cache, "
+                "and keep the report beside its artifact."
+            )
     return DecoderPlan(purposes, outputs[0], continuations)
 
 

@@ -18,12 +18,13 @@ from ..shapes.expr import Dim
 from ..shapes.facts import Constraint
 from ..shapes.roles import find_roles
 from ..shapes.rules.indexing import slice_cuts
-from ..validation.generation import purposes_from_graph
+from ..validation.purposes import continuations_from_graph, purposes_from_graph
 
 
 def describe_model(path: Path, nodes: int, analysis: Analysis, repair: Repair) -> Inspection:
     graph, dependent = analysis.model.graph, analysis.dependent_dims()
     purposes = purposes_from_graph(analysis, find_roles(analysis))
+    continued = {output: cache for cache, output in continuations_from_graph(analysis, purposes).items()}
 
     def show(dim: Dim) -> int | str:
         try:
@@ -39,6 +40,7 @@ def describe_model(path: Path, nodes: int, analysis: Analysis, repair: Repair) -
             str(info.dtype),
             None if info.shape is None else [show(dim) for dim in info.shape],
             purposes.get(tensor.name) if "tokens" in purposes.values() else None,
+            continued.get(tensor.name),
         )
 
     relations = [f"{name} == {value}" for name, value in dependent.items()]

@@ -2,62 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import numpy as np
 
 from ..decoding.session import GrowingSession
 from ..errors import WorkerError, brief
 from ..formats.running import Port, Tensors
-from ..ir.decoder import DecoderPlan, Purpose, plan_decoder
 from ..results import Generation
-from ..shapes import expr as ex
-from ..shapes.analysis import Analysis
-from ..shapes.roles import Role
 from .compare import Tolerance, typical_magnitude
 from .probes.feeds import sizes_of
 from .probes.planning import Scenario
 from .probes.sizing import Choice
+from .purposes import plan_from_graph
 
 Run = Callable[[Tensors, dict[str, int]], Tensors]
-_SAME_PURPOSE: dict[str, Purpose] = {"positions": "positions", "cache": "cache", "flag": "use_cache"}
-
-
-def purposes_from_graph(analysis: Analysis, roles: Mapping[str, Role]) -> dict[str, Purpose]:
-    """All are "other" unless the model maps token ids to logits over the same vocabulary."""
-    shapes, logits = analysis.dims.shapes, analysis.info(analysis.model.graph.outputs[0]).shape or ()
-    vocabulary = logits[-1] if len(logits) == 3 else None
-    if len(logits) == 3 and not isinstance(vocabulary, int):  # the branches of a merged decoder may hide it
-        vocabulary = (analysis.model.graph.outputs[0].shape or [None])[-1]
-    tokens = [
-        name
-        for name, role in roles.items()
-        if role.kind == "ids" and role.limit == vocabulary and len(shapes[name]) == 2 and ex.symbols(shapes[name][1])
-    ]
-    if not tokens:
-        return dict.fromkeys(roles, "other")
-    own = min(tokens, key=lambda name: shapes[name][1] != logits[1])
-    dependent = analysis.dependent_dims()
-    source_lengths = {
-        shapes[name][-2] for name, role in roles.items() if role.kind == "reals" and len(shapes[name]) > 2
-    }
-
-    def purpose(name: str, role: Role) -> Purpose:
-        if role.kind == "mask":
-            length = ex.substitute(shapes[name][-1], dependent)
-            is_source = any(length == ex.substitute(other, dependent) for other in source_lengths)
-            return "encoder_mask" if is_source or "encoder" in name else "mask"
-        if role.kind == "reals" and len(shapes[name]) > 2:
-            return "encoder_states" if len(shapes[name]) == 3 else "encoder_cache"
-        return "tokens" if name == own else _SAME_PURPOSE.get(role.kind, "other")
-
-    return {name: purpose(name, role) for name, role in roles.items()}
-
-
-def plan_from_graph(analysis: Analysis, roles: Mapping[str, Role]) -> DecoderPlan:
-    """Raises BadInputError unless the model is a decoder."""
-    outputs = [t.name for t in analysis.model.graph.outputs if len(analysis.info(t).shape or t.shape or ()) > 2]
-    return plan_decoder(outputs, purposes_from_graph(analysis, roles))
 
 
 class _PastTheBoundError(Exception):
