@@ -1,15 +1,15 @@
 """The table in docs/low-bit.md: size, quality, memory and speed of int8 and int4 artifacts, beside onnxruntime.
 
-    python scripts/benchmark_low_bit.py --smollm2-int4 A/model.onnx --smollm2 B/model.onnx \\
-        --minilm C/onnx/model_quantized.onnx --distilgpt2 D/decoder_model.onnx
+    python scripts/benchmark_low_bit.py [PATTERN...]
 
-Give any of the four. Each needs its tokenizer.json in its folder or the one above. The text is the Python Language
-Reference (PSF licence), from the standard library's pydoc_data. Times are processor time on one thread, by turns.
+The models are those of model_sources.py. The text is the Python Language Reference (PSF licence), from the standard
+library's pydoc_data. Times are processor time on one thread, by turns.
 """
 
 from __future__ import annotations
 
 import argparse
+import fnmatch
 import json
 import statistics
 import tempfile
@@ -22,6 +22,7 @@ import numpy as np
 import onnxruntime
 from ai_edge_litert.interpreter import Interpreter
 from measuring import OURS, measure
+from model_sources import obtain
 
 from onnxtf_shapefix.ir.signature import artifact_names
 
@@ -37,7 +38,9 @@ def converted(model: Path, folder: Path, *flags: str) -> dict:
     paragraphs = (" ".join(part.split()) for topic in TOPICS for part in topics[topic].split("\n\n"))
     folder.mkdir(parents=True, exist_ok=True)
     (text := folder / "text.txt").write_text("\n".join(part for part in paragraphs if len(part) > 120), "utf-8")
-    run = measure(*OURS, "-i", model, "-o", folder, "--text", text, "--tokenizer", tokenizer, *flags)
+    run = measure(
+        *OURS, "-i", model, "-o", folder, "--text", text, "--tokenizer", tokenizer, *flags, log=folder / "log"
+    )
     [artifact] = json.loads((folder / "shapefix_report.json").read_text())["artifacts"]
     path, quality = Path(artifact["path"]), artifact["quality"] or {}
     size = megabytes(*path.iterdir()) if path.is_dir() else megabytes(path)
@@ -101,26 +104,26 @@ def race_encoders(rivals: Rivals) -> None:
         rivals.race(f"{length} tokens", [rivals.feed(length)] * (CALLS + 1))
 
 
+CASES = [
+    ("smollm2-int4/model.onnx", "--to tflite --weights int4", race_decoders),
+    ("smollm2-fp32/model.onnx", "--to tflite --weights int8", race_decoders),
+    ("smollm2-fp32/model.onnx", "--to tflite --weights int4", race_decoders),
+    ("minilm/onnx/model_quantized.onnx", "--to tflite --weights int8", race_encoders),
+    ("distilgpt2-cache/decoder_model.onnx", "--to tfjs --tfjs-weights uint8", None),
+]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    for name in ("--smollm2-int4", "--smollm2", "--minilm", "--distilgpt2"):
-        parser.add_argument(name, type=Path)
+    parser.add_argument("patterns", nargs="*", default=["*"], help="of a model and its flags, as in 'smollm2*int8'")
     parser.add_argument("--keep", type=Path, help="a folder for the artifacts")
     given = parser.parse_args()
-    cases = [
-        (given.smollm2_int4, "int4", race_decoders),
-        (given.smollm2, "int8", race_decoders),
-        (given.smollm2, "int4", race_decoders),
-        (given.minilm, "int8", race_encoders),
-    ]
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = given.keep or Path(scratch)
-        for number, (model, width, time_both) in enumerate(cases):
-            if model:
-                artifact = converted(model, folder / str(number), "--to", "tflite", "--weights", width)
-                time_both(Rivals(model, artifact["path"]))
-        if given.distilgpt2:
-            converted(given.distilgpt2, folder / "tfjs", "--to", "tfjs", "--tfjs-weights", "uint8")
+    for number, (file, flags, time_both) in enumerate(CASES):
+        if any(fnmatch.fnmatch(f"{file} {flags}", pattern) for pattern in given.patterns):
+            with tempfile.TemporaryDirectory() as scratch:
+                artifact = converted(obtain(file), (given.keep or Path(scratch)) / str(number), *flags.split())
+                if time_both:
+                    time_both(Rivals(obtain(file), artifact["path"]))
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import subprocess
 import sys
 import time
@@ -21,9 +22,11 @@ class Measurement:
     exit_code: int
 
 
-def measure(*command: object, cwd: Path | None = None) -> Measurement:
+def measure(*command: object, cwd: Path | None = None, log: Path = Path(os.devnull)) -> Measurement:
+    log.parent.mkdir(parents=True, exist_ok=True)
     start, peak = time.perf_counter(), 0
-    process = psutil.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, cwd=cwd)
+    with log.open("wb") as output:
+        process = psutil.Popen(list(map(str, command)), stdout=output, stderr=subprocess.STDOUT, cwd=cwd)
     while process.poll() is None:
         with contextlib.suppress(psutil.Error):
             peak = max(peak, sum(member.memory_info().rss for member in [process, *process.children(recursive=True)]))

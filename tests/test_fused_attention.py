@@ -251,7 +251,8 @@ def standard(in_heads, mask, held):
     kept[0, 0, 1] = False  # a query that sees no key
     values = {"boolean": kept, "added": np.where(kept, random(2, 1, 3, total), np.float32(-np.inf))}.get(mask)
     operands.append(None if values is None else Fed(values, "b . s t"))
-    operands += [Fed(random(2, 2, held, depth), "b . p") if held else None for depth in (8, 6)]
+    for depth in (8, 6):
+        operands.append(Fed(random(2, 2, held, depth), f"b h2 p d{depth}" if in_heads else "b . p") if held else None)
     return operands, {"domain": "", "opset": 23} | ({} if in_heads else {"q_num_heads": 4, "kv_num_heads": 2})
 
 

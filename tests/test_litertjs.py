@@ -44,9 +44,11 @@ def test_generate_and_run_give_onnxruntimes_answers(site):
     ids = list(PROMPT.encode())
     seen = under_node(site, f"const ids = {ids};" + """
       const greedy = await all(model.generate(ids, { maxTokens: 8 }));
-      const { logits } = await model.run({ input_ids: { data: BigInt64Array.from(ids, BigInt), shape: [1, ids.length] } });
+      const input_ids = { data: BigInt64Array.from(ids, BigInt), shape: [1, ids.length] };
+      const { logits } = await model.run({ input_ids });
       const drawn = [];
-      for (const draw of [0, 0.5, 0.999]) drawn.push(...await all(model.generate(ids, { maxTokens: 1, temperature: 2, topP: 0.3, random: () => draw })));
+      const sampling = (draw) => ({ maxTokens: 1, temperature: 2, topP: 0.3, random: () => draw });
+      for (const draw of [0, 0.5, 0.999]) drawn.push(...await all(model.generate(ids, sampling(draw))));
       const pair = (data) => ({ data, shape: [1, 2] });
       return { greedy, drawn, logits: [...logits.data], shape: logits.shape,
         stopped: await all(model.generate(ids, { stopTokens: [greedy[0]] })),

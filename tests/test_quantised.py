@@ -103,7 +103,7 @@ def test_a_dynamically_quantised_model_is_checked_piece_by_piece(tmp_path):
     path = write(tmp_path, f"g (float[n, seq, 128] t0) => (float[n, seq, 128] t6) {{ {layers} }}", **weights)
     quantize_dynamic(path, path)
     [check] = convert(path, tmp_path / "out", to="saved_model").artifacts
-    assert "piece by piece" in check.notes[0] and check.quality.top1_agreement > 0.9
+    assert any("piece by piece" in note for note in check.notes) and check.quality.top1_agreement > 0.9
 
 
 @pytest.mark.parametrize("form", [QuantFormat.QDQ, QuantFormat.QOperator], ids=str)

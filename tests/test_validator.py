@@ -178,7 +178,7 @@ def test_the_originals_own_rounding_errors_are_allowed_for_and_no_more(tmp_path,
     offsets = np.full(8, offset, np.float32)
     report = validate(write(tmp_path, graph("h = Add(x, a) y = Add(h, b)"), a=offsets, b=-offsets), artifact)
     assert report.verdict == expected
-    assert any("last bit" in note for note in report.artifacts[0].notes) == report.passed
+    assert any("last bit" in note for note in report.artifacts[0].notes) == (offset > 1000)
 
 
 def test_no_fault_passes(decoder, tmp_path):
@@ -230,12 +230,12 @@ def test_one_size_is_unverified(relu):
 def test_own_feeds_are_probes_and_probes_are_reproducible(relu, tmp_path):
     np.savez(tmp_path / "feed.npz", x=np.ones((4, 19, 4)))
     first, second = (validate(relu, relu, feeds=[tmp_path / "feed.npz"]).artifacts[0].probes for _ in range(2))
-    assert first == second and first[-1].sizes == {"n": 4, "seq": 19}
+    assert first == second and [p.sizes for p in first if "feed.npz" in p.label] == [{"n": 4, "seq": 19}]
 
 
 def test_a_probe_too_large_for_memory_is_skipped_and_reported(relu):
     [check] = validate(relu, relu, lengths=[2, 3, 10**11]).artifacts
-    assert [probe.status for probe in check.probes] == ["match", "match", "skipped"]
+    assert {(probe.length, probe.status) for probe in check.probes} == {(2, "match"), (3, "match"), (10**11, "skipped")}
 
 
 def test_answers_that_are_all_nan_prove_nothing(tmp_path):

@@ -69,7 +69,7 @@ def _plan_of(artifact: Path, runner: Runner) -> DecoderPlan:
 
 
 def _reported(artifact: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The entry of each input and output, under the artifact's names and in the model's order. Empty without a report."""
+    """The report's entry for each input and output, by the artifact's names, in order. Empty without a report."""
     for folder in (artifact, artifact.parent):
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
             report = json.loads((folder / REPORT_NAME).read_bytes())

@@ -27,7 +27,7 @@ class DecoderPlan:
 
 
 def plan_decoder(outputs: Sequence[str], purposes: Mapping[str, Purpose], known: Mapping[str, str]) -> DecoderPlan:
-    """The first of the outputs is the logits. `known` has the continuations that the graph shows; names give the rest."""
+    """The first output is the logits. `known` has the continuations that the graph shows; names give the rest."""
     if list(purposes.values()).count("tokens") != 1:
         raise BadInputError(
             "generating needs a decoder: token ids of dynamic length in, and [batch, length, vocabulary] logits as the "

@@ -65,4 +65,4 @@ class PackedConstant(gs.Constant):
         """`readers` are those of the tensor that it stands for. They show whether a weight is tied."""
         super().__init__(name, np.empty(0, np.float32))
         self._values = weight
-        vars(self)["outputs"] = list(readers)  # a plain list, which does not make it an input of those nodes
+        self.__dict__["outputs"] = list(readers)  # a plain list, which does not make it an input of those nodes

@@ -38,13 +38,8 @@ def _einsum(context: NodeContext, can: Can) -> str | None:
 
 @_limits("ScatterElements", "ScatterND")
 def _scatter(context: NodeContext, can: Can) -> str | None:
-    reduction, taken = context.attr("reduction", "none"), ["none", "add", *["min", "max"] * (Can.SCATTER_UPDATE in can)]
-    return None if reduction in taken else f"with the reduction {reduction!r}"
-
-
-@_limits("BitwiseAnd", "BitwiseOr", "BitwiseNot")
-def _bitwise(context: NodeContext, can: Can) -> str | None:
-    return None if Can.BITWISE in can else ""
+    multiplies = context.attr("reduction") == "mul"
+    return "that multiplies" if multiplies and Can.SEGMENT_REDUCTIONS not in can else None
 
 
 @_limits("Conv", "ConvTranspose", "MaxPool", "AveragePool", "LpPool")

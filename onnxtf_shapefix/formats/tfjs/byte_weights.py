@@ -57,7 +57,7 @@ class WeightEditor:
         self._drop_unread()
 
     def _keep_integers(self, name: str, weight: ByteWeight) -> None:
-        casts = []
+        casts: list[str] = []
         while (reader := self._only_reader(casts[-1] if casts else name)) and reader.op == "Cast":
             casts.append(reader.name)
         if not casts or self.nodes[casts[-1]].attr["DstT"].type != _FLOAT:

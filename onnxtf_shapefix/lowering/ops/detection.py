@@ -37,7 +37,7 @@ def _boxes(op: Op, overlap: tf.Tensor) -> tf.Tensor:
     height, width = (portable.cut(op.target, tf.maximum(high - low, 0), 2, side, 1) for side in (0, 1))
     clear = tf.reduce_max(tf.concat([tf.reshape(high, [-1]), [1.0]], 0))
     places = tf.cast(portable.positions(count + 1, 1, 3), tf.float32)
-    stand_ins = clear * np.float32([2, 0, 3, 0]) + places * np.float32([0, 2, 0, 2]) + np.float32([0, 0, 0, 1])
+    stand_ins = clear * [2.0, 0.0, 3.0, 0.0] + places * [0.0, 2.0, 0.0, 2.0] + [0.0, 0.0, 0.0, 1.0]
     return tf.where((height * width > 0) & (overlap < 1), tf.concat([low, high], 2), stand_ins)
 
 
