@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
     from .results import Report
 
+__all__ = ["convert"]
+
 _BY_KEYWORD = {flag.long.removeprefix("--"): flag for flag in FLAGS}
 # Those of onnx2tf's defaults that are not empty. A caller that spells one out asks for nothing.
 _DEFAULTS = {

@@ -1,6 +1,7 @@
 """The shipped model.mjs in real LiteRT.js, under Node and on the example page."""
 
 import json
+import os
 import shutil
 import subprocess
 
@@ -11,7 +12,7 @@ from greedy import greedy, open_onnx
 from support import ALBERT, GPT2_CACHE, session, write
 
 from onnxtf_shapefix import convert
-from onnxtf_shapefix.system.javascript import LITERT, SCRIPTS, find_packages
+from onnxtf_shapefix.system.javascript import LITERT, SCRIPTS, find_chromium, find_packages
 
 pytestmark = pytest.mark.node
 PROMPT = "Hi there, you all"
@@ -68,6 +69,26 @@ def test_generate_and_run_give_onnxruntimes_answers(site):
     assert seen["drawn"] == [order[np.searchsorted(kept, draw * kept[-1])] for draw in (0, 0.5, 0.999)]
     assert seen["full"].startswith("the cache is full: it holds 32 tokens")
     assert "ids from 0 to 255" in seen["unknown"] and "without padding" in seen["padded"]
+
+
+@pytest.mark.browser
+def test_the_code_to_paste_runs_in_a_page(site):
+    [artifact] = json.loads((site / "shapefix_report.json").read_text())["artifacts"]
+    code = artifact["usage"].replace(json.dumps(str(site / "litertjs")), '"./site/litertjs"')
+    script = """
+    const [helper, site, node_modules, code] = process.argv.slice(1);
+    const { findChromium, openPage } = require(helper);
+    const imports = Object.fromEntries(["core", "wasm-utils"].map(
+      (name) => [`@litertjs/${name}`, `./node_modules/@litertjs/${name}/dist/index.js`]));
+    openPage(findChromium(), { site, node_modules }).then(async ({ page, close }) => {
+      await page.addScriptTag({ type: "importmap", content: JSON.stringify({ imports }) });
+      await page.addScriptTag({ type: "module", content: `${code} globalThis.shape = outputs.logits.shape;` });
+      await page.waitForFunction("globalThis.shape").then(async (s) => console.log(await s.jsonValue())).finally(close);
+    });"""
+    modules = find_packages(runtime=LITERT)
+    environment = os.environ | {"CHROME_PATH": find_chromium(), "NODE_PATH": str(modules)}
+    command = ["node", "-e", script, SCRIPTS / "browser.cjs", site, modules, code]
+    assert json.loads(subprocess.check_output(command, env=environment))[-1] == 256
 
 
 def test_rows_and_padding_on_any_axis(tmp_path):

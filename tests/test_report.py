@@ -30,12 +30,18 @@ tf.loadGraphModel = (file) => load({ load: () => tf.io.getModelArtifactsForJSON(
 @pytest.mark.node
 def test_the_code_to_paste_runs(tmp_path):
     path = write(tmp_path, AWKWARD, w=(2, 3, 1, 1))
-    report = convert(path, tmp_path / "it's out", to="saved_model,tflite,tfjs,onnx", channels_last=True)
+    report = convert(
+        path,
+        tmp_path / "it's out",
+        to="saved_model,tflite,tfjs,onnx,tflite_static",
+        channels_last=True,
+        static_lengths=[2, 4],
+    )
     code = {artifact.format: artifact.usage for artifact in report.artifacts}
     script = f"{LOAD_FROM_DISK} (async () => {{ {code.pop('tfjs')} console.log(outputs.length) }})()"
     assert subprocess.check_output(["node", "-e", script], text=True).split()[-1] == "2"
     script = "".join(f"{snippet}print(sorted(outputs))\n" for snippet in code.values())
-    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "['y', 'z']\n" * 3
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "['y', 'z']\n" * 4
     page, text = to_html(report), format_report(report)
     for artifact in report.artifacts:
         assert artifact.size > 0 and str(latency_of(artifact)) in page and str(latency_of(artifact)) in text

@@ -52,7 +52,7 @@ _HONOURED = [
     ("-odrqt --output_dynamic_range_quantized_tflite", "also writes `<stem>_dynamic_range_quant.tflite`"),
     (
         "-oiqt --output_integer_quantized_tflite",
-        "also writes `<stem>_integer_quant.tflite` and `<stem>_full_integer_quant.tflite`",
+        "also writes the five quantised files that onnx2tf does",
     ),
     (
         "-cind --custom_input_op_name_np_data_path+",

@@ -26,6 +26,7 @@ class Usage:
     language: Literal["python", "javascript"]
     template: str
     input_line: str  # with $name and $keyword (both quoted), $shape and $dtype
+    keeps_decoder_state: bool = False  # so a cached decoder is given no cache, mask or positions
 
 
 @dataclass(frozen=True, kw_only=True)

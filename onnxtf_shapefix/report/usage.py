@@ -10,6 +10,8 @@ from ..formats import format_named
 from ..ir.signature import Signature, keyword, to_channels_last
 from ..results import ArtifactCheck, Inspection, ProbeCheck
 
+_DECODER_STATE = ("mask", "positions", "cache", "use_cache", "encoder_cache")
+
 
 def usage_of(check: ArtifactCheck, inspection: Inspection, signature: Signature) -> str:
     format = format_named(check.format)
@@ -18,7 +20,8 @@ def usage_of(check: ArtifactCheck, inspection: Inspection, signature: Signature)
         return ""
     # Every input is filled with ones, so a flag is on: those probes come last.
     shapes, lines = min(reversed(matched), key=_unsuitability).shapes, []
-    for spec in inspection.inputs:
+    keeps_state = format.usage.keeps_decoder_state and any(spec.purpose == "cache" for spec in inspection.inputs)
+    for spec in (spec for spec in inspection.inputs if not (keeps_state and spec.purpose in _DECODER_STATE)):
         shape, name, dtype = shapes.get(spec.name, []), spec.name, spec.dtype
         if format.capabilities is not None:
             name = signature.inputs[name]

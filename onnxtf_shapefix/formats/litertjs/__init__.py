@@ -15,8 +15,13 @@ _USAGE = """import * as litert from "@litertjs/core";
 await litert.loadLiteRt("node_modules/@litertjs/core/wasm/");
 const { load } = await import(new URL($path + "/model.mjs", location.href));
 const model = await load(litert);
-// const outputs = await model.run({ name: { data, shape }, ... });
-// for await (const id of model.generate(promptIds, { maxTokens: 20 })) ...
+const ones = (dtype, shape) => ({
+    data: new (dtype === "float32" ? Float32Array : Int32Array)(shape.reduce((a, b) => a * b, 1)).fill(1), shape,
+});
+const outputs = await model.run({
+$inputs
+});
+// A decoder with a cache also has: for await (const id of model.generate(promptIds, { maxTokens: 20 })) ...
 """
 
 FORMAT = replace(
@@ -27,6 +32,6 @@ FORMAT = replace(
     writers=[Writer(Deferred("formats.litertjs.writer:write"))],
     runners={"LiteRT.js": Deferred("formats.litertjs.runner:Runner")},
     detect=folder_holding(MODULE_FILE, FOLDER),
-    usage=Usage("javascript", _USAGE, ""),
+    usage=Usage("javascript", _USAGE, '$name: ones("$dtype", $shape),', keeps_decoder_state=True),
     require_runtime=lambda options: require_javascript(options.browser, LITERT),
 )

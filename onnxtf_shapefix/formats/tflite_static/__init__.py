@@ -4,12 +4,21 @@ from __future__ import annotations
 
 from ...ir.capabilities import Can
 from ...system.deferred import Deferred
-from ..record import Format, Writer, folder_holding
+from ..record import Format, Usage, Writer, folder_holding
 from ..tflite import CAPABILITIES as DYNAMIC_CAPABILITIES
 from .manifest import MANIFEST_FILE
 
 CAPABILITIES = DYNAMIC_CAPABILITIES & ~(Can.INT64 | Can.ANY_INTERFACE_TYPE)
 FOLDER = "static"
+_USAGE = """import numpy as np
+from ai_edge_litert.interpreter import Interpreter
+
+interpreter = Interpreter($path + "/model.tflite")
+for key in interpreter.get_signature_list():  # manifest.json says which sizes each serves
+    run = interpreter.get_signature_runner(key)
+    outputs = run(**{name: np.ones(port["shape"], port["dtype"]) for name, port in run.get_input_details().items()})
+# For a decoder with a cache: onnxtf_shapefix.Generator($path).generate(prompt_ids)
+"""
 
 FORMAT = Format(
     name="tflite_static",
@@ -23,6 +32,7 @@ FORMAT = Format(
     runners={"Interpreter": Deferred("formats.tflite_static.runner:Runner")},
     detect=folder_holding(MANIFEST_FILE, FOLDER),
     capabilities=CAPABILITIES,
+    usage=Usage("python", _USAGE, ""),
     stand_in="tflite",
     rounds_weights=lambda options: "float16" in options.weights,
     rounded_weights=Deferred("formats.tflite_static.reading:halved_weights"),

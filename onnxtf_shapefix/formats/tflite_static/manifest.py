@@ -1,4 +1,4 @@
-"""manifest.json, a stored format: which signature serves which sizes, and how. docs/browser.md describes each field."""
+"""manifest.json, a stored format: which signature serves which sizes, and how. docs/formats.md has its fields."""
 
 from __future__ import annotations
 
