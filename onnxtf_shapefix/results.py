@@ -155,6 +155,7 @@ class Quality:
 
     def __str__(self) -> str:
         parts = [f"top-1 agreement {self.top1_agreement:.1%}", f"KL {self.kl_divergence:.2g}"]
+        parts.append(f"largest error {self.max_error:.2g}")
         if self.cosine_similarity is not None:
             parts.insert(0, f"cosine similarity {self.cosine_similarity:.4f}")
         if self.perplexity and self.reference_perplexity:

@@ -126,3 +126,13 @@ def test_last_token_logits(tmp_path):
 def test_a_very_deep_graph_needs_no_recursion(tmp_path):
     nodes = " ".join(f"t{index + 1} = Tanh(t{index})" for index in range(5000))
     assert len(fixed(write(tmp_path, f"g (float[n] t0) => (float[n] t5000) {{ {nodes} }}")).graph.nodes) == 5000
+
+
+def test_blocked_weights_give_exact_products_under_default_optimisations(tmp_path):
+    graph = """g (float[n, 64] x) => (float[n, 8] y) {
+        w = DequantizeLinear<axis = 0, block_size = 32>(codes, scales) y = MatMul(x, w) }"""
+    int4 = onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.INT4)
+    codes = np.random.default_rng(0).integers(-8, 8, (64, 8)).astype(int4)
+    path, feed = write(tmp_path, graph, 21, codes=codes, scales=(2, 8)), {"x": normal(5, 64)}
+    [actual] = onnxruntime.InferenceSession(fix(path, tmp_path / "fixed.onnx").path).run(None, feed)
+    assert_same({"y": actual}, session(path)(feed))

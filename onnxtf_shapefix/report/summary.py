@@ -58,6 +58,8 @@ def describe_loss(artifact: ArtifactCheck) -> str:
         return f"perplexity {quality.perplexity / quality.reference_perplexity - 1:+.1%}"
     if quality.cosine_similarity is not None:
         return f"cosine similarity {quality.cosine_similarity:.4f}"
+    if quality.top1_agreement == 1:  # as it is for any output of one column
+        return f"largest error {quality.max_error:.1e}"
     return f"top-1 agreement {quality.top1_agreement:.1%}"
 
 

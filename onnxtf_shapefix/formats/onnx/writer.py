@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 from ...onnx_io.exporting import save, unpack
+from ...passes.exact_blocks import keep_blocks_exact
 from ..job import Artifact, Job
+
+_EXACT_BUT_SLOW = "its products with blocked weights stay exact in onnxruntime, and so are slower than the original's"
 
 
 def write(job: Job) -> list[Artifact]:
     path = job.folder / (job.file_name or f"{job.stem}_fixed.onnx")
-    return [Artifact("onnx", path, tuple(save(unpack(job.model), path)))]
+    model = unpack(job.model)
+    notes = (_EXACT_BUT_SLOW,) if keep_blocks_exact(model) else ()
+    return [Artifact("onnx", path, tuple(save(model, path)), notes=notes)]
