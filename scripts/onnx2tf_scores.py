@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Score stock onnx2tf on a conformance suite's dynamic models, as they are and after `fix`.
+"""Score stock onnx2tf on a conformance suite's dynamic models.
 
     onnx2tf_scores.py SUITE [PATTERN...]
 
@@ -23,9 +23,11 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxtf_shapefix import fix
+from onnxtf_shapefix.errors import WorkerError
+from onnxtf_shapefix.formats import format_named
 from onnxtf_shapefix.formats.running import Port, RemoteRunner
-from onnxtf_shapefix.system.worker import Worker, WorkerError
+from onnxtf_shapefix.options import Options
+from onnxtf_shapefix.system.worker import Worker
 from onnxtf_shapefix.validation.adapting import AdaptedRunner, InterfaceError
 
 ROUTES = {"tflite": ["-n"], "saved_model": ["-n", "-tb", "tf_converter", "-osd"]}
@@ -50,7 +52,8 @@ def is_right(case: Path, kind: str, path: Path, scratch: Path) -> bool:
 
     worker = Worker(scratch)
     try:
-        runner = AdaptedRunner(RemoteRunner(worker, kind, path, 60), ports("in"), ports("out"), None, False)
+        remote = RemoteRunner(worker, format_named(kind).runner, path, Options(timeout=60))
+        runner = AdaptedRunner(remote, ports("in"), ports("out"), None, False)
         for probe in probes.values():
             outputs = runner.run(probe["in"])
             if not all(
@@ -66,25 +69,17 @@ def is_right(case: Path, kind: str, path: Path, scratch: Path) -> bool:
 
 def score(case: Path) -> list[str]:
     right = []
-    for fixed in (False, True):
-        for kind, flags in ROUTES.items():
-            with tempfile.TemporaryDirectory() as folder:
-                model, out = Path(folder, "model.onnx"), Path(folder, "saved_model")
-                fix(case / "model.onnx", model, validate=False) if fixed else shutil.copyfile(
-                    case / "model.onnx", model
-                )
-                try:
-                    subprocess.run(
-                        [sys.executable, "-m", "onnx2tf", "-i", model, *flags],
-                        cwd=folder,
-                        capture_output=True,
-                        timeout=300,
-                    )
-                except subprocess.TimeoutExpired:
-                    continue
-                path = out / ("model_float32.tflite" if kind == "tflite" else "saved_model.pb")
-                if path.exists() and is_right(case, kind, path if kind == "tflite" else out, Path(folder)):
-                    right.append(f"{'fix, then ' * fixed}onnx2tf: {kind}")
+    for kind, flags in ROUTES.items():
+        with tempfile.TemporaryDirectory() as folder:
+            model, out = shutil.copyfile(case / "model.onnx", Path(folder, "model.onnx")), Path(folder, "saved_model")
+            command = [sys.executable, "-m", "onnx2tf", "-i", model, *flags]
+            try:
+                subprocess.run(command, cwd=folder, capture_output=True, timeout=300)
+            except subprocess.TimeoutExpired:
+                continue
+            path = out / ("model_float32.tflite" if kind == "tflite" else "saved_model.pb")
+            if path.exists() and is_right(case, kind, path if kind == "tflite" else out, Path(folder)):
+                right.append(kind)
     print(case.name, right, flush=True)
     return right
 

@@ -311,3 +311,11 @@ def test_a_feed_that_the_original_refuses_is_no_pass(tmp_path):
     np.savez(tmp_path / "feed.npz", ids=[3, 12])
     [check] = validate(path, path, feeds=[tmp_path / "feed.npz"]).artifacts
     assert check.verdict == "unverified" and "feed.npz could not be compared" in check.reason
+
+
+def test_a_distant_threshold_is_probed(tmp_path):
+    graph = "g (float[1, n] x) => (float[1, ?] y) {{ y = {} }}".format
+    artifact = write(tmp_path, graph("Identity(x)")).rename(tmp_path / "artifact.onnx")
+    path = write(tmp_path, graph("Slice(x, start, end, axis)"), start=[0], end=[480000], axis=[1])
+    [check] = validate(path, artifact).artifacts
+    assert [probe.label for probe in check.probes if probe.status == "mismatch"] == ["past a distant threshold"]

@@ -23,6 +23,7 @@ _STATIC_LIMIT = 1024
 _LONGEST = 8192
 _SWING_BYTES = 1 << 29
 _SEARCH = 1 << 16
+_STEPWISE = {"Loop", "Scan", "LSTM", "GRU", "RNN"}
 
 
 @dataclass(frozen=True)
@@ -123,7 +124,7 @@ class SizePlanner:
             ]
         found = [(self.nearest(sizes, [name]), label) for sizes, label, name in wanted]
         choices = [Choice(sizes, label) for sizes, label in found if sizes is not None]
-        return [*_distinct([*choices, *self._long(least)]), *self._swings(least), *self.past_bounds()]
+        return [*_distinct([*choices, *self._long(least), *self._far()]), *self._swings(least), *self.past_bounds()]
 
     def _swings(self, least: Sizes) -> list[Choice]:
         """Runtimes keep memory plans between calls. One made at a length of 1 must not outlive it."""
@@ -211,6 +212,15 @@ class SizePlanner:
                 if (found := self.nearest(base | {name: size}, [name])) is not None:
                     choices.append(Choice(found, label, long_dim=name if limit is None or label != "long" else None))
         return choices
+
+    def _far(self) -> list[Choice]:
+        """Past a distant threshold, such as the 30 seconds to which speech is cut, where that is quick to run."""
+        if any(node.op in _STEPWISE for node in all_nodes(self.analysis.model.graph)):
+            return []
+        far = {name: max(self._thresholds(name), default=0) for name in self.lengths}
+        wanted = [self.with_companions(**{name: size}) for name, size in far.items() if size > _LONGEST]
+        cheap = [sizes for sizes in wanted if self.allowed(sizes) and self.memory_needed(sizes) < _SWING_BYTES]
+        return [Choice(sizes, "past a distant threshold") for sizes in cheap]
 
     def past_bounds(self) -> list[Choice]:
         base = self.nearest(self.with_companions()) or self.smallest()

@@ -1,0 +1,44 @@
+"""A decoder in the form that people download. Run this file with a path to write it there."""
+
+import sys
+
+import numpy as np
+import onnx
+from fused_nodes import Random
+from support import parse
+
+# One layer of what onnxruntime-genai's builder writes, with the embedding tied to the last product.
+DECODER = """g (int64[batch, seq] input_ids, int64[batch, total] attention_mask,
+    float[batch, 1, past, depth] past_key, float[batch, 1, past, depth] past_value)
+    => (float[batch, seq, 512] logits, float[batch, 1, total, depth] present_key,
+        float[batch, 1, total, depth] present_value)
+    <int64[1] one = {1}, int64 second = {1}, int64[2] flat = {512, 32}> {
+    count = ReduceSum <keepdims = 0> (attention_mask, one)
+    newest = Sub(count, one)
+    last = Cast <to = 6> (newest)
+    shape = Shape(attention_mask)
+    length = Gather(shape, second)
+    total = Cast <to = 6> (length)
+    rows = Reshape(table, flat)
+    x = com.microsoft.GatherBlockQuantized <bits = 4, block_size = 32> (rows, input_ids, table_scales)
+    normed = SimplifiedLayerNormalization(x, gain)
+    qkv = com.microsoft.MatMulNBits <K = 64, N = 128, bits = 4, block_size = 32, accuracy_level = 4> (normed, w, scales)
+    y, present_key, present_value = com.microsoft.GroupQueryAttention <num_heads = 2, kv_num_heads = 1, do_rotary = 1>
+        (qkv, "", "", past_key, past_value, last, total, cos, sin)
+    z = com.microsoft.SkipSimplifiedLayerNormalization(x, y, gain)
+    logits = com.microsoft.MatMulNBits <K = 64, N = 512, bits = 4, block_size = 32> (z, table, table_scales)
+}"""
+
+
+def write_built_decoder(path):
+    random, angles = Random(), Random()(40, 16)
+    table, w = (random.below(256, rows, 2, 16, dtype=np.uint8) for rows in (512, 128))
+    weights = {"table_scales": random(512, 2) / 20, "scales": random(128, 2) / 30, "gain": 1 + random(64) / 9}
+    model = parse(DECODER, table=table, w=w, cos=np.cos(angles), sin=np.sin(angles), **weights)
+    model.opset_import.add(domain="com.microsoft", version=1)
+    onnx.save(model, path)
+    return path
+
+
+if __name__ == "__main__":
+    write_built_decoder(sys.argv[1])
