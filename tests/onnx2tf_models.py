@@ -289,6 +289,9 @@ MODELS = {
         ),
     },
     "litert broadcasts": {
+        "gate of its own": case(
+            f"g (float[n,m,8] x, float[n,1,8] z) => {Y3} {{ t = Tanh(x) s = Sigmoid(z) p = Mul(s, t) y = Tanh(p) }}"
+        ),
         "gate": case(f"{X}{Y3} {{ a = ReduceMean(x, k) b = Sigmoid(a) c = Mul(x, b) y = Tanh(c) }}", k=ints(1)),
     },
     "parted transposes": {

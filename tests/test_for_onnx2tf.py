@@ -35,6 +35,8 @@ PASSES = {
 FOR_LITERT = ("litert operators", "litert broadcasts", "parted transposes")
 EVERY_MODEL = [(group, name) for group, models in MODELS.items() for name in models]
 SIZES = [{"n": 2, "m": 5}, {"n": 1, "m": 2}, {"n": 4, "m": 4}, {"n": 3, "m": 9}]
+# The second makes XNNPACK plan its memory anew, and the third fits in that plan.
+REPLANNING = [{"n": 2, "m": 30}, {"n": 5, "m": 1}, {"n": 2, "m": 4}]
 
 
 def rewritten(folder, group, name, without=()):
@@ -95,7 +97,7 @@ def test_the_rewrite_is_standard_onnx_with_the_same_meaning(tmp_path, group, nam
 @pytest.mark.parametrize("group", PASSES)
 def test_onnx2tf_is_right_with_the_pass_and_not_without(tmp_path, group):
     name, to_litert = next(iter(MODELS[group])), group in FOR_LITERT
-    sizes = [{"n": 2, "m": 1}, *SIZES] if group == "litert broadcasts" else SIZES
+    sizes = REPLANNING if group == "litert broadcasts" else SIZES
 
     def is_right(without):
         original, model = rewritten(tmp_path, group, name, without)
