@@ -19,8 +19,9 @@ from ..passes.integer_operators import is_integer_operator
 from ..shapes import rules  # noqa: F401  (importing the rules registers them)
 from ..shapes.generic import schema_of
 
-# The first two call back into Python, which no saved file can. The others are wrong, and ONNX has them as functions.
-_UNUSABLE_HANDLERS = {"ImageDecoder", "TfIdfVectorizer", "NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"}
+_CALLS_PYTHON = {"ImageDecoder", "TfIdfVectorizer"}  # which no saved file can
+_BETTER_AS_FUNCTIONS = {"CenterCropPad", "NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"}
+_UNUSABLE_HANDLERS = _CALLS_PYTHON | _BETTER_AS_FUNCTIONS
 _PLAIN_TYPES = {
     "bool",
     "float16",

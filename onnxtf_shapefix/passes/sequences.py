@@ -32,18 +32,23 @@ def unroll_sequences(analysis: Analysis) -> list[Change]:
 
 
 def _items(analysis: Analysis, sequence: gs.Tensor) -> list[gs.Tensor] | None:
-    inserts = []
-    while node := producer(sequence, "SequenceInsert", "Identity"):
-        inserts += [node] if node.op == "SequenceInsert" else []
+    edits = []
+    while node := producer(sequence, "SequenceInsert", "SequenceErase", "Identity"):
+        edits += [] if node.op == "Identity" else [node]
         sequence = node.inputs[0]
     if not (start := producer(sequence, "SequenceConstruct", "SequenceEmpty")):
         return None
     items = list(start.inputs)
-    for node in reversed(inserts):
-        position = analysis.info(node.inputs[2]).constant if operand(node, 2) else len(items)
-        if position is None:
+    for node in reversed(edits):
+        inserts = node.op == "SequenceInsert"
+        given, last = (operand(node, 2), len(items)) if inserts else (operand(node, 1), -1)
+        position = last if given is None else analysis.info(given).constant
+        if position is None or not -len(items) <= position < len(items) + inserts:
             return None
-        items.insert(int(position), node.inputs[1])
+        if inserts:
+            items.insert(int(position), node.inputs[1])
+        else:
+            del items[int(position)]
     return items
 
 
@@ -80,9 +85,11 @@ def _join(analysis: Analysis, builder: Builder, node: gs.Node) -> bool:
     if items := _items(analysis, node.inputs[0]):
         parts = [builder.op("Unsqueeze", item, [axis]) for item in items] if stacking else items
         return bool(builder.op("Concat", *parts, axis=axis, out=node.outputs[0]))
-    if not (appended := _appended_in_loop(analysis, node.inputs[0])):
+    if not (
+        stacked := _split_in_rows(analysis, builder, node.inputs[0]) or _appended_in_loop(analysis, node.inputs[0])
+    ):
         return False
-    stack, rank = appended
+    stack, rank = stacked
     axis %= rank + stacking
     order = list(range(1, rank + 1))
     order.insert(axis, 0)
@@ -93,6 +100,17 @@ def _join(analysis: Analysis, builder: Builder, node: gs.Node) -> bool:
         parts = [builder.op("Slice", shape, [0], [axis]), merged, builder.op("Slice", shape, [axis + 2], [_END])]
         builder.op("Reshape", moved, builder.op("Concat", *parts, axis=0), allowzero=1, out=node.outputs[0])
     return True
+
+
+def _split_in_rows(analysis: Analysis, builder: Builder, sequence: gs.Tensor) -> tuple[gs.Tensor, int] | None:
+    """If the items are a tensor's single slices along an axis, gives them stacked, and an item's rank."""
+    split = producer(sequence, "SplitToSequence")
+    if not split or operand(split, 1) or not (shape := analysis.info(split.inputs[0]).shape):
+        return None
+    rank = len(shape)
+    axis = split.attrs.get("axis", 0) % rank
+    stack = builder.op("Transpose", split.inputs[0], perm=[axis, *(other for other in range(rank) if other != axis)])
+    return (builder.op("Unsqueeze", stack, [axis + 1]), rank) if split.attrs.get("keepdims", 1) else (stack, rank - 1)
 
 
 def _appended_in_loop(analysis: Analysis, sequence: gs.Tensor) -> tuple[gs.Tensor, int] | None:

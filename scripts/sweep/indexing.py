@@ -130,6 +130,7 @@ CONTROL_FLOW = [
     ).each_of(2),
     op.SequenceAt(op.SequenceErase(op.SequenceInsert(op.SequenceConstruct(x, x), op.Neg(x), 0), 1), 0),
     op.ConcatFromSequence(op.SplitToSequence(cube, axis=1), axis=0),
+    op.ConcatFromSequence(op.SplitToSequence(cube, axis=-2, keepdims=0), axis=-1, new_axis=1),
     op.SequenceLength(op.SequenceInsert(op.SequenceEmpty(), x)),
 ]  # fmt: skip
 
