@@ -9,7 +9,7 @@ from pathlib import Path
 
 import onnx_graphsurgeon as gs
 
-from ...ir.model import Model, all_nodes, operand
+from ...ir.model import Builder, Model, all_graphs, all_nodes, operand, producer
 from ...ir.operators import MICROSOFT, key_of, operator_of
 from ...ir.weights import map_file
 from ...onnx_io.exporting import save
@@ -49,6 +49,20 @@ def _expand_at_opset_21(model: Model, nodes: list[gs.Node]) -> None:
     _expand(model, nodes)
 
 
+def _hide_counts(model: Model, nodes: list[gs.Node]) -> None:
+    """onnxruntime's shape inference does not look through a Reshape."""
+    names = {node.name for node in nodes}
+    for graph in all_graphs(model.graph):
+        ordered = []
+        for node in graph.nodes:
+            if node.name in names:
+                builder = Builder(model, node.name)
+                node.inputs[1] = builder.op("Reshape", node.inputs[1], [-1])
+                ordered += builder.nodes
+            ordered.append(node)
+        graph.nodes = ordered
+
+
 def _has_padded_zero_points(node: gs.Node) -> bool:
     """Whether each row of them ends in unused bits, which older kernels read as the start of the next row."""
     scales, zeros = (operand(node, index) for index in (2, 3))
@@ -70,6 +84,12 @@ CORRECTIONS = [
         lambda node: node.attrs.get("accuracy_level", 0) > 1,
         _drop_accuracy_level,
         "MatMulNBits was compared with exact products; its accuracy_level lets onnxruntime round the activations",
+    ),
+    Correction(
+        [("", "TopK")],
+        lambda node: len(node.inputs) > 1 and producer(node.inputs[1], "Gather") is not None,
+        _hide_counts,
+        "TopK's k was reshaped for the comparison; onnxruntime may take one gathered from a static shape for a scalar",
     ),
     Correction(
         [(MICROSOFT, "DynamicQuantizeLSTM")],
