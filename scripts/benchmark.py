@@ -3,7 +3,7 @@
 
     benchmark.py build/gpt2/decoder_model.onnx [--work DIR]
 
-With --work, onnx2tf's slow run is kept there and used again.
+With --work, both results are kept there, and onnx2tf's slow run is used again.
 """
 
 from __future__ import annotations
@@ -96,7 +96,8 @@ def main() -> None:
     args = parser.parse_args()
     os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
     with tempfile.TemporaryDirectory() as scratch:
-        work, model, out = args.work or Path(scratch), args.model, Path(scratch, "ours")
+        work, model = args.work or Path(scratch), args.model
+        out = work / "ours"
         stock = stock_run(model, work / "onnx2tf")
         print("| | ours | reference | ratio |\n| --- | --- | --- | --- |")
         runs = {

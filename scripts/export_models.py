@@ -171,6 +171,10 @@ def main() -> None:
     decoder_path = args.output / "decoder_model.onnx"
     if args.kind == "tiny":
         export_tiny(args.output)
+    elif args.kind == "random" and args.static:
+        sizes = {"hidden_size": args.width, "intermediate_size": 4 * args.width, "num_hidden_layers": args.layers}
+        config = transformers.BertConfig(4096, num_attention_heads=4, attn_implementation="eager", **sizes)
+        export_plain(transformers.BertModel(config), args.output / "model.onnx", "hidden", args.opset, args.static)
     elif args.kind == "random":
         model = random_gpt2(args.layers, args.width, max(4, args.width // 64), 256, 4096, 0.02)
         export_decoder(model, decoder_path, args.opset)

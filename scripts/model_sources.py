@@ -96,6 +96,8 @@ SOURCES: dict[str, Source] = {
     "bert-static": exported("encoder google-bert/bert-base-uncased --static 128"),
     "deep12": exported("random --layers 12"),
     "deep120": exported("random --layers 120"),
+    "frozen12": exported("random --layers 12 --static 128"),
+    "frozen120": exported("random --layers 120 --static 128"),
     "albert": exported("encoder albert/albert-base-v2"),
     "big": exported("random --layers 15 --width 2048"),
 }

@@ -94,8 +94,6 @@ CASES = [
     Case("t5/decoder_model_merged.onnx", SAVED),
     Case("gpt2-static/decoder_model.onnx", FREE, matches_pytorch),
     Case("bert-static/model.onnx", FREE, matches_pytorch),
-    Case("deep12/decoder_model.onnx", SAVED),
-    Case("deep120/decoder_model.onnx", SAVED),
     Case("big/decoder_model.onnx", f"-b 1 {SAVED}"),
 ]
 

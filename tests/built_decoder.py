@@ -7,12 +7,10 @@ import onnx
 from fused_nodes import Random
 from support import parse
 
-# One layer of what onnxruntime-genai's builder writes, with the embedding tied to the last product.
-DECODER = """g (int64[batch, seq] input_ids, int64[batch, total] attention_mask,
-    float[batch, 1, past, depth] past_key, float[batch, 1, past, depth] past_value)
-    => (float[batch, seq, 512] logits, float[batch, 1, total, depth] present_key,
-        float[batch, 1, total, depth] present_value)
-    <int64[1] one = {1}, int64 second = {1}, int64[2] flat = {512, 32}> {
+# What onnxruntime-genai's builder writes, with the embedding tied to the last product. Each layer has a mark for `#`.
+_CACHES = "float[batch, 1, past, depth] past_key#, float[batch, 1, past, depth] past_value#"
+_PRESENT = "float[batch, 1, total, depth] present_key#, float[batch, 1, total, depth] present_value#"
+_START = """<int64[1] one = {1}, int64 second = {1}, int64[2] flat = {512, 32}> {
     count = ReduceSum <keepdims = 0> (attention_mask, one)
     newest = Sub(count, one)
     last = Cast <to = 6> (newest)
@@ -20,21 +18,32 @@ DECODER = """g (int64[batch, seq] input_ids, int64[batch, total] attention_mask,
     length = Gather(shape, second)
     total = Cast <to = 6> (length)
     rows = Reshape(table, flat)
-    x = com.microsoft.GatherBlockQuantized <bits = 4, block_size = 32> (rows, input_ids, table_scales)
-    normed = SimplifiedLayerNormalization(x, gain)
-    qkv = com.microsoft.MatMulNBits <K = 64, N = 128, bits = 4, block_size = 32, accuracy_level = 4> (normed, w, scales)
-    y, present_key, present_value = com.microsoft.GroupQueryAttention <num_heads = 2, kv_num_heads = 1, do_rotary = 1>
-        (qkv, "", "", past_key, past_value, last, total, cos, sin)
-    z = com.microsoft.SkipSimplifiedLayerNormalization(x, y, gain)
-    logits = com.microsoft.MatMulNBits <K = 64, N = 512, bits = 4, block_size = 32> (z, table, table_scales)
-}"""
+    x = com.microsoft.GatherBlockQuantized <bits = 4, block_size = 32> (rows, input_ids, table_scales)"""
+_LAYER = """
+    normed# = SimplifiedLayerNormalization(SOURCE, gain)
+    qkv# = com.microsoft.MatMulNBits <K = 64, N = 128, bits = 4, block_size = 32, accuracy_level = 4>
+        (normed#, w#, scales)
+    y#, present_key#, present_value# = com.microsoft.GroupQueryAttention
+        <num_heads = 2, kv_num_heads = 1, do_rotary = 1> (qkv#, "", "", past_key#, past_value#, last, total, cos, sin)
+    z# = com.microsoft.SkipSimplifiedLayerNormalization(SOURCE, y#, gain)"""
+_END = "logits = com.microsoft.MatMulNBits <K = 64, N = 512, bits = 4, block_size = 32> (SOURCE, table, table_scales) }"
 
 
-def write_built_decoder(path):
-    random, angles = Random(), Random()(40, 16)
-    table, w = (random.below(256, rows, 2, 16, dtype=np.uint8) for rows in (512, 128))
-    weights = {"table_scales": random(512, 2) / 20, "scales": random(128, 2) / 30, "gain": 1 + random(64) / 9}
-    model = parse(DECODER, table=table, w=w, cos=np.cos(angles), sin=np.sin(angles), **weights)
+def _text(marks):
+    sources = ["x", *(f"z{mark}" for mark in marks)]
+    caches, present = (", ".join(ports.replace("#", mark) for mark in marks) for ports in (_CACHES, _PRESENT))
+    layers = (_LAYER.replace("#", mark).replace("SOURCE", source) for mark, source in zip(marks, sources, strict=False))
+    return f"""g (int64[batch, seq] input_ids, int64[batch, total] attention_mask, {caches})
+        => (float[batch, seq, 512] logits, {present})
+        {_START} {"".join(layers)} {_END.replace("SOURCE", sources[-1])}"""
+
+
+def write_built_decoder(path, layers=1):
+    random, angles, marks = Random(), Random()(40, 16), ["", *(f"_{layer}" for layer in range(1, layers))]
+    weights = {"table": random.below(256, 512, 2, 16, dtype=np.uint8)}
+    weights |= {f"w{mark}": random.below(256, 128, 2, 16, dtype=np.uint8) for mark in marks}
+    weights |= {"table_scales": random(512, 2) / 20, "scales": random(128, 2) / 30, "gain": 1 + random(64) / 9}
+    model = parse(_text(marks), cos=np.cos(angles), sin=np.sin(angles), **weights)
     model.opset_import.add(domain="com.microsoft", version=1)
     onnx.save(model, path)
     return path
