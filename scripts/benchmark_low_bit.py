@@ -1,4 +1,4 @@
-"""The table in docs/low-bit.md: size, quality, memory and speed of int8 and int4 artifacts, beside onnxruntime.
+"""Size, quality, memory and speed of int8 and int4 artifacts, beside onnxruntime.
 
     python scripts/benchmark_low_bit.py [PATTERN...]
 
