@@ -1,5 +1,9 @@
 """The passes for onnx2tf: each keeps the model's meaning, and without it unmodified onnx2tf goes wrong."""
 
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache
+from multiprocessing import get_context
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -62,6 +66,13 @@ def assert_same_as(original, run, sizes=SIZES):
             np.testing.assert_array_equal(actual[name], expected[name], strict=True)
 
 
+kept_runner = cache(open_runner)
+
+
+def run_tflite(path, feed):
+    return kept_runner("tflite", path).run(feed)
+
+
 def through_onnx2tf(folder, model, to_litert):
     """A function of a feed: onnx2tf's Keras model, or its .tflite file."""
     import onnx2tf
@@ -70,8 +81,9 @@ def through_onnx2tf(folder, model, to_litert):
     settings = {"output_folder_path": str(folder), "disable_model_save": not to_litert, "verbosity": "error"}
     keras = onnx2tf.convert(str(folder / "rewritten.onnx"), **settings, **keywords(model))
     if to_litert:
-        runner = open_runner("tflite", folder / "rewritten_float32.tflite")
-        return lambda feed: runner.run({name: np.atleast_1d(values) for name, values in feed.items()})
+        # Without the passes, XNNPACK writes past its buffers, which would take this process down.
+        apart, path = ProcessPoolExecutor(1, get_context("spawn")), folder / "rewritten_float32.tflite"
+        return lambda feed: apart.submit(run_tflite, path, {k: np.atleast_1d(v) for k, v in feed.items()}).result()
     traced = tf.function(keras, [[tf.TensorSpec(x.shape, x.dtype) for x in keras.inputs]], autograph=False)
 
     def run(feed):

@@ -82,21 +82,23 @@ def test_a_code_book_weight_reaches_the_writer_packed(tmp_path):
     assert b"GatherV2" not in (tmp_path / "out" / "saved_model.pb").read_bytes()
 
 
-MIXED = """g (float[n, 3, 3] x, int32[n] i) => (float[n, 3] y, int32[n] j) {
+MIXED = """g (float[n, 3, 3] x, float[n] v, int64[n] i) => (float[n, 3] y, float[n] w) {
     y = Einsum <equation = "nii->ni"> (x)
-    j = BitwiseAnd(i, i)
+    w = ScatterElements <reduction = "mul"> (v, i, v)
 }"""
 
 
 def test_inspect_lists_what_each_format_cannot_take(tmp_path):
     obstacles = onnxtf_shapefix.inspect(write(tmp_path, MIXED)).obstacles
-    assert [obstacle.operator for obstacle in obstacles] == ["Einsum that takes a diagonal", "BitwiseAnd"]
-    assert all({"tflite", "tfjs"} <= set(o.formats) and "saved_model" not in o.formats for o in obstacles)
+    assert {o.operator: {"saved_model", "tflite", "tfjs"} & set(o.formats) for o in obstacles} == {
+        "Einsum that takes a diagonal": {"tflite", "tfjs"},
+        "ScatterElements that multiplies": {"tfjs"},
+    }
     assert "Einsum that takes a diagonal, to tflite" in command("inspect", "-i", tmp_path / "model.onnx").stdout
 
 
 def test_a_format_that_cannot_take_a_model_is_named_at_once_with_those_that_can(tmp_path):
-    with pytest.raises(ConversionError, match=r"converted to tflite: Einsum that .* BitwiseAnd .* --to saved_model\."):
+    with pytest.raises(ConversionError, match=r"converted to tflite: Einsum that .* --to saved_model\."):
         onnxtf_shapefix.convert(write(tmp_path, MIXED), tmp_path / "out")
     assert not list(tmp_path.glob("out/*"))
 
