@@ -9,12 +9,14 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 QUICK_FILES = {"architecture", "conversion", "fix", "frozen", "inspect", "large", "options", "platform", "released"}
 # What depends most on the releases of onnx2tf, TensorFlow and LiteRT, of which Python 3.11 gets older ones.
 OLDER_FILES = {"compiled_model", "for_onnx2tf", "low_bit", "published", "safety", "static"}
+HEAVY_FILES = {"edges", "locating", "noise", "quantised", "tfjs_bytes"}
 pytest_plugins = ["pytester"]
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "quick: in the tier that runs in under a minute")
     config.addinivalue_line("markers", "older: run on Python 3.11 too")
+    config.addinivalue_line("markers", "heavy: left out unless asked for, with -m heavy, which .ci/run does")
     config.addinivalue_line("markers", "slow: left out unless asked for, with -m slow")
     config.addinivalue_line("markers", "node: needs Node and the TF.js packages")
     config.addinivalue_line("markers", "browser: needs Chromium too")
@@ -22,7 +24,7 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        for tier, files in {"quick": QUICK_FILES, "older": OLDER_FILES}.items():
+        for tier, files in {"quick": QUICK_FILES, "older": OLDER_FILES, "heavy": HEAVY_FILES}.items():
             if item.path.stem.removeprefix("test_") in files and not item.get_closest_marker("slow"):
                 item.add_marker(tier)
 

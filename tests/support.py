@@ -8,12 +8,17 @@ import numpy as np
 import onnx
 import onnx.parser
 import onnxruntime
+import pytest
 
 ROOT = Path(__file__).parents[1]
 GPT2, GPT2_CACHE, GPT2_STATIC, ALBERT = (
     ROOT / "models" / f"{name}.onnx" for name in ("gpt2-tiny", "gpt2-tiny-cache", "gpt2-tiny-static", "albert-tiny")
 )
 COMMAND = [sys.executable, "-m", "onnxtf_shapefix"]
+
+
+def heavy(*values):
+    return [pytest.param(value, marks=pytest.mark.heavy) for value in values]
 
 
 def parse(graph, opset=18, **weights):

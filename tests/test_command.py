@@ -135,6 +135,7 @@ def test_a_value_hint_reaches_the_probes(tmp_path):
     assert command("fix", "-i", path, "-o", tmp_path / "fixed.onnx", "-vh", "x:-1").returncode == 1
 
 
+@pytest.mark.heavy
 def test_channels_last_leaves_no_transposes(tmp_path, image):
     run("-i", image, "-o", tmp_path, "--to", "tflite", "--channels-last", "-ois", "image:1,3,8,6", "-otfv1pb", "-cotof")
     assert input_shapes(tmp_path / "model_float32.tflite") == {"image": [1, 8, 6, 3]}

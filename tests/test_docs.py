@@ -9,18 +9,22 @@ from pathlib import Path
 import flags_table
 import options_table
 import pytest
-from support import ROOT
+from support import ROOT, heavy
 
 from onnxtf_shapefix.system.javascript import PACKAGES
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+README, MANUAL = ROOT / "README.md", sorted((ROOT / "docs").glob("*.md"))
+PAGES = [README, *MANUAL]
 
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "sh") or blocks(p, "python")], ids=lambda p: p.stem)
+WITH_EXAMPLES = [page for page in MANUAL if blocks(page, "sh") or blocks(page, "python")]
+
+
+@pytest.mark.parametrize("page", [README, *heavy(*WITH_EXAMPLES)], ids=lambda page: page.stem)
 def test_the_examples_run(page, tmp_path):
     (tmp_path / "models").symlink_to(ROOT / "models")
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
@@ -34,7 +38,7 @@ def test_the_examples_run(page, tmp_path):
 
 
 def test_ci_runs_the_readmes_set_up_commands():
-    for line in re.findall(r"^scripts/\S+(?: -i \S+)?", (ROOT / "README.md").read_text(), re.M):
+    for line in re.findall(r"^scripts/\S+(?: -i \S+)?", README.read_text(), re.M):
         assert line in (ROOT / ".ci/run").read_text()
 
 
@@ -42,7 +46,8 @@ def test_ci_runs_the_readmes_set_up_commands():
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
         headings = re.findall(r"^#+ (.*)", (page.parent / path if path else page).read_text(), re.M)
-        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], (path, anchor)
+        anchors = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+        assert not anchor or anchor in anchors, (path, anchor)
 
 
 def test_every_option_is_documented():

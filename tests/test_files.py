@@ -190,6 +190,7 @@ def test_limits(tmp_path, monkeypatch):
     assert fix(huge, tmp_path / "fixed.onnx", validate=False).nodes == 3
 
 
+@pytest.mark.heavy
 def test_corrupted_bytes_end_in_a_documented_exit_code(tmp_path):
     rng, content, codes = random.Random(0), ALBERT.read_bytes(), set()
     for attempt in range(int(os.environ.get("SHAPEFIX_SEEDS", 200))):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from example_page import visit, write_tokenizer
 from greedy import greedy, open_onnx
-from support import ALBERT, GPT2_CACHE, session, write
+from support import ALBERT, GPT2_CACHE, heavy, session, write
 
 from onnxtf_shapefix import convert
 from onnxtf_shapefix.system.javascript import LITERT, SCRIPTS, find_chromium, find_packages
@@ -111,7 +111,7 @@ def test_rows_and_padding_on_any_axis(tmp_path):
 
 
 @pytest.mark.browser
-@pytest.mark.parametrize("backend", ["wasm", "webgpu"])
+@pytest.mark.parametrize("backend", ["wasm", *heavy("webgpu")])
 def test_the_example_page_gives_onnxruntimes_tokens_and_leaks_no_tensor(site, backend):
     seen = visit(site, backend, 4, PROMPT, "x" * 31, PROMPT)
     first, too_long, again = seen["turns"]

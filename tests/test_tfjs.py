@@ -6,7 +6,7 @@ import os
 import pytest
 from example_page import visit, write_tokenizer
 from greedy import greedy, open_onnx
-from support import GPT2_CACHE, ROOT, command, write
+from support import GPT2_CACHE, ROOT, command, heavy, write
 
 from onnxtf_shapefix import convert, validate
 from onnxtf_shapefix.system.javascript import PACKAGES
@@ -27,7 +27,7 @@ def site(tmp_path_factory):
 
 
 @pytest.mark.browser
-@pytest.mark.parametrize("backend", ["wasm", "webgl"])
+@pytest.mark.parametrize("backend", ["wasm", *heavy("webgl")])
 def test_the_example_page_gives_onnxruntimes_tokens(site, backend):
     seen = visit(site, backend, 6, "Hi there")
     [turn] = seen["turns"]
@@ -45,7 +45,7 @@ def test_the_example_page_stops_at_the_bound_without_leaking(site):
 
 
 @pytest.mark.browser
-@pytest.mark.parametrize("backend", ["wasm", "webgl", "webgpu"])
+@pytest.mark.parametrize("backend", ["wasm", *heavy("webgl", "webgpu")])
 def test_left_padding_and_the_bound_in_a_browser(site, backend):
     sizes = {"batch_size": [2, 1, 3, 1], "sequence_length": [1, 2, 9, 60], "past_length": [3, 0, 0, 5]}
     [check] = validate(GPT2_CACHE, site, browser=backend, dims=sizes, last_token_logits=True).artifacts
