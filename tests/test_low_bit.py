@@ -248,6 +248,19 @@ def test_a_weight_that_is_also_folded_raises_no_alarm(tmp_path, keys, width, hal
     assert max(output.error for probe in check.probes[:4] for output in probe.outputs) < 5e-5
 
 
+def test_float16_products_with_biases_all_run_in_xnnpack(tmp_path):
+    graph = """g (float[n, 16, 8, 8] x) => (float[n, 32] y) {
+        full = Conv(x, w, b) kept = Relu(full) each = Conv<group=16>(kept, v, b) pooled = GlobalAveragePool(each)
+        rows = Flatten(pooled) product = Gemm(rows, k, c) y = Relu(product) }"""
+    path = write(tmp_path, graph, w=(16, 16, 3, 3), v=(16, 1, 3, 3), b=(16,), k=(16, 32), c=(32,))
+    converted, partitions = Converted(path, weights="float32,float16"), []
+    for artifact in converted.artifacts:
+        (interpreter := open_runner("tflite", artifact.path).interpreter).allocate_tensors()
+        partitions.append(sum(operator["op_name"] == "DELEGATE" for operator in interpreter._get_ops_details()))
+    assert partitions == [1, 1] and {(16, 3, 3, 16), (1, 3, 3, 16), (32, 16)} < set(converted.stored(Type.FLOAT16))
+    assert (check := converted.check()).verdict == "passed", check.reason
+
+
 def test_edited_files_keep_their_constants_aligned_and_name_the_runtime_that_they_need(tied):
     for artifact, release in zip(tied.artifacts, ["2.18.0", "2.21.0"], strict=True):
         content = np.fromfile(artifact.path, np.uint8)

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import copy
 import tempfile
 from collections.abc import Callable, Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +14,10 @@ from ...ir.packed import PackedWeight
 from ...ir.weights import release_pages
 from ..integers import SMALLEST_SCALE
 from ..job import Artifact, Job
-from ..precision import contiguous, encode, fingerprint, is_reducible
+from ..precision import contiguous, fingerprint, is_reducible
 from .choosing import Choice, choose
-from .editing import Type
-from .flatbuffer import LiteModel, Operator
+from .flatbuffer import LiteModel
+from .half_weights import halve_weights
 from .integer_weights import use_integer_kernels
 from .widths import INTEGER_BITS, quantised_width
 
@@ -35,7 +33,9 @@ def write_at_width(job: Job, lite: LiteModel, width: str, path: Path) -> Artifac
     elif width in INTEGER_BITS:
         choice = choose(lite, INTEGER_BITS[width], bool(quantised_width(job)))
         sources = {index: weight.read_floats for index, weight in use_integer_kernels(lite, choice.weights).items()}
-        sources |= _halve(lite, lambda values: values.nbytes >= WEIGHT_BYTES and is_reducible(np.asarray(values)))
+        sources |= halve_weights(
+            lite, lambda values: values.nbytes >= WEIGHT_BYTES and is_reducible(np.asarray(values))
+        )
         notes = _describe(choice, width)
         folder = _save_sources(job, sources) if sources and job.options.validate else None
     lite.drop_unused_buffers()
@@ -55,7 +55,7 @@ def _store_float16(job: Job, lite: LiteModel) -> list[str]:
             inexact.append(not np.abs(floats.astype(np.float16) - floats).max() <= SMALLEST_SCALE)
         return not inexact[-1]
 
-    _halve(lite, wanted)
+    halve_weights(lite, wanted)
     return [f"{sum(inexact)} weights in blocks stay float32, as float16 would round them again"] * any(inexact)
 
 
@@ -88,35 +88,3 @@ def _describe(choice: Choice, width: str) -> list[str]:
     if choice.rounded_scales:
         notes.append(f"{choice.rounded_scales} weights keep their integers, with scales rounded to float16")
     return notes
-
-
-def _halve(lite: LiteModel, wanted: Callable[[Any], bool]) -> dict[int, Callable[[], Any]]:
-    """Store weights as float16, each behind a Dequantize, as TensorFlow's converter does. Returns their Sources."""
-    halved: dict[int, int | None] = {}
-    sources: dict[int, Callable[[], Any]] = {}
-
-    def halve(tensor: Any) -> int | None:
-        values = lite.contents(tensor, np.float32)
-        shape = () if tensor.shape is None else tensor.shape
-        if not wanted(values if isinstance(values, PackedWeight) else values.reshape(shape)):
-            return None
-        buffer = lite.add_buffer(values.nbytes // 2, lambda: encode(np.asarray(values), "float16"))
-        sources[buffer] = partial(np.asarray, values)
-        return buffer
-
-    for graph in lite.model.subgraphs:
-        others, graph.operators = graph.operators, []
-        for index, tensor in enumerate(list(graph.tensors)):
-            if tensor.type != Type.FLOAT32 or not lite.is_constant(tensor):
-                continue
-            if tensor.buffer not in halved:
-                halved[tensor.buffer] = halve(tensor)
-            if halved[tensor.buffer] is None:
-                continue
-            stored = copy.copy(tensor)
-            stored.type, stored.buffer, stored.name = Type.FLOAT16, halved[tensor.buffer], f"half_{index}".encode()
-            graph.tensors.append(stored)
-            tensor.buffer = 0
-            lite.append_operator(graph, Operator.DEQUANTIZE, 3, len(graph.tensors) - 1, index)
-        graph.operators += others
-    return sources
