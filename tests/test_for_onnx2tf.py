@@ -69,6 +69,17 @@ def assert_same_as(original, run, sizes=SIZES):
 kept_runner = cache(open_runner)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def tensorflow_left_as_found():
+    """onnx2tf seeds TensorFlow and makes it deterministic, for the whole process, which later tests of noise share."""
+    yield
+    import tensorflow as tf
+    from tensorflow.python.framework.config import disable_op_determinism
+
+    disable_op_determinism()
+    tf.random.set_seed(None)
+
+
 def run_tflite(path, feed):
     return kept_runner("tflite", path).run(feed)
 
