@@ -92,6 +92,29 @@ def test_a_masked_encoder_is_padded_and_cut_back(tmp_path):
         run(tmp_path / "static", {name: np.ones((1, 17), np.int32) for name in feed})
 
 
+READS_THE_NEXT_TOKEN = """g (int64[n, s] ids) => (float[n, 4, s] y)
+    <int64[1] one = {1}, int64[1] end = {9223372036854775807}, int64[6] pads = {0, 0, 0, 0, 1, 0}> {
+    rows = Gather(table, ids) later = Slice(rows, one, end, one) next = Pad(later, pads) pairs = Add(rows, next)
+    channels = Transpose<perm = [0, 2, 1]>(pairs) first = Conv<pads = [1, 1]>(channels, kernel, bias)
+    y = Conv<auto_pad = "SAME_UPPER">(first, kernel, bias) }"""
+SKIPS_ITS_PADDING_TOKEN = """g (int64[n, s] ids) => (float[n, 4] y)
+    <int64 pad = {1}, int64[1] axes = {1}, int64[1] last = {2}> {
+    padding = Equal(ids, pad) text = Not(padding) ones = Cast<to = 1>(text) weights = Unsqueeze(ones, last)
+    rows = Gather(table, ids) kept = Mul(rows, weights) y = ReduceSum<keepdims = 0>(kept, axes) }"""
+
+
+@pytest.mark.parametrize(
+    ("graph", "padding"), [(READS_THE_NEXT_TOKEN, -19), (SKIPS_ITS_PADDING_TOKEN, 1)], ids=["mark", "id"]
+)
+def test_a_text_is_padded_with_an_id_that_leaves_no_trace(tmp_path, graph, padding):
+    path = write(tmp_path, graph, table=(9, 4), kernel=(4, 4, 3), bias=(4,))
+    assert convert(path, tmp_path, to="tflite_static", static_lengths=[8]).passed
+    assert read_manifest(tmp_path / "static").inputs["ids"].padding == padding
+    for ids in ([[3]], [[0, 1, 8, 2, 0], [5, 5, 1, 1, 7]], [[*range(8)]]):
+        feed = {"ids": np.array(ids)}
+        assert_same(run(tmp_path / "static", feed), session(path)(feed))
+
+
 def test_only_what_padding_leaves_unchanged_is_padded(tmp_path):
     """Padding changes a mean, as it does not a function of each element; and a softmax over the batch ties its rows."""
     path = write(

@@ -70,6 +70,12 @@ def _offset(analysis: Analysis, tensor: gs.Tensor) -> int:
     return max([0, *(int(values.max()) for values in added if values is not None and values.size)])
 
 
+def special_ids(analysis: Analysis, tokens: gs.Tensor) -> list[int]:
+    """Those that the model looks for, as RoBERTa does for its padding token, which takes up no position."""
+    compared = [analysis.info(node.inputs[1 - i]).constant for node, i in _uses(tokens, _MOVES) if node.op == "Equal"]
+    return sorted({int(values.item()) for values in compared if values is not None and values.size == 1} - {0})
+
+
 def _marks_the_hidden(analysis: Analysis, mask: gs.Tensor) -> bool | None:
     """Whether a true value is what gives a score its very negative part, as in torch. None if the graph is silent."""
 

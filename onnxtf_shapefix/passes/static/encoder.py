@@ -16,6 +16,7 @@ from ...shapes.analysis import analyse
 from ...shapes.facts import Constraint
 from ...shapes.roles import batch_dims
 from .freezing import declare_inputs, freeze, refusal, resolved
+from .text_end import mark_the_end
 
 DEFAULT_LENGTHS = (32, 128, 512)
 _FURTHEST_SEARCH = 1 << 13
@@ -23,6 +24,7 @@ _FURTHEST_SEARCH = 1 << 13
 
 class Encoder:
     def __init__(self, model: Model, lengths: Sequence[int]) -> None:
+        self.padding = mark_the_end(model)
         self.model, self.analysis = model, analyse(model)
         self.dependent = self.analysis.dependent_dims()
         self.shapes = {name: resolved(self.analysis, name, self.dependent) for name in self.analysis.dims.shapes}

@@ -25,7 +25,7 @@ from ..noise.pinning import is_random, pin_noise
 from ..probes.sizing import Sizes
 
 Rounding = Callable[[gs.Constant], np.ndarray]
-Edit = Callable[[Model], None]
+Edit = Callable[[Model], object]
 _READABLE_IR_VERSION = 10
 _INVALID = ("INVALID_GRAPH", "INVALID_PROTOBUF", "Type Error", "ShapeInferenceError", "TypeInferenceError")
 

@@ -6,7 +6,7 @@ A manifest allows neither until this has shown it, at every probe.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -15,10 +15,11 @@ from ...errors import BadInputError, WorkerError
 from ...formats.running import Tensors
 from ...formats.tflite_static.manifest import Manifest, evaluate, read_manifest
 from ...formats.tflite_static.serving import choose_signature, run_encoder
-from ...shapes.roles import Role
+from ...passes.static.text_end import mark_the_end
+from ...shapes.roles import Role, special_ids
 from ..compare import COARSE, compare
 from ..judging import tolerance_for
-from ..probes.planning import Probe
+from ..probes.planning import Probe, Scenario
 from ..quantised.piecewise import quantised_activations
 from ..reference.expectations import Expectations
 from ..reference.oracle import Oracle
@@ -39,7 +40,9 @@ class _OriginalAtFixedSizes:
     def call(self, key: str, feed: Tensors) -> Tensors:
         with np.errstate(over="ignore"):
             typed = {name: values.astype(self.ports[name].dtype) for name, values in feed.items()}
-        return self.oracle.run(typed, self.oracle.source_for(self.manifest.signatures[key]))
+        # A frozen original has no length to find the text's end on.
+        source = "repaired" if self.oracle.edit else self.oracle.source_for(self.manifest.signatures[key])
+        return self.oracle.run(typed, source)
 
 
 def settle_padding(trial: Trial, manifest: Manifest, probes: list[Probe]) -> Manifest:
@@ -49,15 +52,12 @@ def settle_padding(trial: Trial, manifest: Manifest, probes: list[Probe]) -> Man
     batch = next((dim for dim in scenario.planner.batches if longest.get(dim) == 1), None)
     lengths = [dim for dim in longest if dim != batch]
     inside = [p for p in probes if not p.past_bound and all(p.sizes[dim] <= longest[dim] for dim in lengths)]
-    expectations, oracle = trial.validator.expect(inside, trial.oracle(), only_these=True), trial.oracle()
-    attempts = []
+    expectations, attempts = trial.validator.expect(inside, trial.oracle(), only_these=True), []
+    marks = {name: port.padding for name, port in manifest.inputs.items() if port.padding}
+    oracle = trial.oracle().variant(None, mark_the_end) if marks else trial.oracle()
     try:
-        # Whether a mask marks the real tokens or the padding is only a guess, so the other reading is tried too.
-        for is_flipped in (False, True)[: 1 + any(role.kind == "mask" for role in scenario.roles.values())]:
-            inputs = {
-                name: replace(port, padding=_padding(scenario.roles[name], is_flipped))
-                for name, port in manifest.inputs.items()
-            }
+        for paddings in _paddings(scenario, marks):
+            inputs = {name: replace(port, padding=paddings[name]) for name, port in manifest.inputs.items()}
             hoped = replace(manifest, inputs=inputs, batch=batch, padded=lengths)
             attempts.append(_shown(trial, hoped, expectations, oracle))
             if attempts[-1].padded == lengths:
@@ -72,6 +72,21 @@ def settle_padding(trial: Trial, manifest: Manifest, probes: list[Probe]) -> Man
     stored.write(trial.artifact.path)
     trial.check.notes += _describe(shown, batch, lengths)
     return shown
+
+
+def _paddings(scenario: Scenario, marks: Mapping[str, float]) -> Iterator[dict[str, float]]:
+    """What the inputs might be padded with, the likeliest first. A mask's polarity is only a guess."""
+    roles, inputs = scenario.roles, scenario.analysis.model.graph.inputs
+    fillers: list[dict[str, float]] = [{}]
+    fillers += [
+        {tensor.name: filler}
+        for tensor in inputs
+        if roles[tensor.name].kind == "ids"
+        for filler in special_ids(scenario.analysis, tensor)
+    ]
+    for is_flipped in (False, True)[: 1 + any(role.kind == "mask" for role in roles.values())]:
+        usual = {name: _padding(role, is_flipped) for name, role in roles.items()}
+        yield from (usual | filler for filler in [*([dict(marks)] if marks else []), *fillers])
 
 
 def _padding(role: Role, is_flipped: bool) -> float:
