@@ -32,15 +32,17 @@ TURNS, CALLS = 7, 5
 Feed = dict[str, np.ndarray]
 
 
+def text_flags(model: Path, folder: Path) -> list[object]:
+    tokenizer = next((path for parent in model.parents[:2] if (path := parent / "tokenizer.json").exists()), None)
+    paragraphs = (" ".join(part.split()) for topic in TOPICS for part in topics[topic].split("\n\n"))
+    (text := folder / "text.txt").write_text("\n".join(part for part in paragraphs if len(part) > 120), "utf-8")
+    return ["--text", text, "--tokenizer", tokenizer] if tokenizer else []
+
+
 def converted(model: Path, folder: Path, *flags: str) -> dict:
     """Converts and validates, and gives the artifact's entry in the report."""
-    tokenizer = next(path for parent in model.parents[:2] if (path := parent / "tokenizer.json").exists())
-    paragraphs = (" ".join(part.split()) for topic in TOPICS for part in topics[topic].split("\n\n"))
     folder.mkdir(parents=True, exist_ok=True)
-    (text := folder / "text.txt").write_text("\n".join(part for part in paragraphs if len(part) > 120), "utf-8")
-    run = measure(
-        *OURS, "-i", model, "-o", folder, "--text", text, "--tokenizer", tokenizer, *flags, log=folder / "log"
-    )
+    run = measure(*OURS, "-i", model, "-o", folder, *text_flags(model, folder), *flags, log=folder / "log")
     [artifact] = json.loads((folder / "shapefix_report.json").read_text())["artifacts"]
     path, quality = Path(artifact["path"]), artifact["quality"] or {}
     size = megabytes(*path.iterdir()) if path.is_dir() else megabytes(path)
@@ -110,6 +112,10 @@ CASES = [
     ("smollm2-fp32/model.onnx", "--to tflite --weights int4", race_decoders),
     ("minilm/onnx/model_quantized.onnx", "--to tflite --weights int8", race_encoders),
     ("distilgpt2-cache/decoder_model.onnx", "--to tfjs --tfjs-weights uint8", None),
+    ("distilgpt2-cache/decoder_model.onnx", "--to tflite --weights int8", None),
+    ("distilgpt2-cache/decoder_model.onnx", "--to tflite --weights int4", None),
+    ("llama135-int4/model.onnx", "--to tflite --weights int4", race_decoders),
+    ("llama135-fp32/model.onnx", "--to tflite --weights int8", race_decoders),
 ]
 
 

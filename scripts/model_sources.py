@@ -24,7 +24,14 @@ REQUIREMENTS = {
 }
 DOWNLOAD = """import sys, huggingface_hub
 huggingface_hub.snapshot_download(sys.argv[1], local_dir=sys.argv[2], allow_patterns=sys.argv[3:])"""
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# SmolLM2-135M's sizes, for speed and memory where its weights cannot be had. The builder wants some tokenizer.
+RANDOM_LLAMA = """import sys, torch, transformers
+torch.manual_seed(0)
+config = transformers.LlamaConfig(
+    vocab_size=49152, hidden_size=576, intermediate_size=1536, num_hidden_layers=30, num_attention_heads=9,
+    num_key_value_heads=3, max_position_embeddings=8192, rope_theta=1e5, tie_word_embeddings=True)
+transformers.LlamaForCausalLM(config).to(torch.bfloat16).save_pretrained(sys.argv[1])
+transformers.AutoTokenizer.from_pretrained("openai-community/gpt2").save_pretrained(sys.argv[1])"""
 Source = Callable[[Path], object]
 
 
@@ -50,12 +57,20 @@ def exported(arguments: str, tokenizer: str = "") -> Source:
     return export
 
 
-def built(repository: str, precision: str) -> Source:
+def built(weights: Source, precision: str) -> Source:
     def build(folder: Path) -> None:
         with tempfile.TemporaryDirectory() as scratch:
-            download(repository, "*.json", "*.txt", "model.safetensors")(Path(scratch))
+            weights(Path(scratch))
             flags = ["-p", precision, "-e", "cpu", "-c", Path(scratch, "cache"), "--extra_options", "hf_token=false"]
             run_tool("builder", "-m", "onnxruntime_genai.models.builder", "-i", scratch, "-o", folder, *flags)
+
+    return build
+
+
+def random_llama(precision: str) -> Source:
+    def build(folder: Path) -> None:
+        built(lambda scratch: run_tool("builder", "-c", RANDOM_LLAMA, scratch), precision)(folder)
+        (folder / "tokenizer.json").unlink()
 
     return build
 
@@ -78,6 +93,7 @@ def wheel(requirement: str) -> Source:
     return unpack
 
 
+SMOLLM2 = download("HuggingFaceTB/SmolLM2-135M-Instruct", "*.json", "*.txt", "model.safetensors")
 SOURCES: dict[str, Source] = {
     "silero": wheel("silero-vad==6.3.*"),
     "rapidocr": wheel("rapidocr-onnxruntime==1.4.4"),
@@ -88,6 +104,8 @@ SOURCES: dict[str, Source] = {
     "gpt2": exported("decoder openai-community/gpt2 --opset 13"),
     "smollm2-int4": built(SMOLLM2, "int4"),
     "smollm2-fp32": built(SMOLLM2, "fp32"),
+    "llama135-int4": random_llama("int4"),
+    "llama135-fp32": random_llama("fp32"),
     "distilbert-o3": optimum("distilbert/distilbert-base-uncased", "--task feature-extraction --optimize O3"),
     "whisper": optimum("openai/whisper-tiny", "--task automatic-speech-recognition-with-past"),
     "t5": optimum("google-t5/t5-small", "--task text2text-generation-with-past"),
