@@ -9,7 +9,9 @@ from onnxtf_shapefix.system.worker import Worker
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("step", [12, pytest.param(1, marks=pytest.mark.slow)], ids=["sample", "all"])
-def test_operators_at_their_edges(tmp_path, runtime, family, step):
+def test_operators_at_their_edges(tmp_path, monkeypatch, runtime, family, step):
+    if family == "after a selection":  # TensorFlow's default depends on the processor
+        monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", "1")
     sweep, worker = Sweep(FAMILIES[family], FAMILIES[family].cases[::step]), Worker(tmp_path)
     try:
         findings = sweep.findings(Trial(runtime, worker, Options()))

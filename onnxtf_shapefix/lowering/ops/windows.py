@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,20 +17,26 @@ from ..handlers import call_handler
 from ..op import Op, lowers
 from ..scope import Value, inverse
 from ..sizes import Size, dims_of
+from ..target import Target
 from .quantisation import centred
 
 FLAT = Window(1, 1, 1, 0, 0, 1)
 
 
+def _refusing_empties(op: Op) -> Target:
+    """No runtime's windows take an empty batch: even TensorFlow, with oneDNN, gives back the input's shape."""
+    return replace(op.target, capabilities=op.target.capabilities & ~Can.EMPTY_TENSORS)
+
+
 def as_image(op: Op, value: Value) -> tf.Tensor:
     """Channels last, and at least two spatial axes: the runtimes have no one-dimensional kernels."""
     x = op.scope.tensor(value.transposed(to_channels_last(op.rank())))
-    x = portable.filled(op.target, x, [0])  # no kernel takes an empty batch
+    x = portable.filled(_refusing_empties(op), x, [0])
     return tf.expand_dims(x, 1) if op.rank() == 3 else x
 
 
 def from_image(op: Op, x: tf.Tensor) -> Value:
-    x = portable.trimmed(op.target, x, op.dims()[:1]) if op.target.must_fill_empties else x
+    x = portable.trimmed(_refusing_empties(op), x, op.dims()[:1]) if op.target.meets_empties else x
     return Value(tf.squeeze(x, 1) if op.rank() == 3 else x, inverse(to_channels_last(op.rank())))
 
 
