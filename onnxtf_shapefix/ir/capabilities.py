@@ -38,6 +38,7 @@ class Can(Flag):
     BROADCAST_MATMUL = auto()
     CHECKED_GATHER = auto()  # an index out of range is an error, and an empty result has the right shape
     EMPTY_TENSORS = auto()  # its reductions, products and transposes take them
+    ONE_COLUMN_CONVOLUTIONS = auto()  # of one channel, with a stride along the rows alone
     SATURATING_SIGMOID = auto()  # however large the operand
     STRICT_OVERLAP = auto()  # a box is suppressed only above the threshold
     SEEDED_STREAMS = auto()  # a seeded generator goes on from one call to the next

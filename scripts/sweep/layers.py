@@ -60,6 +60,7 @@ WINDOWS = [
     op.Conv(image, weights(8, 1, 3, 3), group=4, dilations=[2, 2], pads=[2, 2, 2, 2]),
     op.Conv(signal, weights(3, 4, 3), strides=[2], auto_pad="SAME_UPPER"),
     op.Conv(volume, weights(2, 2, 2, 1, 1)),
+    *(op.Conv(image, weights(8, 1, 3, 3), group=4, strides=s, pads=[1, 1, 1, 1]) for s in ([1, 2], [4, 2], [1, 5])),
     op.ConvTranspose(image, weights(4, 2, 3, 3), weights(2), strides=[2, 2], pads=[1, 1, 1, 1], output_padding=[1, 1]),
     op.ConvTranspose(signal, weights(4, 1, 2), strides=[3], group=2, dilations=[2]),
     *each("MaxPool AveragePool LpPool", image, kernel_shape=[3, 3], pads=[1, 1, 1, 1], strides=[2, 2], ceil_mode=1),

@@ -6,7 +6,7 @@ from ...ir.capabilities import Can
 from ...system.deferred import Deferred
 from ..record import Format, Usage, Writer, folder_holding
 
-CAPABILITIES = ~(Can.GELU | Can.PACK_WEIGHTS)
+CAPABILITIES = ~(Can.GELU | Can.PACK_WEIGHTS | Can.ONE_COLUMN_CONVOLUTIONS)
 
 _USAGE = """import tensorflow as tf
 

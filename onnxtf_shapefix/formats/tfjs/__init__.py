@@ -8,7 +8,13 @@ from ...system.javascript import require_javascript
 from ..record import Format, Usage, Writer, folder_holding
 
 CAPABILITIES = (
-    Can.SATURATING_SIGMOID | Can.ERF | Can.INVERSE_AND_HYPERBOLIC | Can.KEEP_TILES | Can.FAST_SELECT | Can.LATE_SIZES
+    Can.SATURATING_SIGMOID
+    | Can.ERF
+    | Can.INVERSE_AND_HYPERBOLIC
+    | Can.KEEP_TILES
+    | Can.FAST_SELECT
+    | Can.LATE_SIZES
+    | Can.ONE_COLUMN_CONVOLUTIONS
 )
 
 _USAGE = """const model = await tf.loadGraphModel($path + "/model.json");

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -21,6 +22,7 @@ from ..target import Target
 from .quantisation import centred
 
 FLAT = Window(1, 1, 1, 0, 0, 1)
+_MOST_SKIPPED = 4
 
 
 def _refusing_empties(op: Op) -> Target:
@@ -81,7 +83,9 @@ def conv(op: Op) -> Any:
     data, weights = (
         (Value(centred(op, 0, 0)), Value(centred(op, 1, op.rank() - 1))) if integer else (op.value(), op.value(1))
     )
-    x, same = as_image(op, data), is_same_padding(op, windows)
+    x, wanted = as_image(op, data), windows
+    windows = _runnable(op, wanted)
+    same = windows is wanted and is_same_padding(op, windows)
     # TensorFlow cannot stride and dilate at once, and dilates by reshaping, which needs static sizes elsewhere.
     dilate = any(w.stride > 1 for w in windows) or not (
         op.target.can(Can.DYNAMIC_DILATION) or x.shape.is_fully_defined()
@@ -96,7 +100,26 @@ def conv(op: Op) -> Any:
     operands = [x if same else padded(op, x, pads_of(op, windows)), _kernel(op, weights, windows, dilate)]
     if op.has(2) and not integer:
         operands.append(op.scope.tensor(op.value(2), inline=True))
-    return from_image(op, call_handler(op, "Conv", operands, attrs)[0])
+    [y] = call_handler(op, "Conv", operands, attrs)
+    for axis, (ran, window) in enumerate(zip(windows, wanted, strict=True), 1):
+        if ran != window:
+            y = portable.cut(op.target, y, axis, 0, op.scope.dim(window.outputs), window.stride // ran.stride)
+    return from_image(op, y)
+
+
+def _runnable(op: Op, windows: list[Window]) -> list[Window]:
+    """Unequal strides trouble a kernel with one input channel. These windows give more outputs, to choose from."""
+    strides = [w.stride for w in windows]
+    if op.dims(1)[1] != 1 or len(set(strides)) == 1 or len(windows) != 2:
+        return windows
+    common = math.gcd(*strides)
+    if op.attr("group", 1) > 1 and max(strides) <= _MOST_SKIPPED * common:  # or each channel would be a node of its own
+        return [replace(w, stride=common) for w in windows]
+    height, width = windows
+    is_wide = isinstance(width.outputs, int) and width.outputs > 1
+    if height.stride > 1 or is_wide or op.target.can(Can.ONE_COLUMN_CONVOLUTIONS):
+        return windows
+    return [height, replace(width, after=width.after + width.stride)]
 
 
 @lowers("ConvTranspose")
