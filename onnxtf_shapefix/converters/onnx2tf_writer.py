@@ -6,18 +6,23 @@ It overwrites its input, reseeds the global generators and exits on an error. So
 from __future__ import annotations
 
 import tempfile
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx2tf.onnx2tf
+import onnx_graphsurgeon as gs
 import tensorflow as tf
 
 from ..errors import ConversionError, brief
 from ..formats.job import Artifact, Job
+from ..formats.precision import Fingerprint, fingerprint, is_reducible
+from ..formats.tflite.editing import Type
 from ..formats.tflite.flatbuffer import LiteModel
 from ..formats.tflite.storage import write_at_width
-from ..ir.model import Model
+from ..ir.model import Model, all_nodes
 from ..ir.signature import keyword
 from ..onnx_io.exporting import unpack
 from ..passes.for_onnx2tf.interface import present
@@ -120,12 +125,28 @@ def _tflite_files(job: Job, model: Model, made: Path, widths: dict[str, str]) ->
         if not tensor.shape:  # onnx2tf declares a scalar as a vector
             main.tensors[index].shape, main.tensors[index].shapeSignature = [], None
     lite.set_signature(list(job.signature.inputs.values()), list(job.signature.outputs.values()))
+    if "float16" in widths:
+        job = replace(job, reducible=job.reducible - _folded_in_part(unpack(job.model), lite, job.reducible))
     artifacts = [
         write_at_width(job, lite, width, job.folder / f"{job.stem}_{ending}.tflite") for ending, width in widths.items()
     ]
     if job.options.handler_options.get("output_weights"):
         artifacts[0] = _with_side_files(job, artifacts[0], [_required(made, "float32_weights.h5", "output_weights")])
     return artifacts
+
+
+def _folded_in_part(model: Model, lite: LiteModel, unchanged: frozenset[Fingerprint]) -> set[Fingerprint]:
+    """Tied weights that may have been merged with a scale for one reader. No oracle could round for the other alone."""
+    tensors = (tensor for graph in lite.model.subgraphs for tensor in graph.tensors)
+    stored = {
+        fingerprint(lite.contents(t, np.float32)) for t in tensors if t.type == Type.FLOAT32 and lite.is_constant(t)
+    }
+    changed_sizes = {size for size, _, _ in stored - unchanged}
+    operands = (t.values for node in all_nodes(model.graph) for t in node.inputs if isinstance(t, gs.Constant))
+    readers = Counter(
+        fingerprint(values) for values in operands if values.size in changed_sizes and is_reducible(values)
+    )
+    return {weight for weight, count in readers.items() if count > 1}
 
 
 def _keras_files(job: Job, made: Path) -> list[Artifact]:

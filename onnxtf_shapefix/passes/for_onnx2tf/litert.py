@@ -9,6 +9,7 @@ after    Transpose -> Unsqueeze -> Squeeze -> Reshape -> Transpose
 
 from __future__ import annotations
 
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -59,6 +60,14 @@ def by_identity(site: Site) -> Any:
         "Atanh": lambda: op("Log", (1 + x) / (1 - x)) / 2,
     }
     return forms[site.node.op]()
+
+
+@RULES.on("Squeeze")
+def squeeze(site: Site) -> Any:
+    """The converter moves a Squeeze ahead of a Transpose, and may lose its axes on the way."""
+    if not (axes := site.context.axes(1, site.rank())) or not producer(site.node.inputs[0], "Transpose"):
+        return None
+    return reduce(lambda x, axis: site.op("Gather", x, 0, axis=axis), sorted(axes, reverse=True), site.input())
 
 
 @RULES.on("ScatterElements")

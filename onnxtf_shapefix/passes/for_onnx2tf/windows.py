@@ -47,6 +47,7 @@ def pool(site: Site) -> Any:
             continue
         dim = site.dim(axis)
         before, after, count = _extent(site, window, dim)
+        count = site.maximum(count, 1) if window.overhang else count  # onnxruntime takes a window that is too long
         taps = np.arange(window.kernel, dtype=np.int64)[:, None] * window.dilation
         sources = site.positions(count) * window.stride - before + taps
         if site.node.op == "MaxPool":
