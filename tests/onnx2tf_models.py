@@ -32,7 +32,9 @@ ZERO, ONE = np.int64(0), np.int64(1)
 LENGTH = "s = Shape(x) length = Gather(s, one)"
 MODELS = {
     "layers": {
-        "layer norm": case(f"{X}{Y3} {{ y = LayerNormalization<axis=-2>(x, w) }}", w=(1,)),
+        "layer norm": case(
+            f"{X}{Y3} {{ w = ReduceMean<keepdims=0>(x, k) y = LayerNormalization<axis=-2>(x, w) }}", k=ints(0)
+        ),
         "instance norm": case(f"{IMAGE}{Y4} {{ y = InstanceNormalization(x, w, b) }}", w=(4,), b=(4,)),
         "batch norm": case(
             f"{IMAGE}{Y4} {{ y = BatchNormalization(x, w, b, u, v) }}", w=(4,), b=(4,), u=(4,), v=floats(1, 2, 3, 4)

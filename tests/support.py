@@ -10,11 +10,16 @@ import onnx.parser
 import onnxruntime
 import pytest
 
+from onnxtf_shapefix.converters.onnx2tf_route import is_too_old
+
 ROOT = Path(__file__).parents[1]
 GPT2, GPT2_CACHE, GPT2_STATIC, ALBERT = (
     ROOT / "models" / f"{name}.onnx" for name in ("gpt2-tiny", "gpt2-tiny-cache", "gpt2-tiny-static", "albert-tiny")
 )
 COMMAND = [sys.executable, "-m", "onnxtf_shapefix"]
+
+
+needs_onnx2tf_2 = pytest.mark.skipif(is_too_old(), reason="--converter onnx2tf needs onnx2tf 2")
 
 
 def heavy(*values):

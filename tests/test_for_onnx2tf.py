@@ -9,9 +9,10 @@ import onnx
 import onnxruntime
 import pytest
 from onnx2tf_models import MODELS
-from support import assert_same, fixed, open_runner, session, write
+from support import assert_same, fixed, needs_onnx2tf_2, open_runner, session, write
 
-from onnxtf_shapefix.converters.onnx2tf_route import keywords
+from onnxtf_shapefix import BadInputError, convert, fix
+from onnxtf_shapefix.converters.onnx2tf_route import is_too_old, keywords
 from onnxtf_shapefix.passes import for_onnx2tf as passes
 from onnxtf_shapefix.passes.for_onnx2tf.saving import save_for_onnx2tf
 
@@ -117,6 +118,7 @@ def test_the_rewrite_is_standard_onnx_with_the_same_meaning(tmp_path, group, nam
     assert_same_as(original, lambda feed: dict(zip(names, optimised.run(None, feed), strict=True)))
 
 
+@needs_onnx2tf_2
 @pytest.mark.parametrize("group", PASSES)
 def test_onnx2tf_is_right_with_the_pass_and_not_without(tmp_path, group):
     name, to_litert = next(iter(MODELS[group])), group in FOR_LITERT
@@ -135,6 +137,7 @@ def test_onnx2tf_is_right_with_the_pass_and_not_without(tmp_path, group):
     assert is_right(without=[]) and not is_right(without=[PASSES[group]])
 
 
+@needs_onnx2tf_2
 @pytest.mark.slow
 @pytest.mark.parametrize("to_litert", [False, True], ids=["keras", "tflite"])
 @pytest.mark.parametrize(("group", "name"), EVERY_MODEL)
@@ -147,3 +150,12 @@ def test_convolutions_stay_and_are_not_transposed_in_between(tmp_path):
     _, model = rewritten(tmp_path, "convolutions", "residual")
     kinds = [node.op for node in model.graph.nodes]
     assert (kinds.count("Conv"), kinds.count("Reshape"), kinds.count("Transpose")) == (2, 1, 1)
+
+
+@pytest.mark.skipif(not is_too_old(), reason="it is about onnx2tf 1")
+def test_onnx2tf_1_is_refused_with_the_reason(tmp_path):
+    path = write(tmp_path, "g (float[n, 4] x) => (float[n, 4] y) { y = Relu(x) }")
+    with pytest.raises(BadInputError, match="transposes every tensor.*Python 3.12"):
+        convert(path, tmp_path / "out", converter="onnx2tf")
+    [check] = fix(path, tmp_path / "fixed.onnx", for_converter="onnx2tf:tflite").report.artifacts
+    assert check.verdict == "passed" and any("Use onnx2tf 2" in note for note in check.notes)

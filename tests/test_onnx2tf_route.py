@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import normal, write
+from support import needs_onnx2tf_2, normal, write
 
 from onnxtf_shapefix import convert
 
@@ -25,6 +25,7 @@ MODELS = {
 }  # fmt: skip
 
 
+@needs_onnx2tf_2
 @pytest.mark.parametrize("name", MODELS)
 def test_both_tflite_files_pass(tmp_path, name):
     graph, weights = MODELS[name]

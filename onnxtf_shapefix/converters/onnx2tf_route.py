@@ -35,23 +35,25 @@ PASSED_KEYWORDS = (
     "number_of_dimensions_after_flexstridedslice_compression",
 )
 _FORMATS = ("saved_model", "tflite", "onnx")
-_MOST_SAMPLE_IMAGES = 20
+TOO_OLD = (
+    "onnx2tf 1, which Python 3.11 gets, transposes every tensor whose shape is not declared, and the rewrite declares "
+    "none. Use onnx2tf 2, on Python 3.12 or later"
+)
 
 
-def has_two_backends() -> bool:
-    """Version 1 has only TensorFlow's converter, and downloads sample images."""
-    return not importlib.metadata.version("onnx2tf").startswith("1.")
+def is_too_old() -> bool:
+    return importlib.metadata.version("onnx2tf").startswith("1.")
 
 
 def keywords(model: Model) -> dict[str, Any]:
-    backend = {"tflite_backend": "tf_converter"} if has_two_backends() else {}
-    return backend | dict.fromkeys(_SWITCHES, True) | {"keep_shape_absolutely_input_names": _input_names(model)}
+    given = {"tflite_backend": "tf_converter", "keep_shape_absolutely_input_names": _input_names(model)}
+    return dict.fromkeys(_SWITCHES, True) | given
 
 
 def arguments(model: Model) -> list[str]:
     """The same for its command line, without -i and -o."""
     kept = ["-kat", *_input_names(model)] if model.graph.inputs else []
-    return [*kept, *(["-tb", "tf_converter"] if has_two_backends() else []), *_SWITCHES.values()]
+    return [*kept, "-tb", "tf_converter", *_SWITCHES.values()]
 
 
 def _input_names(model: Model) -> list[str]:
@@ -79,19 +81,11 @@ def require_possible(options: Options, requested: Sequence[tuple[Format, Writer]
         raise BadInputError("-ow reads the weights out of a .tflite file. Add tflite to --to.")
     if all(format.capabilities is None for format, _ in requested) and not options.for_converter:
         raise BadInputError("onnx2tf writes saved_model and tflite. For the ONNX that it is given, use fix --for.")
+    if is_too_old() and not options.for_converter:
+        raise BadInputError(f"{TOO_OLD}, or leave --converter onnx2tf out.")
 
 
 def require_interface(model: Model) -> None:
     for tensor in (*model.graph.inputs, *model.graph.outputs):
         if is_float(tensor.dtype) and tensor.dtype != np.float32:
             raise ConversionError(f"onnx2tf computes in float32, but {tensor.name!r} is {np.dtype(tensor.dtype).name}.")
-
-
-def would_download(model: Model) -> bool:
-    """Whether this onnx2tf would take every input for an NHWC image, and fetch samples to try it on."""
-
-    def looks_like_images(shape: Sequence[Any]) -> bool:
-        is_static = len(shape) == 4 and all(isinstance(dim, int) for dim in shape)
-        return is_static and shape[0] <= _MOST_SAMPLE_IMAGES and shape[-1] == 3
-
-    return not has_two_backends() and all(looks_like_images(tensor.shape or ()) for tensor in model.graph.inputs)

@@ -26,7 +26,7 @@ from ..ir.model import Model, all_nodes
 from ..ir.signature import keyword
 from ..onnx_io.exporting import unpack
 from ..passes.for_onnx2tf.interface import present
-from .onnx2tf_route import FILE_KEYWORDS, has_two_backends, keywords, would_download
+from .onnx2tf_route import FILE_KEYWORDS, keywords
 from .rewritten import rewrite_into
 
 _KERAS_FILES = {"output_h5": ("float32.h5", "float32.keras"), "output_keras_v3": ("float32_v3.keras",)}
@@ -56,9 +56,7 @@ def _write(job: Job, saved_model: bool, widths: dict[str, str]) -> list[Artifact
     """`widths` is by the ending of each .tflite file's name."""
     model, passed = unpack(job.model), dict(job.options.handler_options)
     present(model, job.signature)
-    if would_download(model):
-        raise ConversionError("onnx2tf 1 would download sample images for this model, and version 2 needs Python 3.12.")
-    direct = passed.pop("tflite_backend", None) == "flatbuffer_direct" and bool(widths) and has_two_backends()
+    direct = passed.pop("tflite_backend", None) == "flatbuffer_direct" and bool(widths)
     has_keras_files = any(map(passed.get, _KERAS_FILES))
     with tempfile.TemporaryDirectory() as scratch:
         source, made = Path(scratch, "model.onnx"), Path(scratch, "made")

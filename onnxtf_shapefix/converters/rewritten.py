@@ -11,7 +11,7 @@ from ..ir.model import Model
 from ..onnx_io.exporting import unpack, weight_bytes
 from ..passes.for_onnx2tf import rewrite_for_onnx2tf
 from ..passes.for_onnx2tf.saving import save_for_onnx2tf
-from .onnx2tf_route import would_download
+from .onnx2tf_route import TOO_OLD, is_too_old
 
 _MOST_BYTES = 2**31 - 2**26  # leaves room for the graph
 
@@ -22,8 +22,8 @@ def write(job: Job) -> list[Artifact]:
     notes = [rewrite_into(path, model, job.options.for_converter == "onnx2tf:tflite")]
     if scalars := [tensor.name for tensor in model.graph.inputs if not tensor.shape]:
         notes.append(f"onnx2tf will declare {', '.join(scalars)} as a vector: pass it one element")
-    if would_download(model):
-        notes.append("this version of onnx2tf will download sample images")
+    if is_too_old():
+        notes.append(TOO_OLD)
     return [Artifact("onnx", path, (path,), notes=tuple(notes))]
 
 
