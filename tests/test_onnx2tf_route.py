@@ -17,6 +17,9 @@ MODELS = {
             y = Squeeze(t, moved) }""",
         {"parts": np.array([0, 0, 2, 4]), "first": np.array([0]), "moved": np.array([-2])},
     ),
+    "a grouped convolution over one axis": (
+        "g (float[n, 4, w] x) => (float[n, 4, ?] y) { y = Conv<group = 2, pads = [4, 4]>(x, k) }", {"k": (4, 2, 8)},
+    ),
     "a tied weight, scaled for one reader": (
         """g (int64[n, m] ids) => (float[n, m, 97] y) {
             rows = Gather(table, ids) t = Tanh(rows) scaled = Mul(t, gain) y = MatMul(scaled, head) }""",

@@ -83,7 +83,7 @@ def convolution(site: Site) -> Any:
         site.unsqueeze(x, 2), site.unsqueeze(weights, 2), *bias, kernel_shape=[1, window.kernel],
         strides=[window.stride] * 2, dilations=[1, window.dilation], pads=[0, window.before, 0, window.after],
     )  # fmt: skip
-    return site.op("Squeeze", flat, [2])
+    return site.op("Gather", flat, 0, axis=2)  # LiteRT's converter rejects a Squeeze after the channels move
 
 
 @RULES.on("ConvTranspose")
