@@ -146,6 +146,22 @@ def test_onnx2tf_converts_every_form(tmp_path, group, name, to_litert):
     assert_same_as(original, through_onnx2tf(tmp_path, model, to_litert))
 
 
+@needs_onnx2tf_2
+def test_keras_gives_up_its_configuration_before_the_first_weight(tmp_path):
+    import onnx2tf
+
+    graph = "g (float[n, m, 4] late, float[n, m, 4] x) => (float[n, m, 4] y) { p = MatMul(x, w) y = Mul(p, late) }"
+    model = fixed(original := write(tmp_path, graph, w=(4, 4)))
+    passes.rewrite_for_onnx2tf(model, True, keras_config=False)
+    save_for_onnx2tf(model, path := tmp_path / "rewritten.onnx")
+    keras = onnx2tf.convert(str(path), output_folder_path=str(tmp_path), verbosity="error", **keywords(model))
+    with pytest.raises(TypeError, match="non-JSON-serializable") as caught:
+        keras.get_config()
+    names = [layer.name for layer in keras.layers]
+    assert names.index(str(caught.value).split()[1]) < next(at for at, name in enumerate(names) if "matmul" in name)
+    assert_same_as(original, lambda feed: run_tflite(tmp_path / "rewritten_float32.tflite", feed))
+
+
 def test_convolutions_stay_and_are_not_transposed_in_between(tmp_path):
     _, model = rewritten(tmp_path, "convolutions", "residual")
     kinds = [node.op for node in model.graph.nodes]

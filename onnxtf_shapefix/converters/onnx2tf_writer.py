@@ -60,7 +60,7 @@ def _write(job: Job, saved_model: bool, widths: dict[str, str]) -> list[Artifact
     has_keras_files = any(map(passed.get, _KERAS_FILES))
     with tempfile.TemporaryDirectory() as scratch:
         source, made = Path(scratch, "model.onnx"), Path(scratch, "made")
-        summary = rewrite_into(source, model, for_litert=bool(widths))
+        summary = rewrite_into(source, model, bool(widths), has_keras_files)
         settings, artifacts = keywords(model) | passed, list[Artifact]()
         if saved_model or has_keras_files or not direct:
             # Saving always includes two TFLite conversions, which take most of the time.

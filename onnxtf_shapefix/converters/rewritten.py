@@ -10,6 +10,7 @@ from ..formats.job import Artifact, Job
 from ..ir.model import Model
 from ..onnx_io.exporting import unpack, weight_bytes
 from ..passes.for_onnx2tf import rewrite_for_onnx2tf
+from ..passes.for_onnx2tf.keras_config import LARGE_BYTES
 from ..passes.for_onnx2tf.saving import save_for_onnx2tf
 from .onnx2tf_route import TOO_OLD, is_too_old
 
@@ -22,14 +23,17 @@ def write(job: Job) -> list[Artifact]:
     notes = [rewrite_into(path, model, job.options.for_converter == "onnx2tf:tflite")]
     if scalars := [tensor.name for tensor in model.graph.inputs if not tensor.shape]:
         notes.append(f"onnx2tf will declare {', '.join(scalars)} as a vector: pass it one element")
+    if weight_bytes(model) >= LARGE_BYTES:
+        notes.append("for Keras files (-oh5, -okv3) of a model this large, use --converter onnx2tf instead")
     if is_too_old():
         notes.append(TOO_OLD)
     return [Artifact("onnx", path, (path,), notes=tuple(notes))]
 
 
-def rewrite_into(path: Path, model: Model, for_litert: bool) -> str:
+def rewrite_into(path: Path, model: Model, for_litert: bool, for_keras_files: bool = False) -> str:
     """Gives a summary of what was done."""
-    changes = rewrite_for_onnx2tf(model, for_litert)
+    keras_config = for_keras_files or weight_bytes(model) < LARGE_BYTES
+    changes = rewrite_for_onnx2tf(model, for_litert, keras_config=keras_config)
     if weight_bytes(model) > _MOST_BYTES:
         raise ConversionError("onnx2tf passes the weights through a protobuf, which holds 2 GB.")
     save_for_onnx2tf(model, path)

@@ -17,6 +17,7 @@ from . import control_flow, core_forms, indexing, layers, litert, numbers, quant
 from .constants import fence_constants
 from .convolutions import mark_convolutions
 from .declaring import declare_types, forget_shapes
+from .keras_config import forgo_keras_config
 
 Pass = Callable[[Analysis], list[Change]]
 # Each may write operators that another expands, so they repeat until none finds anything.
@@ -47,13 +48,16 @@ _FORMS: list[Pass] = [
 _FOR_LITERT_ONLY: list[Pass] = [litert.RULES, litert.BROADCASTS, litert.part_transposes]
 
 
-def rewrite_for_onnx2tf(model: Model, for_litert: bool, without: Collection[Pass] = ()) -> list[Change]:
+def rewrite_for_onnx2tf(
+    model: Model, for_litert: bool, without: Collection[Pass] = (), keras_config: bool = True
+) -> list[Change]:
     """In place. `without` leaves passes out, to show what each is for."""
     left_out = [*without, *([] if for_litert else _FOR_LITERT_ONLY)]
     changes: list[Change] = []
     while found := _run(model, _EXPANSIONS, left_out):
         changes += found
         fix_model(model)  # folds what the expansions do to weights, and shares their shape arithmetic
+    changes += [] if keras_config else forgo_keras_config(model)
     return changes + _run(model, _FORMS, left_out)
 
 
