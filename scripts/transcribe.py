@@ -24,6 +24,10 @@ from onnxtf_shapefix.system.javascript import find_chromium
 
 HERE = Path(__file__).parent
 PROMPT, END = ["<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>"], "<|endoftext|>"
+PARTS = {
+    "encoder": ["encoder_model.onnx"],
+    "decoder": ["decoder_model_merged.onnx", "-ois", "encoder_hidden_states:1,1500,384"],
+}
 WINDOW_SAMPLES, MOST_TOKENS = 30 * 16000, 60
 
 
@@ -58,8 +62,8 @@ def main() -> int:
     parser.add_argument("-o", dest="folder", type=Path, default=HERE.parent / "build/whisper")
     given, flags = parser.parse_known_args()
     os.environ.setdefault("NODE_PATH", str(HERE.parent / "node_modules"))
-    for part, file in {"encoder": "encoder_model.onnx", "decoder": "decoder_model_merged.onnx"}.items():
-        conversion = ["-i", obtain(f"whisper/{file}"), "-o", given.folder / part, "--to", "litertjs", *flags]
+    for part, (file, *own) in PARTS.items():
+        conversion = ["-i", obtain(f"whisper/{file}"), "-o", given.folder / part, "--to", "litertjs", *own, *flags]
         if code := subprocess.call([*OURS, *conversion]):
             return code
     tokenizer = Tokenizer.from_file(str(obtain("whisper/tokenizer.json")))
