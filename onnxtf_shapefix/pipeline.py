@@ -151,7 +151,7 @@ class Pipeline:
         name = artifact.format if artifact.path.is_dir() else artifact.path.name
         with self._stage(f"validation of {name}", f"Validating {name}"):
             check = validator.check(artifact, self.worker, conversion)
-        return replace(check, notes=[*artifact.notes, *check.notes])
+        return replace(check, notes=list(dict.fromkeys([*artifact.notes, *check.notes])))
 
     def _converter(self, kind: str) -> Opener:
         """Converts and opens the small models that locate a fault."""

@@ -66,7 +66,7 @@ def main() -> int:
         conversion = ["-i", obtain(f"whisper/{file}"), "-o", given.folder / part, "--to", "litertjs", *own, *flags]
         if code := subprocess.call([*OURS, *conversion]):
             return code
-    tokenizer = Tokenizer.from_file(str(obtain("whisper/tokenizer.json")))
+    tokenizer = Tokenizer.from_file(str(obtain("whisper/tokenizer.json"))).compile()
     prompt, end = [tokenizer.token_to_id(token) for token in PROMPT], tokenizer.token_to_id(END)
     features = spoken(given.say, given.folder / "speech.wav")
     features.tofile(given.folder / "features.bin")
