@@ -14,7 +14,7 @@ pytest_plugins = ["pytester"]
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "quick: in the tier that runs in under a minute")
+    config.addinivalue_line("markers", "quick: in the tier to run while editing")
     config.addinivalue_line("markers", "older: run on Python 3.11 too")
     config.addinivalue_line("markers", "heavy: left out unless asked for, with -m heavy, which .ci/run does")
     config.addinivalue_line("markers", "slow: left out unless asked for, with -m slow")
