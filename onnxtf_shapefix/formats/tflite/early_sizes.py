@@ -103,7 +103,7 @@ class _Rewriter:
         return self.vectors[scalar]
 
     def _append(self, kind: int, operands: list[int], result: int) -> int:
-        self.lite.append_operator(self.graph, kind, 1, operands[0], result)
+        self.lite.append_operator(self.graph, kind, operands[0], result)
         operator = self.graph.operators[-1]
         operator.inputs = operands
         if kind == Operator.CONCATENATION:

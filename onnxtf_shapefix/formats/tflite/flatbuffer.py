@@ -118,16 +118,16 @@ class LiteModel:
         self.model.operatorCodes.append(code)
         return len(self.model.operatorCodes) - 1
 
-    def append_operator(self, graph: Any, kind: int, version: int, source: int, result: int) -> None:
+    def append_operator(self, graph: Any, kind: int, source: int, result: int) -> None:
         operator = schema.OperatorT()
-        operator.opcodeIndex, operator.inputs, operator.outputs = self.opcode(kind, version), [source], [result]
+        operator.opcodeIndex, operator.inputs, operator.outputs = self.opcode(kind, 1), [source], [result]
         graph.operators.append(operator)
 
     def copy_tensor(self, graph: Any, index: int, kind: int) -> int:
         """Append a Cast or a Tile that changes nothing, and return its result."""
         graph.tensors.append(copy.copy(graph.tensors[index]))
         result, graph.tensors[-1].buffer = len(graph.tensors) - 1, 0
-        self.append_operator(graph, kind, 1, index, result)
+        self.append_operator(graph, kind, index, result)
         if kind == Operator.TILE:
             ones = np.ones(len(_ints(graph.tensors[index].shape)), np.int32)
             repeats = schema.TensorT()

@@ -64,7 +64,7 @@ def by_identity(site: Site) -> Any:
 
 @RULES.on("Squeeze")
 def squeeze(site: Site) -> Any:
-    """The converter moves a Squeeze ahead of a Transpose, and may lose its axes on the way."""
+    """After a Transpose, the converter may reject a Squeeze for its `squeeze_dims`."""
     if not (axes := site.context.axes(1, site.rank())) or not producer(site.node.inputs[0], "Transpose"):
         return None
     return reduce(lambda x, axis: site.op("Gather", x, 0, axis=axis), sorted(axes, reverse=True), site.input())
