@@ -9,7 +9,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 QUICK_FILES = {"architecture", "conversion", "fix", "frozen", "inspect", "large", "options", "platform", "released"}
 # What depends most on the releases of onnx2tf, TensorFlow and LiteRT, of which Python 3.11 gets older ones.
 OLDER_FILES = {"compiled_model", "for_onnx2tf", "low_bit", "published", "safety", "static"}
-HEAVY_FILES = {"edges", "locating", "noise", "onnx2tf_route", "quantised", "tfjs_bytes"}
+HEAVY_FILES = {"edges", "locating", "noise", "onnx2tf_route", "quantised", "tfjs_bytes", "unstable"}
 pytest_plugins = ["pytester"]
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 import mmap
+import os
 import weakref
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,6 +18,7 @@ import onnx_graphsurgeon as gs
 from .limits import WEIGHT_BYTES
 from .model import numpy_type
 
+_WORTH_RELEASING = 1 << 22
 _live_maps: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
 
@@ -100,6 +103,22 @@ def release_pages() -> None:
     if hasattr(mmap, "MADV_DONTNEED"):
         for mapping in list(_live_maps):
             mapping.madvise(mmap.MADV_DONTNEED)
+
+
+def release_pages_after(values: np.ndarray | memoryview) -> None:
+    """For a loop over many arrays, of which only the large ones are worth it."""
+    if values.nbytes >= _WORTH_RELEASING:
+        release_pages()
+
+
+def release_file(path: Path) -> None:
+    """As `release_pages`, for a file that a runtime has mapped itself. Only Linux tells where that is."""
+    maps, wanted = Path("/proc/self/maps"), os.fsencode(path.resolve())
+    for line in maps.read_bytes().splitlines() if maps.exists() else ():
+        addresses, permissions, *_, name = line.split(maxsplit=5)
+        if name == wanted and permissions == b"r--s":
+            start, end = (int(address, 16) for address in addresses.split(b"-"))
+            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
 
 
 def map_file(path: Path) -> mmap.mmap:

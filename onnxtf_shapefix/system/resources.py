@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 import os
 from collections.abc import Iterator
@@ -29,6 +30,12 @@ def usable_memory() -> int:
         for limit in _numbers(group / limit_file)
     ]
     return max(min([psutil.virtual_memory().available, *room]), 0)
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what was freed in blocks of under 32 MB, which the workers may need."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _groups(controller: str) -> Iterator[Path]:

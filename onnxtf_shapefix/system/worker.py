@@ -8,36 +8,29 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import io
-import math
 import os
-import pickle
 import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import traceback
 from collections.abc import Callable
 from multiprocessing import connection as connections
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ..errors import ShapefixError, WorkerDiedError, WorkerError, brief
-from ..ir.weights import map_file
+from . import spilling
 from .deferred import Deferred
 from .platform import require_posix
-from .resources import usable_cpus
+from .resources import return_freed_memory, usable_cpus
 
-_SPILL_BYTES = 1 << 20
 _PR_SET_PDEATHSIG = 1
 _QUIET = {"TF_CPP_MIN_LOG_LEVEL": "3", "CUDA_VISIBLE_DEVICES": "", "PYTHONWARNINGS": "ignore", "GLOG_minloglevel": "3"}
 
 
 class Worker:
-    """Starts on first use, and again after a crash. Large results come back as files mapped from `scratch`."""
+    """Starts on first use, and again after a crash. Large arrays go to and fro as files mapped from `scratch`."""
 
     def __init__(self, scratch: Path, verbose: bool = False) -> None:
         self.scratch, self.verbose = scratch, verbose
@@ -72,7 +65,7 @@ class Worker:
         """`function` belongs to a module of this package, or is a Deferred where that must not be imported here."""
         self.start()
         with contextlib.suppress(ConnectionError):  # `result` reports the death
-            self._connection.send_bytes(pickle.dumps((function, args), pickle.HIGHEST_PROTOCOL))
+            self._connection.send_bytes(spilling.dumps((function, args), self.scratch))
 
     def result(self, timeout: float | None = None) -> Any:
         assert self._process is not None
@@ -80,7 +73,7 @@ class Worker:
             if not self._connection.poll(timeout):
                 self.stop()
                 raise WorkerDiedError(f"it did not answer within {timeout:.0f} s (see --timeout)")
-            succeeded, value = _Unspiller(io.BytesIO(self._connection.recv_bytes())).load()
+            succeeded, value = spilling.loads(self._connection.recv_bytes())
         except (EOFError, ConnectionError):
             code = self._process.wait()
             self.stop()
@@ -103,36 +96,16 @@ class Worker:
             self._process = None
 
 
-class _Spiller(pickle.Pickler):
-    def persistent_id(self, value: Any) -> Any:
-        if not isinstance(value, np.ndarray) or value.nbytes < _SPILL_BYTES or value.dtype.kind not in "fiub":
-            return None
-        with tempfile.NamedTemporaryFile(delete=False) as file:
-            file.write(np.ascontiguousarray(value).data)
-        return file.name, value.dtype.name, value.shape
-
-
-class _Unspiller(pickle.Unpickler):
-    def persistent_load(self, reference: Any) -> np.ndarray:
-        name, dtype, shape = reference
-        values = np.frombuffer(map_file(Path(name)), dtype, math.prod(shape)).reshape(shape)
-        os.unlink(name)
-        return values
-
-
 def _answer(request: bytes) -> bytes:
-    reply = io.BytesIO()
     try:
-        function, args = pickle.loads(request)
-        result = function(*args)
-        _Spiller(reply, pickle.HIGHEST_PROTOCOL).dump((True, result))
-        return reply.getvalue()
+        function, args = spilling.loads(request)
+        return spilling.dumps((True, function(*args)))
     except (ShapefixError, OSError, MemoryError) as error:
         traceback.print_exc()
-        return pickle.dumps((False, error))
+        return spilling.dumps((False, error))
     except (Exception, SystemExit) as error:
         traceback.print_exc()
-        return pickle.dumps((False, WorkerError(brief(getattr(error, "message", None) or error, 2000))))
+        return spilling.dumps((False, WorkerError(brief(getattr(error, "message", None) or error, 2000))))
 
 
 def _serve(descriptor: int, parent: int, preload: list[str]) -> None:
@@ -147,6 +120,7 @@ def _serve(descriptor: int, parent: int, preload: list[str]) -> None:
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             connection.send_bytes(_answer(connection.recv_bytes()))
+            return_freed_memory()
 
 
 if __name__ == "__main__":

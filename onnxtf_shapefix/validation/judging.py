@@ -10,7 +10,7 @@ import numpy as np
 
 from ..errors import WorkerDiedError, WorkerError, brief
 from ..formats.running import RemoteRunner, Tensors
-from ..ir.weights import release_pages
+from ..ir.weights import release_pages, release_pages_after
 from ..options import Options
 from ..results import Objection, OutputCheck, ProbeCheck, Quality
 from .compare import FLOAT16, FLOAT32, Tolerance, compare_kinds, quality
@@ -85,6 +85,8 @@ def judge(
                 pairs.append((outputs[logits], reference[_key(probe)][logits]))
         release_pages()
     judgement.quality = quality(logits, pairs) if logits else None
+    if misses and standard.oracle and (remote := _remote(runner)):
+        remote.worker.stop()  # the oracle needs its memory
     judgement.notes = look_again(misses, judgement.probes, expectations, standard.tolerance, standard.oracle, say)
     judgement.objections = [*probe_faults(judgement.probes), *_doubts(judgement.probes, expectations)]
     judgement.objections += _refused_feeds(judgement.probes, expectations.probes)
@@ -115,7 +117,8 @@ def _run_probe(
         deaths += [error] if isinstance(error, WorkerDiedError) else []
         result.status = "raised" if probe.expected is None and not isinstance(error, WorkerDiedError) else "crash"
         return result, {}
-    result.seconds, result.reference_seconds = _last_seconds(runner), probe.seconds
+    remote = _remote(runner)
+    result.seconds, result.reference_seconds = remote.seconds if remote else 0.0, probe.seconds
     if probe.expected is None:
         result.status, result.message = "mismatch", "it answers past the bound, where the original refuses"
         return result, {}
@@ -128,6 +131,7 @@ def _run_probe(
             result.outputs.append(first_look(probe, name, outputs[name], standard.expectations, standard.tolerance))
         else:
             result.outputs.append(OutputCheck(name, "it is missing", mismatch="missing"))
+        release_pages_after(expected)
     if wrong := next((output for output in result.outputs if output.problem), None):
         result.status, result.message = "mismatch", f"{wrong.name}: {wrong.problem}"
     elif any(values.size for values in probe.expected.values()) and not any(
@@ -137,10 +141,10 @@ def _run_probe(
     return result, outputs
 
 
-def _last_seconds(runner: object) -> float:
-    """From the runner in the worker, under whatever adapts it."""
+def _remote(runner: object) -> RemoteRunner | None:
+    """The runner in the worker, under whatever adapts it."""
     remote = getattr(runner, "runner", runner)
-    return remote.seconds if isinstance(remote, RemoteRunner) else 0.0
+    return remote if isinstance(remote, RemoteRunner) else None
 
 
 def describe_probe(probe: ProbeCheck) -> str:

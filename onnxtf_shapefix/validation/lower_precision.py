@@ -19,7 +19,9 @@ from .quantised.loss import measure_loss
 from .quantised.piecewise import check_pieces, quantised_activations
 from .quantised.rounding import as_folded, find_rounding, is_quantised_file
 from .reference.oracle import Oracle, Rounding
-from .trial import Trial
+from .trial import Trial, small_probes
+from .unstable.checking import as_doubts, check_by_following, has_other_values, unstable_cuts
+from .unstable.following import computes_angles
 from .verdict import doubt, fault, has_fault
 
 _FLOOR_ADVICE = ". To accept that much loss from quantising, set a floor of your own with --min-agreement."
@@ -50,9 +52,15 @@ def _check_floats(trial: Trial, rounding: Rounding | None = None) -> list[Object
         expectations, tolerance_for(expectations, trial.options),
         None if pieces else oracle, exact if rounding or pieces else None,
     )  # fmt: skip
+    if trial.conversion and computes_angles(trial.validator.flow):  # a comparison that is bound to fail is spared
+        if cuts := unstable_cuts(trial, small_probes(expectations.probes), tight, oracle):
+            return check_by_following(trial, cuts, tight, oracle)
     objections = trial.hold_to(tight, oracle)
     if pieces and has_fault(objections):
-        return _roughly_then_in_pieces(trial, Standard(expectations, COARSE, exact=exact), oracle, pieces)
+        objections = _roughly_then_in_pieces(trial, Standard(expectations, COARSE, exact=exact), oracle, pieces)
+    missed = [probe for probe, result in trial.compared() if has_other_values(result)]
+    if missed and (cuts := unstable_cuts(trial, small_probes(missed), tight, oracle)):
+        return check_by_following(trial, cuts, tight, oracle) if trial.conversion else as_doubts(objections, trial)
     return objections
 
 

@@ -16,7 +16,7 @@ def check_nodes(trial: Trial, has_failed: bool) -> list[Objection]:
     conversion, check, subject = trial.conversion, trial.check, trial.validator.subject
     if not (conversion and trial.standard and (has_failed or trial.options.every_node)):
         return []
-    if trial.standard.tolerance.is_coarse or not (probe := _telling_probe(trial, has_failed)):
+    if trial.standard.tolerance.is_coarse or trial.is_followed or not (probe := _telling_probe(trial, has_failed)):
         return []
     trial.say("comparing node by node")
     worker = Worker(trial.validator.scratch)

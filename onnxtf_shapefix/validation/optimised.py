@@ -17,6 +17,7 @@ from .probes.planning import Probe
 from .reference.oracle import NoOracleError
 from .runners import cheaper_probes
 from .trial import Trial
+from .unstable.checking import has_other_values
 from .verdict import fault
 
 _NAME = "onnxruntime's default optimisations"
@@ -44,13 +45,16 @@ def check_optimised(trial: Trial) -> list[Objection]:
     missed = [
         (probe, result) for probe, result in zip(probes, results, strict=True) if result.status in ("mismatch", "crash")
     ]
+    if trial.is_followed:  # its answers are those of one runtime with one set of fusions
+        missed = [(probe, result) for probe, result in missed if not has_other_values(result)]
+        trial.check.notes.append(f"under {_NAME} its values are not compared, since the original's are unstable")
     originals = _in_the_original(trial, standard, *(probe for probe, _ in missed)) if missed else []
     worse = [
         replace(r, runner=_NAME)
         for (_, r), original in zip(missed, originals or (), strict=False)
         if _is_worse(r, original)
     ]
-    if not worse:
+    if not (worse or trial.is_followed):
         trial.check.notes.append(f"under {_NAME} it {'is no worse than the original' if missed else 'matches too'}")
     trial.check.probes += worse
     return probe_faults(worse, len(trial.check.probes) - len(worse))

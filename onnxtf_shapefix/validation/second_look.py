@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..formats.running import Tensors
+from ..ir.weights import release_pages
 from ..results import OutputCheck, ProbeCheck
 from .compare import FLOAT32, Leeway, Tolerance, compare
 from .magnitudes import typical_magnitude
@@ -18,9 +19,9 @@ from .reference.sensitivity import measure_sensitivity
 from .reference.ties import measure_ties
 
 # Each sum rounds many times, where a trial changes each term once. LiteRT was measured at up to 10 times a trial.
-_MULTIPLE = 16
+MULTIPLE = 16
 # Whatever the trials say, the atol stays under this share of the magnitude, so that a 1% error is always caught.
-_MOST_SHARE = 4e-3
+MOST_SHARE = 4e-3
 # Or under this, for a saturated output. One that is never a hundred times larger is checked before it saturates.
 MOST_SATURATED_ATOL = 1e-4
 _FEW_TIES = 8
@@ -49,7 +50,12 @@ def _compare(
 def _most_atol(probe: Probe, name: str, known: Expectations) -> float:
     assert probe.expected
     magnitude = max(typical_magnitude(probe.expected[name]) or 0, known.scales.get(name, 0))
-    return max(_MOST_SHARE * magnitude, MOST_SATURATED_ATOL * (name in known.saturating))
+    return max(MOST_SHARE * magnitude, MOST_SATURATED_ATOL * (name in known.saturating))
+
+
+def is_swamped(probe: Probe, known: Expectations) -> bool:
+    """Whether the original moves by more than any allowance. The probe's sensitivity has been measured."""
+    return any(MULTIPLE * moved > _most_atol(probe, name, known) for name, moved in probe.sensitivity.items())
 
 
 def _may_be_amplified(probe: Probe, output: OutputCheck, known: Expectations, tolerance: Tolerance) -> bool:
@@ -95,7 +101,7 @@ def look_again(
         if count := sum(results[index].status == "match" for index in amplified):
             notes.append(
                 f"at {count} of the probes the original itself moves when its weights change in their last bit, "
-                f"so atol there is up to {_MULTIPLE} times that movement"
+                f"so atol there is up to {MULTIPLE} times that movement"
             )
     if tied := still(lambda probe, output: _may_be_tied(output, known, tolerance)):
         if oracle:
@@ -115,8 +121,8 @@ def _judge_again(
     for first in result.outputs:
         name, check = first.name, first
         if first.problem:
-            noise = _MULTIPLE * probe.sensitivity.get(name, 0)
-            quiet_noise = _MULTIPLE * probe.quiet_sensitivity.get(name, probe.sensitivity.get(name, 0))
+            noise = MULTIPLE * probe.sensitivity.get(name, 0)
+            quiet_noise = MULTIPLE * probe.quiet_sensitivity.get(name, probe.sensitivity.get(name, 0))
             leeway = replace(
                 _plain_leeway(name, known), atol=min(noise, _most_atol(probe, name, known)), quiet_atol=quiet_noise,
                 ties=_tie_room(probe, name) if with_ties else None,
@@ -129,6 +135,7 @@ def _judge_again(
             elif probe.steered and check.mismatch == "values" and leeway.atol < check.passing_atol <= noise:
                 check, unsettled = OutputCheck(name), f"the original's own rounding errors swamp {name} here"
         checks.append(check)
+        release_pages()
     result.outputs = checks
     if wrong := next((check for check in checks if check.problem), None):
         result.message = f"{wrong.name}: {wrong.problem}"
@@ -157,7 +164,7 @@ def _most_ties(probe: Probe, name: str, actual: np.ndarray) -> float:
     """Rounding settles few ties the other way. A bias, such as the wrong rounding mode, settles many."""
     if actual.dtype.kind == "f":
         return np.inf
-    return max(_FEW_TIES, min(_MULTIPLE * (probe.tie_counts.get(name, 0) + 2), _MOST_TIED * actual.size))
+    return max(_FEW_TIES, min(MULTIPLE * (probe.tie_counts.get(name, 0) + 2), _MOST_TIED * actual.size))
 
 
 def _rests_on_ties(probe: Probe, check: OutputCheck, actual: np.ndarray) -> bool:

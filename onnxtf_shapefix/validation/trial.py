@@ -51,6 +51,7 @@ class Trial:
     conversion: Conversion | None
     check: ArtifactCheck  # checks add their notes and measurements to it; `decide` alone gives it a verdict
     standard: Standard | None = None  # the last that the artifact was held to
+    is_followed: bool = False  # the original is unstable, and was made to follow the artifact's runtime
 
     @property
     def options(self) -> Options:
@@ -118,8 +119,11 @@ class Trial:
         return list(zip(self.standard.expectations.probes if self.standard else (), self.check.probes, strict=False))
 
     def small_probes(self) -> list[Probe]:
-        """A few, for checks that hold every intermediate tensor at once."""
-        ordinary = (p for p in self.expectations.probes if p.expected and not (p.partial or p.optional))
-        probes = sorted(ordinary, key=lambda probe: probe.volume)
-        steps = range(_SMALL_PROBES if probes else 0)
-        return [probes[len(probes) * step // (_SMALL_PROBES + 1)] for step in steps]
+        return small_probes(self.expectations.probes)
+
+
+def small_probes(probes: list[Probe]) -> list[Probe]:
+    """A few, for checks that hold every intermediate tensor at once, or that run the original many times."""
+    ordinary = sorted((p for p in probes if p.expected and not (p.partial or p.optional)), key=lambda p: p.volume)
+    steps = range(_SMALL_PROBES if ordinary else 0)
+    return [ordinary[len(ordinary) * step // (_SMALL_PROBES + 1)] for step in steps]

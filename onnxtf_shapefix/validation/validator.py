@@ -14,6 +14,8 @@ from ..onnx_io.exporting import clone
 from ..options import Options
 from ..results import ArtifactCheck, Objection
 from ..shapes.analysis import Analysis
+from ..system.resources import return_freed_memory
+from ..system.spilling import on_disk
 from ..system.worker import Worker
 from .coverage.checking import as_coverage, coverage_doubts, missing_cases
 from .coverage.exploring import Explorer
@@ -56,6 +58,9 @@ class Validator:
         """Those that were planned, and those that the original's answers to them led to. Each has its answers."""
         answerer, options = Answerer(self._oracle, self.flow), self.options
         planned = plan_probes(self.cases, options, self.subject.traced, self.samples)
+        for probe in planned:  # a decoder's longest caches are hundreds of megabytes
+            probe.feed = on_disk(probe.feed, self.scratch)
+        return_freed_memory()
         is_plain = not computes_in_halves(self.analysis) and options.rtol is None and options.atol is None
         try:
             probes = answerer.answer_all(planned)

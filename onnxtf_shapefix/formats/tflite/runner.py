@@ -8,36 +8,48 @@ from typing import Any
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
+from ...ir.weights import release_file, release_pages
 from ...options import Options
 from ...system.resources import usable_cpus
 from ..running import Interface, Port, Tensors
 
+_LARGE_FEED = 1 << 27
+
 
 class Runner:
     def __init__(self, path: Path, options: Options) -> None:
+        self.path, self.is_packed = path, False
         self.interpreter = Interpreter(model_path=str(path), num_threads=min(usable_cpus(), 8))
-        self.signature = self.interpreter.get_signature_runner() if self.interpreter.get_signature_list() else None
-        if self.signature:
-            self.inputs, self.outputs = self.signature.get_input_details(), self.signature.get_output_details()
+        self.has_signature = bool(self.interpreter.get_signature_list())
+        if self.has_signature:
+            signature = self.interpreter.get_signature_runner()
+            self.inputs, self.outputs = signature.get_input_details(), signature.get_output_details()
         else:  # onnx2tf writes no signature unless asked
             self.inputs = {detail["name"]: detail for detail in self.interpreter.get_input_details()}
             self.outputs = {detail["name"]: detail for detail in self.interpreter.get_output_details()}
+        first = {(detail["name"], detail["index"]) for detail in self.interpreter.get_input_details()}
+        self.is_first_graph = first == {(detail["name"], detail["index"]) for detail in self.inputs.values()}
         self.interface = Interface(
             *({name: _port(d) for name, d in side.items()} for side in (self.inputs, self.outputs))
         )
 
     def run(self, feed: Tensors) -> Tensors:
         feed = {name: _quantised(value, self.inputs[name]) for name, value in feed.items()}
-        return {name: _real(np.asarray(value), self.outputs[name]) for name, value in self._invoke(feed).items()}
+        outputs = self._invoke(feed)
+        if not self.is_packed:  # XNNPACK has its own copy of the weights now
+            release_file(self.path)
+            self.is_packed = True
+        return {name: _real(np.asarray(value), self.outputs[name]) for name, value in outputs.items()}
 
     def _invoke(self, feed: Tensors) -> Tensors:
-        if self.signature:
-            return dict(self.signature(**feed))
+        if self.has_signature and not (self.is_first_graph and sum(v.nbytes for v in feed.values()) > _LARGE_FEED):
+            return dict(self.interpreter.get_signature_runner()(**feed))  # one that is kept locks the interpreter
         for name, value in feed.items():
             self.interpreter.resize_tensor_input(self.inputs[name]["index"], value.shape)
         self.interpreter.allocate_tensors()
         for name, value in feed.items():
             self.interpreter.set_tensor(self.inputs[name]["index"], value)
+        release_pages()  # a signature runner makes these same calls, but would leave a large feed in memory twice
         self.interpreter.invoke()
         return {name: self.interpreter.get_tensor(detail["index"]) for name, detail in self.outputs.items()}
 

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...formats.running import Tensors
+from ...ir.weights import release_pages_after
 from ...results import OutputCheck
 from ..probes.planning import Probe
 
@@ -71,6 +72,7 @@ class KernelNoise:
         for name, expected in (probe.expected or {}).items():
             if simulated[name].shape == expected.shape:
                 self._shares[name][_key(probe)] = self._distance(probe, name, simulated[name]).share
+            release_pages_after(expected)
 
     def compare(self, probe: Probe, name: str, actual: np.ndarray) -> OutputCheck:
         assert probe.expected

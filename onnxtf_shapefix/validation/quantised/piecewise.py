@@ -7,10 +7,11 @@ them reads the oracle's values instead. No piece then sees another's error.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from ...formats.running import Tensors
 from ...ir.model import Builder, Model
 from ...onnx_io.exporting import clone
 from ...passes.integer_operators import is_integer_operator
@@ -31,6 +32,20 @@ def quantised_activations(analysis: Analysis) -> list[str]:
     ]
 
 
+def zero_points(model: Model) -> dict[str, str]:
+    """By the name of its values: each zero point that is computed at run time."""
+    dynamic = (node for node in model.graph.nodes if node.op == "DynamicQuantizeLinear")
+    return {node.outputs[0].name: node.outputs[2].name for node in dynamic}
+
+
+def steps_apart(name: str, actual: Tensors, expected: Tensors, zeros: Mapping[str, str]) -> str | None:
+    """A tie may round either way. A zero point that does so is judged itself, not again in each value."""
+    zero = zeros.get(name)
+    shift = actual[zero].astype(np.int32) - expected[zero] if zero in actual else 0
+    steps = int(np.abs(actual[name].astype(np.int64) - shift - expected[name]).max(initial=0))
+    return f"quantised values differ by {steps} steps" if steps > 1 else None
+
+
 def check_pieces(
     fixed: Model,
     reference: Model,
@@ -44,19 +59,14 @@ def check_pieces(
     present = {tensor.name for node in fixed.graph.nodes for tensor in node.outputs}
     isolated, given = _isolated(exposing(fixed, [name for name in names if name in present], keep_outputs=True), names)
     run_oracle, run_isolated = oracle(exposing(reference, names, keep_outputs=True)), converted(isolated)
-    dynamic = (node for node in fixed.graph.nodes if node.op == "DynamicQuantizeLinear")
-    zero_points = {node.outputs[0].name: node.outputs[2].name for node in dynamic}
+    zeros = zero_points(fixed)
     for probe in probes:
         expected = run_oracle(probe.feed)
         actual = run_isolated(probe.feed | {given[name]: expected[name].reshape(-1) for name in given})
         for name, values in actual.items():
             want = expected[name] if name in given or not probe.expected else probe.expected[name]
             if name in given and values.dtype.kind in "iu" and values.shape == want.shape:
-                # A tie may round either way. A zero point that does so is judged itself, not again in each value.
-                zero = zero_points.get(name)
-                shift = actual[zero].astype(int) - expected[zero] if zero in actual else 0
-                steps = np.abs(values.astype(int) - shift - want)
-                problem = f"quantised values differ by {steps.max()} steps" if steps.max(initial=0) > 1 else None
+                problem = steps_apart(name, actual, expected, zeros)
             else:
                 problem = compare(name, values, want, tolerance, undefined=probe.undefined.get(name)).problem
             if problem:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from ...ir.model import Builder, Model, all_graphs
 PREFIX = "shapefix"
 
 
-def add_input(model: Model, name: str, dtype: Any, shape: list[int]) -> gs.Variable:
+def add_input(model: Model, name: str, dtype: Any, shape: Sequence[int | None] | None) -> gs.Variable:
     tensor = gs.Variable(name, np.dtype(dtype), shape)
     model.tensor_names.taken.add(name)
     model.graph.inputs.append(tensor)

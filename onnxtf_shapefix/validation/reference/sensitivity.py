@@ -15,6 +15,8 @@ from ...errors import WorkerError
 from ...formats.running import Tensors
 from ...ir.model import Builder, Model
 from ...ir.operators import Trait, has
+from ...ir.weights import release_pages_after
+from ...system.resources import return_freed_memory
 from ..compare import distance
 from ..flow import Flow, carries_values
 from ..magnitudes import QUIET, typical_magnitude
@@ -85,7 +87,7 @@ def measure_sensitivity(probes: Sequence[Probe], oracle: Oracle) -> None:
             for probe in pending:
                 try:
                     feed = nudged_feed(probe, trial, oracle.subject.flow)
-                    _record(probe, baseline(probe, oracle), nudged.answer(feed, probe.sizes))
+                    record_movement(probe, baseline(probe, oracle), nudged.answer(feed, probe.sizes))
                 except WorkerError:
                     continue  # nothing more is allowed for
         except NoOracleError:
@@ -93,9 +95,10 @@ def measure_sensitivity(probes: Sequence[Probe], oracle: Oracle) -> None:
         finally:
             nudged.close()
             oracle.close()
+    return_freed_memory()
 
 
-def _record(probe: Probe, before: Tensors, after: Tensors) -> None:
+def record_movement(probe: Probe, before: Tensors, after: Tensors) -> None:
     sensitivity, quiet_sensitivity = dict(probe.sensitivity), dict(probe.quiet_sensitivity)
     for name, values in before.items():
         moved = quiet = 0.0
@@ -105,4 +108,5 @@ def _record(probe: Probe, before: Tensors, after: Tensors) -> None:
             moved, quiet = float(gaps.max(initial=0)), float(gaps.max(initial=0, where=is_quiet))
         sensitivity[name] = max(moved, sensitivity.get(name, 0))
         quiet_sensitivity[name] = max(quiet, quiet_sensitivity.get(name, 0))
+        release_pages_after(values)
     probe.sensitivity, probe.quiet_sensitivity = sensitivity, quiet_sensitivity
