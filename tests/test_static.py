@@ -15,7 +15,12 @@ from onnxtf_shapefix.formats.tflite_static.manifest import read_manifest
 from onnxtf_shapefix.ir.signature import signature_of
 from onnxtf_shapefix.onnx_io.exporting import pack
 from onnxtf_shapefix.options import make_options
+from onnxtf_shapefix.pipeline import make_validator
 from onnxtf_shapefix.preparing import prepare
+from onnxtf_shapefix.results import ArtifactCheck
+from onnxtf_shapefix.system.worker import Worker
+from onnxtf_shapefix.validation.reference.sensitivity import measure_sensitivity
+from onnxtf_shapefix.validation.trial import Trial
 
 STATIC = format_named("tflite_static")
 
@@ -161,3 +166,14 @@ def test_a_later_manifest_is_refused(tmp_path):
     (tmp_path / "manifest.json").write_text(json.dumps({"version": 2}))
     with pytest.raises(BadInputError, match="has version 2"):
         read_manifest(tmp_path)
+
+
+def test_the_originals_rounding_is_measured_on_the_one_row_of_logits_that_is_served(tmp_path):
+    options = make_options({"to": "tflite_static", "static_lengths": [8]})
+    path = write_decoder(tmp_path, "blocks")
+    validator = make_validator(prepare(path, options), options, tmp_path)
+    artifact = written(path, tmp_path, static_lengths=[8])
+    trial = Trial(validator, artifact, Worker(tmp_path), None, ArtifactCheck("tflite_static", "", "failed"))
+    prompts = [probe for probe in trial.expectations.probes if probe.expected and probe.sizes["s"] > 1]
+    measure_sensitivity(prompts, trial.oracle())
+    assert len(prompts) > 4 and all(0 < probe.sensitivity["y"] < 1e-5 for probe in prompts)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import gc
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +12,7 @@ from ..ir.decoder import DecoderPlan
 from ..ir.signature import Signature
 from ..options import Options
 from ..system.deferred import Deferred
+from ..system.resources import return_freed_memory
 from .precision import Fingerprint
 
 
@@ -44,11 +44,6 @@ def write_all(job: Job, writers: list[Deferred]) -> list[Artifact]:
     artifacts = []
     for writer in writers:
         artifacts += writer(job)
-        _return_memory()
+        gc.collect()
+        return_freed_memory()  # the next format has no use for blocks of those sizes
     return artifacts
-
-
-def _return_memory() -> None:
-    """glibc keeps freed weights for reuse, but the next format has no use for blocks of those sizes."""
-    gc.collect()
-    getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)(0)

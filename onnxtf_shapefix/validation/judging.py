@@ -13,6 +13,7 @@ from ..formats.running import RemoteRunner, Tensors
 from ..ir.weights import release_pages, release_pages_after
 from ..options import Options
 from ..results import Objection, OutputCheck, ProbeCheck, Quality
+from ..system.resources import return_freed_memory
 from .compare import FLOAT16, FLOAT32, Tolerance, compare_kinds, quality
 from .coverage.outputs import says_something
 from .probes.planning import Probe
@@ -84,6 +85,7 @@ def judge(
             if outputs[logits].size <= _QUALITY_ELEMENTS:
                 pairs.append((outputs[logits], reference[_key(probe)][logits]))
         release_pages()
+        return_freed_memory()
     judgement.quality = quality(logits, pairs) if logits else None
     if misses and standard.oracle and (remote := _remote(runner)):
         remote.worker.stop()  # the oracle needs its memory

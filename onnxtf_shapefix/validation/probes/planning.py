@@ -75,6 +75,7 @@ class Probe(Question):
     refusal: str = ""
     undefined: Tensors = field(default_factory=dict)  # where an output has no defined value
     partial: bool = False  # only some outputs have an expected value
+    last_position: str = ""  # an output of which only the last position is expected
     noisy: dict[str, bool] = field(default_factory=dict)  # outputs that random numbers reach, and whether in size too
     reaches: list[Case] = field(default_factory=list)  # as far as that was looked into
     seconds: float = 0.0
@@ -88,6 +89,9 @@ class Probe(Question):
     @property
     def volume(self) -> int:
         return math.prod(size + 1 for size in self.sizes.values())
+
+    def as_expected(self, outputs: Tensors) -> Tensors:
+        return {name: values[:, -1:] if name == self.last_position else values for name, values in outputs.items()}
 
     def unanswered(self) -> Probe:
         return Probe(**{planned.name: getattr(self, planned.name) for planned in fields(Question)})

@@ -20,6 +20,7 @@ from ...passes.activation_rounding import drop_activation_rounding
 from ...results import ArtifactCheck, Objection
 from ...shapes import expr as ex
 from ...shapes.analysis import analyse
+from ...system.resources import return_freed_memory
 from ..compare import COARSE
 from ..judging import Standard
 from ..reference.expectations import Expectations
@@ -122,4 +123,5 @@ def _simulate(trial: Trial, expectations: Expectations) -> KernelNoise:
         for probe in expectations.probes:
             if probe.expected and not probe.skipped:
                 noise.record(probe, runner.run(probe.feed))
+                return_freed_memory()
     return noise

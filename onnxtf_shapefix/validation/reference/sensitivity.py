@@ -74,7 +74,9 @@ def _shift_saturating(flow: Flow, shift: float, model: Model) -> None:
 
 def baseline(probe: Probe, oracle: Oracle) -> Tensors:
     """The oracle's own answers. Those of a partial probe may come from elsewhere, and differ by more than noise."""
-    return oracle.answer(probe.feed, probe.sizes) if probe.partial or not probe.expected else probe.expected
+    if probe.expected and not probe.partial:
+        return probe.expected
+    return probe.as_expected(oracle.answer(probe.feed, probe.sizes))
 
 
 def measure_sensitivity(probes: Sequence[Probe], oracle: Oracle) -> None:
@@ -87,7 +89,7 @@ def measure_sensitivity(probes: Sequence[Probe], oracle: Oracle) -> None:
             for probe in pending:
                 try:
                     feed = nudged_feed(probe, trial, oracle.subject.flow)
-                    record_movement(probe, baseline(probe, oracle), nudged.answer(feed, probe.sizes))
+                    record_movement(probe, baseline(probe, oracle), probe.as_expected(nudged.answer(feed, probe.sizes)))
                 except WorkerError:
                     continue  # nothing more is allowed for
         except NoOracleError:

@@ -95,7 +95,7 @@ def measure_ties(probes: Sequence[Probe], oracle: Oracle) -> None:
         for probe in pending if names else ():
             try:
                 runs = [shaken.answer(_shaken_feed(probe, turn, flow), probe.sizes) for turn in range(len(_SHAKES))]
-                _record(probe, names, baseline(probe, oracle), runs)
+                _record(probe, names, baseline(probe, oracle), list(map(probe.as_expected, runs)))
             except WorkerError:
                 continue  # no tie is allowed for
     except NoOracleError:

@@ -46,8 +46,6 @@ def _keep_the_last_step(trial: Trial, manifest: Manifest, probe: Probe) -> None:
     assert manifest.decoder and probe.expected
     names = signature_in(trial).outputs
     probe.undefined = {}
-    probe.expected = {
-        name: values[:, -1:] if names[name] == manifest.decoder.logits else values
-        for name, values in probe.expected.items()
-        if name in manifest.outputs and values.size
-    }
+    probe.last_position = next((name for name in names if names[name] == manifest.decoder.logits), "")
+    served = {name: values for name, values in probe.expected.items() if name in manifest.outputs and values.size}
+    probe.expected = probe.as_expected(served)

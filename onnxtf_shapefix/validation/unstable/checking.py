@@ -14,6 +14,7 @@ from pathlib import Path
 
 from ...errors import ShapefixError, WorkerError, brief
 from ...formats.running import Tensors
+from ...ir.weights import release_pages_after
 from ...onnx_io.exporting import save
 from ...onnx_io.reading import load
 from ...results import Objection, ProbeCheck
@@ -85,8 +86,9 @@ class _Walk:
         self.follower = Follower(oracle, cuts, oracle.rounding)
         self.nudged = Follower(oracle, cuts, nudged_weights(oracle, 0))
         self.zero_points = zero_points(oracle.subject.model)
-        # Each cut's rtol and atol. Its rtol is under an output's, since a phase may be thousands of turns.
-        self.shares = dict.fromkeys(cuts, FLOAT32.share)
+        # Each cut's rtol and atol. A phase may be thousands of turns, so only a long sum gets an output's rtol.
+        means = {node.outputs[0].name for node in self.flow.nodes if node.op == "ReduceMean"}
+        self.shares = {cut: FLOAT32.rtol if cut in means else FLOAT32.share for cut in cuts}
 
     def close(self) -> None:
         self.follower.close()
@@ -106,6 +108,7 @@ class _Walk:
             for cut in (cut for cut in own if own[cut].dtype.kind == "f"):
                 movement = compare(cut, moved[cut], own[cut], Tolerance(rtol=1, share=1)).share
                 self.shares[cut] = min(max(self.shares[cut], MULTIPLE * movement), MOST_SHARE)
+                release_pages_after(own[cut])
             if problem := self._problem(theirs, own):
                 raise _OffAtCutError(problem)
         return probe
@@ -116,6 +119,7 @@ class _Walk:
                 problem = steps_apart(cut, theirs, own, self.zero_points)
             else:
                 problem = compare(cut, theirs[cut], own[cut], Tolerance(rtol=share, share=share)).problem
+            release_pages_after(own[cut])
             if problem:
                 return f"{cut}: {problem}"
         return None

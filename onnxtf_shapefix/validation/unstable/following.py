@@ -46,8 +46,9 @@ def find_cuts(flow: Flow, models: Collection[Model]) -> list[str]:
         if node.op in {*_ANGLES, "Exp"}:
             ratio = producer(node.inputs[0]) if node.op == "Atan" else None
             operands = list(ratio.inputs) if ratio is not None and ratio.op == "Div" else node.inputs[:1]
-        elif node.op in _NORMALISES and not _is_square(node.inputs[0]):
-            operands = node.inputs[:1]
+        elif node.op in _NORMALISES:
+            operands = [] if _is_square(node.inputs[0]) else [node.inputs[0]]
+            operands += node.outputs if node.op == "ReduceMean" else []
         wanted |= {tensor.name for tensor in operands if _varies(flow, tensor)}
     for model in models:
         wanted &= {tensor.name for node in model.graph.nodes for tensor in node.outputs}
