@@ -72,7 +72,7 @@ def test_a_folder_of_models_gets_one_page(tmp_path):
 def test_stale_artifacts_are_named_and_old_failures_cleared(tmp_path):
     path, out = write(tmp_path, RELU), tmp_path / "out"
     convert(ALBERT, out, to="onnx", validate=False)
-    for name in ("saved_model.pb", "old_float32.tflite", "notes.txt", "mine.onnx"):
+    for name in ("saved_model.pb", "fingerprint.pb", "old_float32.tflite", "notes.txt", "mine.onnx"):
         (out / name).write_text("earlier")
     with pytest.raises(ValidationError):
         convert(path, out, to="onnx", lengths=[3])
