@@ -32,6 +32,9 @@ config = transformers.LlamaConfig(
     num_key_value_heads=3, max_position_embeddings=8192, rope_theta=1e5, tie_word_embeddings=True)
 transformers.LlamaForCausalLM(config).to(torch.bfloat16).save_pretrained(sys.argv[1])
 transformers.AutoTokenizer.from_pretrained("openai-community/gpt2").save_pretrained(sys.argv[1])"""
+QUANTISE = """import sys, onnx
+from onnxruntime.quantization import quantize_dynamic
+quantize_dynamic(sys.argv[1], sys.argv[2], extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT})"""
 Source = Callable[[Path], object]
 
 
@@ -75,6 +78,10 @@ def random_llama(precision: str) -> Source:
     return build
 
 
+def quantised(file: str) -> Source:
+    return lambda folder: run_tool("builder", "-c", QUANTISE, obtain(file), folder / "model.onnx")
+
+
 def optimum(repository: str, flags: str = "") -> Source:
     command = ["-m", "optimum.commands.optimum_cli", "export", "onnx", "--model", repository, *flags.split()]
     return lambda folder: run_tool("optimum", *command, folder)
@@ -104,6 +111,7 @@ SOURCES: dict[str, Source] = {
     "gpt2": exported("decoder openai-community/gpt2 --opset 13"),
     "smollm2-int4": built(SMOLLM2, "int4"),
     "smollm2-fp32": built(SMOLLM2, "fp32"),
+    "smollm2-int8": quantised("smollm2-fp32/model.onnx"),
     "llama135-int4": random_llama("int4"),
     "llama135-fp32": random_llama("fp32"),
     "distilbert-o3": optimum("distilbert/distilbert-base-uncased", "--task feature-extraction --optimize O3"),
