@@ -32,6 +32,7 @@ from sweep.expressions import Call, Family, Sizes, inputs_of, pack
 from onnxtf_shapefix.errors import InternalError, ShapefixError, WorkerError, brief
 from onnxtf_shapefix.formats import format_named
 from onnxtf_shapefix.formats.job import Job
+from onnxtf_shapefix.formats.onnx.corrections import corrected
 from onnxtf_shapefix.formats.running import Port, RemoteRunner, Tensors
 from onnxtf_shapefix.ir.signature import signature_of
 from onnxtf_shapefix.lowering.support import require_support
@@ -113,7 +114,7 @@ class Sweep:
         options.log_severity_level, options.intra_op_num_threads = 4, 1
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         try:
-            session = onnxruntime.InferenceSession(pack([case], self.family.opset, {}).SerializeToString(), options)
+            session = onnxruntime.InferenceSession(_corrected(pack([case], self.family.opset, {})), options)
         except _ORACLE_REFUSALS:
             return {}
         for probe in self.feeds:
@@ -194,6 +195,15 @@ class Sweep:
         return f"{(~close).sum()} of {close.size}, such as {actual[at]} for {expected[at]}" + f" from {given}" * bool(
             given
         )
+
+
+def _corrected(proto: onnx.ModelProto) -> bytes:
+    """onnxruntime's attention departs from ONNX's definition, so it gets the corrections that validation gives it."""
+    if not any(node.op_type == "Attention" for node in proto.graph.node):
+        return proto.SerializeToString()
+    with tempfile.TemporaryDirectory() as folder:
+        onnx.save(proto, path := Path(folder, "case.onnx"))
+        return onnx.load(corrected(path)[0]).SerializeToString()
 
 
 def _draw(cases: Sequence[Call], sizes: Sizes, flavour: str, seed: list[int]) -> Tensors:

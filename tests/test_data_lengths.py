@@ -105,3 +105,14 @@ def test_a_u_net_rules_out_the_sizes_at_which_pooling_overhangs(tmp_path):
         u = Resize(b, , up) y = Concat<axis=1>(a, u) }"""
     result = inspect(write(tmp_path, graph, up=np.float32([1, 1, 2])))
     assert (result.bounds, result.relations) == (["n >= 4"], ["n // 2 == 2*(n // 4)"])
+
+
+def test_overlap_and_add_to_a_length_that_follows_the_input(tmp_path, runtime):
+    """As `torch.nn.functional.fold` in an inverse STFT."""
+    graph = """g (float[b, 8, n] x) => (float[b, 1, 1, ?] y) {
+        frames = Shape<start = 2>(x) hops = Mul(frames, hop) samples = Add(hops, rest)
+        image = Concat<axis = 0>(one, samples) y = Col2Im<strides = [1, 2]>(x, image, block) }"""
+    path = write(tmp_path, graph, hop=[2], rest=[6], one=[1], block=[1, 8])
+    run, original = in_process(fixed(path), runtime, tmp_path), session(path)
+    for shape in [(1, 8, 1), (2, 8, 5), (3, 8, 40)]:
+        assert_same(run({"x": normal(*shape)}), original({"x": normal(*shape)}))

@@ -63,7 +63,7 @@ def lower_with_handler(op: Op) -> list[Any]:
     if has(op.node, Trait.UNARY):
         return call_handler(op, op.node.op, operands, dict(op.node.attrs))
     results = _through_keras(op, operands)
-    if op.node.op in (*_CHANNELS_LAST, "Col2Im"):
+    if op.node.op in _CHANNELS_LAST:
         return [Value(results[0], inverse(to_channels_last(results[0].shape.rank))), *results[1:]]
     return results
 

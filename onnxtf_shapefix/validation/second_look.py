@@ -61,7 +61,7 @@ def is_swamped(probe: Probe, known: Expectations) -> bool:
 def _may_be_amplified(probe: Probe, output: OutputCheck, known: Expectations, tolerance: Tolerance) -> bool:
     if tolerance != FLOAT32 or output.mismatch != "values" or not output.rtol:
         return False
-    return bool(probe.steered) or output.passing_atol <= _most_atol(probe, output.name, known)
+    return probe.may_be_swamped or output.passing_atol <= _most_atol(probe, output.name, known)
 
 
 def _may_be_tied(output: OutputCheck, known: Expectations, tolerance: Tolerance) -> bool:
@@ -132,7 +132,7 @@ def _judge_again(
                 check, unsettled = OutputCheck(name), f"{name} hangs on near ties in the original"
             elif check.ties > _most_ties(probe, name, outputs[name]):
                 check = first
-            elif probe.steered and check.mismatch == "values" and leeway.atol < check.passing_atol <= noise:
+            elif probe.may_be_swamped and check.mismatch == "values" and leeway.atol < check.passing_atol <= noise:
                 check, unsettled = OutputCheck(name), f"the original's own rounding errors swamp {name} here"
         checks.append(check)
         release_pages()

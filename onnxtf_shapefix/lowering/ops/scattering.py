@@ -93,6 +93,29 @@ def scatter_elements(op: Op) -> Any:
     return _scatter(op, tf.reshape(op.input(), [-1, 1]), flat_positions(op), tf.reshape(op.input(2), [-1, 1]))
 
 
+@lowers("Col2Im")
+def columns_to_image(op: Op) -> Any:
+    """Overlap and add: each element of each block is summed into its place in the padded image."""
+    (batch, rows, blocks), image, block = op.dims(), op.ints(1), op.ints(2)
+    rank, area = len(image), sizes.product(block)
+    strides, dilations = (op.attr(name, [1] * rank) for name in ("strides", "dilations"))
+    pads = op.attr("pads", [0] * 2 * rank)
+    padded = [size + pads[axis] + pads[rank + axis] for axis, size in enumerate(image)]
+    places = tf.zeros([1, 1], tf.int32)  # [element, block]
+    for size, extent, stride, dilation in zip(padded, block, strides, dilations, strict=True):
+        count, (high, wide) = (size - dilation * (extent - 1) - 1) // stride + 1, dims_of(places)
+        along = portable.positions(extent, 1, 4) * dilation + portable.positions(count, 3, 4) * stride
+        places = portable.reshape(places, [high, 1, wide, 1]) * size + along
+        places = portable.reshape(places, [high * extent, wide * count])
+    channels = rows // area
+    values = portable.transpose(op.target, portable.reshape(op.input(), [batch * channels, area * blocks]), [1, 0])
+    summed = _summed(op.target, portable.reshape(places, [area * blocks]), values, sizes.product(padded))
+    result = portable.reshape(portable.transpose(op.target, summed, [1, 0]), [batch * channels, *padded])
+    for axis, size in enumerate(image):
+        result = portable.cut(op.target, result, axis + 1, pads[axis], size) if any(pads[axis::rank]) else result
+    return portable.reshape(result, [batch, channels, *image])
+
+
 @lowers("TensorScatter")
 def write_to_cache(op: Op) -> Any:
     """Each row of the batch is written from its own position along one axis."""

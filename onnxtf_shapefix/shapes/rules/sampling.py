@@ -37,6 +37,12 @@ def deform_conv(context: NodeContext) -> Result:
     return context.facts.unify(context.shape()[0], batch), context.shape(1)[0], *outputs
 
 
+@rule("Col2Im")
+def columns_to_image(context: NodeContext) -> Result:
+    (batch, rows, _), block = context.shape(), ex.product(context.sizes(2))
+    return batch, rows // block if isinstance(block, int) else context.unknown(), *context.sizes(1)
+
+
 @rule("TensorScatter")
 def tensor_scatter(context: NodeContext) -> Result:
     cache, update, axis = context.shape(), context.shape(1), context.axis(-2)

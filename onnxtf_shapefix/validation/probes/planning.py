@@ -79,6 +79,7 @@ class Probe(Question):
     noisy: dict[str, bool] = field(default_factory=dict)  # outputs that random numbers reach, and whether in size too
     reaches: list[Case] = field(default_factory=list)  # as far as that was looked into
     seconds: float = 0.0
+    is_followed: bool = False  # its answers are those of an unstable original that followed the artifact's runtime
     # By output, and measured only when they matter: see reference/sensitivity.py and reference/ties.py.
     sensitivity: dict[str, float] = field(default_factory=dict)
     quiet_sensitivity: dict[str, float] = field(default_factory=dict)
@@ -89,6 +90,11 @@ class Probe(Question):
     @property
     def volume(self) -> int:
         return math.prod(size + 1 for size in self.sizes.values())
+
+    @property
+    def may_be_swamped(self) -> bool:
+        """Whether the original's own rounding errors may be beyond any allowance, so that the probe says nothing."""
+        return bool(self.steered) or self.is_followed
 
     def as_expected(self, outputs: Tensors) -> Tensors:
         return {name: values[:, -1:] if name == self.last_position else values for name, values in outputs.items()}

@@ -24,7 +24,6 @@ from ..judging import Standard
 from ..locate import exposing
 from ..probes.planning import Probe
 from ..quantised.piecewise import steps_apart, zero_points
-from ..reference.expectations import with_probes
 from ..reference.oracle import NoOracleError, Oracle
 from ..reference.sensitivity import measure_sensitivity, nudged_feed, nudged_weights, record_movement
 from ..second_look import MOST_SHARE, MULTIPLE, first_look, is_swamped
@@ -65,7 +64,8 @@ def has_other_values(result: ProbeCheck) -> bool:
 
 def check_by_following(trial: Trial, cuts: list[str], standard: Standard, oracle: Oracle) -> list[Objection]:
     trial.check.notes.append(f"{_UNSTABLE}, so it followed the artifact's runtime through {len(cuts)} tensors")
-    trial.is_followed, known, probes = True, replace(standard.expectations, tied=[]), []
+    # Its magnitudes may differ by many orders from probe to probe, so each is judged by its own.
+    trial.is_followed, known, probes = True, replace(standard.expectations, tied=[], scales={}, lowest_scales={}), []
     try:
         with contextlib.closing(_Walk(trial, cuts, replace(standard, expectations=known), oracle)) as walk:
             for number, probe in enumerate(known.probes, 1):
@@ -76,7 +76,7 @@ def check_by_following(trial: Trial, cuts: list[str], standard: Standard, oracle
         return [fault("twin", f"in its twin, at {sizes or 'a probe'}: {brief(error, 600)}")]
     # The distance from the original's own answers is its instability, and no loss of quality.
     exact = standard.exact if trial.options.min_agreement else None
-    return trial.hold_to(Standard(with_probes(known, probes), standard.tolerance, exact=exact), oracle)
+    return trial.hold_to(Standard(replace(known, probes=probes), standard.tolerance, exact=exact), oracle)
 
 
 class _Walk:
@@ -99,7 +99,7 @@ class _Walk:
         theirs = self.twin(probe.feed)
         outputs, own = self.follower.run(probe.feed, probe.evidence, theirs)
         expected = {name: outputs[name] for name in probe.expected}
-        probe = replace(probe, expected=expected, sensitivity={}, quiet_sensitivity={})
+        probe = replace(probe, expected=expected, sensitivity={}, quiet_sensitivity={}, is_followed=True)
         known, tolerance = self.standard.expectations, self.standard.tolerance
         looks = (first_look(probe, name, theirs[name], known, tolerance) for name in expected)
         if self._problem(theirs, own) or any(look.problem for look in looks):
