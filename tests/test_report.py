@@ -58,6 +58,15 @@ def test_a_much_slower_artifact_gets_a_warning(seconds, reference, warned):
     )
 
 
+def test_latency_leaves_out_the_calls_at_which_buffers_grow():
+    probes = [
+        ProbeCheck({}, "", {"ids": [1, length]}, "original", "match", seconds=seconds, reference_seconds=0.07)
+        for length, seconds in [(1, 0.8), (2, 0.4), (64, 0.4), (5, 0.03)]
+    ]
+    assert latency_of(ArtifactCheck("tflite", "", "passed", probes=probes)).seconds == 0.03
+    assert latency_of(ArtifactCheck("tflite", "", "passed", probes=probes[:3])).seconds == 0.4
+
+
 def test_a_folder_of_models_gets_one_page(tmp_path):
     (folder := tmp_path / "export").mkdir()
     write(folder, RELU)

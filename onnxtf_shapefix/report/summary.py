@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +16,7 @@ _NOTICEABLE_SECONDS = 0.02  # below this a call's fixed costs decide, not the mo
 
 @dataclass(frozen=True)
 class Latency:
-    """Of the probe with the median ratio. Each probe ran once, at a new size, so first-call costs are in it."""
+    """Of the probe with the median ratio. Each probe ran once, so it is rough."""
 
     seconds: float
     reference_seconds: float
@@ -33,12 +34,14 @@ def name_of(artifact: ArtifactCheck) -> str:
 
 
 def latency_of(artifact: ArtifactCheck) -> Latency | None:
-    timed = [
-        Latency(probe.seconds, probe.reference_seconds)
-        for probe in artifact.probes
-        if probe.status == "match" and probe.seconds and probe.reference_seconds and not probe.runner
-    ]
-    if not timed:
+    """A runtime grows its buffers for the largest input so far, so such a call counts only if there is no other."""
+    growing, settled, largest = list[Latency](), list[Latency](), -1
+    for probe in artifact.probes:
+        if probe.status == "match" and probe.seconds and probe.reference_seconds and not probe.runner:
+            size = sum(map(math.prod, probe.shapes.values()))
+            (growing if size > largest else settled).append(Latency(probe.seconds, probe.reference_seconds))
+            largest = max(largest, size)
+    if not (timed := settled or growing):
         return None
     median = statistics.median_low(latency.ratio for latency in timed)
     return next(latency for latency in timed if latency.ratio == median)

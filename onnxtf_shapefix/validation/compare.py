@@ -11,7 +11,7 @@ from ..results import OutputCheck, Quality
 from .magnitudes import MASK_LIKE, QUIETEST, lowest_magnitude, own_magnitudes
 from .magnitudes import typical_magnitude as typical_magnitude
 
-_CHUNK = 1 << 20
+_CHUNK = 1 << 18
 _COARSE_LIMIT = 0.25
 _MOST_JUDGED_BY_VALUE = 1 << 25
 

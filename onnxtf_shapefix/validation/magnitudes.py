@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 import numpy as np
@@ -18,12 +19,17 @@ _LEAST_CHANNEL = 16
 _LEAST_GROUP = 8
 
 
+@functools.lru_cache(maxsize=8)  # a decoder's caches are all of one size
+def _places(size: int) -> np.ndarray:
+    return np.sort(np.random.default_rng(0).integers(0, size, _SAMPLE))
+
+
 def _sorted_sample(values: np.ndarray) -> np.ndarray:
     """Absolute values, without zeros and without masked positions."""
     if values.dtype.kind != "f" or not values.size:
         return np.zeros(0)
     flat = values.reshape(-1)
-    sample = flat if flat.size <= _SAMPLE else flat[np.random.default_rng(0).integers(0, flat.size, _SAMPLE)]
+    sample = flat if flat.size <= _SAMPLE else flat[_places(flat.size)]
     sample = np.abs(sample.astype(np.float64))
     sample = np.sort(sample[(sample > 0) & (sample < MASK_LIKE)])
     above = sample[1:]
