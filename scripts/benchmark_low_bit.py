@@ -114,8 +114,6 @@ CASES = [
     ("distilgpt2-cache/decoder_model.onnx", "--to tfjs --tfjs-weights uint8", None),
     ("distilgpt2-cache/decoder_model.onnx", "--to tflite --weights int8", None),
     ("distilgpt2-cache/decoder_model.onnx", "--to tflite --weights int4", None),
-    ("llama135-int4/model.onnx", "--to tflite --weights int4", race_decoders),
-    ("llama135-fp32/model.onnx", "--to tflite --weights int8", race_decoders),
 ]
 
 

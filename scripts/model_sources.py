@@ -24,14 +24,6 @@ REQUIREMENTS = {
 }
 DOWNLOAD = """import sys, huggingface_hub
 huggingface_hub.snapshot_download(sys.argv[1], local_dir=sys.argv[2], allow_patterns=sys.argv[3:])"""
-# SmolLM2-135M's sizes, for speed and memory where its weights cannot be had. The builder wants some tokenizer.
-RANDOM_LLAMA = """import sys, torch, transformers
-torch.manual_seed(0)
-config = transformers.LlamaConfig(
-    vocab_size=49152, hidden_size=576, intermediate_size=1536, num_hidden_layers=30, num_attention_heads=9,
-    num_key_value_heads=3, max_position_embeddings=8192, rope_theta=1e5, tie_word_embeddings=True)
-transformers.LlamaForCausalLM(config).to(torch.bfloat16).save_pretrained(sys.argv[1])
-transformers.AutoTokenizer.from_pretrained("openai-community/gpt2").save_pretrained(sys.argv[1])"""
 QUANTISE = """import sys, onnx
 from onnxruntime.quantization import quantize_dynamic
 quantize_dynamic(sys.argv[1], sys.argv[2], extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT})"""
@@ -70,14 +62,6 @@ def built(weights: Source, precision: str) -> Source:
     return build
 
 
-def random_llama(precision: str) -> Source:
-    def build(folder: Path) -> None:
-        built(lambda scratch: run_tool("builder", "-c", RANDOM_LLAMA, scratch), precision)(folder)
-        (folder / "tokenizer.json").unlink()
-
-    return build
-
-
 def quantised(file: str) -> Source:
     return lambda folder: run_tool("builder", "-c", QUANTISE, obtain(file), folder / "model.onnx")
 
@@ -112,8 +96,6 @@ SOURCES: dict[str, Source] = {
     "smollm2-int4": built(SMOLLM2, "int4"),
     "smollm2-fp32": built(SMOLLM2, "fp32"),
     "smollm2-int8": quantised("smollm2-fp32/model.onnx"),
-    "llama135-int4": random_llama("int4"),
-    "llama135-fp32": random_llama("fp32"),
     "distilbert-o3": optimum("distilbert/distilbert-base-uncased", "--task feature-extraction --optimize O3"),
     "whisper": optimum("openai/whisper-tiny", "--task automatic-speech-recognition-with-past"),
     "t5": optimum("google-t5/t5-small", "--task text2text-generation-with-past"),

@@ -94,8 +94,6 @@ CASES = [
     Case("t5/decoder_model_merged.onnx", SAVED),
     Case("gpt2-static/decoder_model.onnx", FREE, matches_pytorch),
     Case("bert-static/model.onnx", FREE, matches_pytorch),
-    Case("llama135-int4/model.onnx", "--generate 16"),
-    Case("llama135-fp32/model.onnx", "--generate 16"),
     Case("big/decoder_model.onnx", f"-b 1 {SAVED}"),
 ]
 
