@@ -174,6 +174,24 @@ def test_litert_divides_integers_of_64_bits(tmp_path):
     assert results["y"].tolist() == [-2, 2**40 // 3, (2**63 - 1) // 3]
 
 
+def test_litert_gives_out_unsigned_integers_of_64_bits(tmp_path):
+    path = write(tmp_path, "g (uint64[n] x) => (uint64[n] y) { y = Add(x, x) }")
+    results = in_process(fixed(path), "tflite", tmp_path)({"x": np.uint64([3, 2**62 + 1])})
+    assert results["y"].tolist() == [6, 2**63 + 2]
+
+
+@pytest.mark.parametrize(("axis", "shape"), [(0, "n, 2, 2"), (-1, "3, n")])
+@pytest.mark.parametrize("is_sorted", [0, 1])
+def test_unique_slices(tmp_path, runtime, axis, shape, is_sorted):
+    graph = f"""g (float[{shape}] x) => (float[] y, int64[?] firsts, int64[?] inverse, int64[?] counts) {{
+        y, firsts, inverse, counts = Unique<axis={axis}, sorted={is_sorted}>(x) }}"""
+    path, random = write(tmp_path, graph), np.random.default_rng(0)
+    run = in_process(fixed(path), runtime, tmp_path)
+    for count in (1, 5, 40):
+        feed = {"x": np.float32(random.integers(-1, 1, (count, 2, 2) if axis == 0 else (3, count)))}
+        assert_same(run(feed), session(path)(feed))
+
+
 def test_the_table_says_which_operators_have_a_lowering():
     assert set(LOWERINGS) == {key for key, operator in OPERATORS.items() if operator.is_lowered}
 

@@ -124,7 +124,7 @@ class LiteModel:
         graph.operators.append(operator)
 
     def copy_tensor(self, graph: Any, index: int, kind: int) -> int:
-        """Append a Cast or a Tile that changes nothing, and return its result."""
+        """Append a Cast, a Tile or the like that changes nothing, and return its result."""
         graph.tensors.append(copy.copy(graph.tensors[index]))
         result, graph.tensors[-1].buffer = len(graph.tensors) - 1, 0
         self.append_operator(graph, kind, index, result)

@@ -48,7 +48,8 @@ def _copy_outputs(lite: LiteModel, declared: Sequence[gs.Tensor]) -> None:
         is_float = main.tensors[index].type == schema.TensorType.FLOAT32
         in_place = is_float and makers.get(index) in _WRITE_IN_PLACE
         if shared or _may_become_empty(tensor) or (is_dynamic and not in_place):
-            main.outputs[position] = lite.copy_tensor(main, index, Operator.CAST)
+            casts = main.tensors[index].type != schema.TensorType.UINT64
+            main.outputs[position] = lite.copy_tensor(main, index, Operator.CAST if casts else Operator.BITCAST)
 
 
 def _may_become_empty(output: gs.Tensor) -> bool:

@@ -97,7 +97,10 @@ def conv(op: Op) -> Any:
         "dilations": [1 if dilate else w.dilation for w in windows],
         "group": op.attr("group", 1),
     }
-    operands = [x if same else padded(op, x, pads_of(op, windows)), _kernel(op, weights, windows, dilate)]
+    x = x if same else padded(op, x, pads_of(op, wanted))
+    if windows[-1].after != wanted[-1].after:  # as padding, a column that reads nothing else crashes oneDNN on AVX2
+        x = tf.concat([x, *[x[:, :, :1]] * windows[-1].stride], 2)
+    operands = [x, _kernel(op, weights, windows, dilate)]
     if op.has(2) and not integer:
         operands.append(op.scope.tensor(op.value(2), inline=True))
     [y] = call_handler(op, "Conv", operands, attrs)
