@@ -34,6 +34,7 @@ from onnxtf_shapefix.onnx_io.exporting import pack, save
 from onnxtf_shapefix.onnx_io.reading import load
 from onnxtf_shapefix.options import Options
 from onnxtf_shapefix.passes.fixing import fix_model
+from onnxtf_shapefix.passes.fused import expand_fused
 from onnxtf_shapefix.passes.opsets import upgrade
 from onnxtf_shapefix.shapes import expr
 from onnxtf_shapefix.shapes.analysis import analyse
@@ -44,6 +45,8 @@ DATA = Path(onnx.__file__).parent / "backend/test/data/node"
 OUTCOME_ROWS = tomllib.loads(Path(__file__).with_name("node_test_outcomes.toml").read_text())["row"]
 KINDS = ("passed", "refused", "differs", "wrong", "crashed")
 KNOWN = {op for (domain, op), operator in OPERATORS.items() if operator.rule and not domain}
+EXPANDED = {"Attention", "RotaryEmbedding"}
+KNOWN |= EXPANDED
 # Exporters write these operands as constants, and ranks follow from them. operator: operand positions
 CONSTANT_OPERANDS = {"Squeeze": [1], "Unsqueeze": [1], "Slice": [3, 4], "CumSum": [1], "Pad": [3], "Dropout": [1, 2]}
 CONSTANT_OPERANDS |= {"DFT": [2], "MelWeightMatrix": [0, 1, 2, 3, 4]}
@@ -76,13 +79,13 @@ def expected_outcome(name: str, runtime: str) -> Outcome:
 
 
 def cases(patterns: list[str]) -> dict[str, str]:
-    """Name and operator of each test of an operator that has a lowering or a shape rule, and is not random."""
+    """Name and operator of each test of a known operator that is not random."""
     found = {}
     for folder in sorted(DATA.iterdir()):
         if any(fnmatch.fnmatch(folder.name, pattern) for pattern in patterns) and "_expanded" not in folder.name:
             node, *others = onnx.load(folder / "model.onnx").graph.node
             if not others and not node.domain and node.op_type in KNOWN:
-                if Trait.RANDOM not in OPERATORS["", node.op_type].traits:
+                if node.op_type in EXPANDED or Trait.RANDOM not in OPERATORS["", node.op_type].traits:
                     found[folder.name] = node.op_type
     return found
 
@@ -112,6 +115,8 @@ def dynamic_model(name: str, scratch: Path) -> tuple[Model, dict[str, np.ndarray
     onnx.save(proto, scratch / "model.onnx")
     model = load(scratch / "model.onnx")
     upgrade(model)
+    if node.op_type in EXPANDED:
+        expand_fused(model)
     return model, feed, expected
 
 
@@ -177,6 +182,12 @@ def _compare(name: str, runtime: str, folder: Path) -> Outcome:
     return Outcome("passed")
 
 
+def route_of(op: str) -> str:
+    if op in EXPANDED:
+        return "expansion"
+    return "lowering" if OPERATORS["", op].is_lowered else "onnx2tf" if op in handled_ops() else "its ONNX function"
+
+
 def table(results: dict[tuple[str, str], Outcome], operators: dict[str, str], runtimes: list[str]) -> str:
     totals = Counter((runtime, outcome) for (_, runtime), (outcome, _) in results.items())
     lines = [
@@ -187,16 +198,13 @@ def table(results: dict[tuple[str, str], Outcome], operators: dict[str, str], ru
         "| runtime | passed | refused | as onnxruntime, not as the test | wrong | crashed |",
         f"|{' --- |' * (1 + len(KINDS))}",
         *(f"| {r} | {' | '.join(str(totals[r, kind]) for kind in KINDS)} |" for r in runtimes),
-        "\n## With a shape rule or a lowering\n",
+        "\n## With a shape rule, a lowering or an expansion\n",
         f"| operator | converted by | {' | '.join(runtimes)} |\n|{' --- |' * (2 + len(runtimes))}",
     ]
     for op in sorted(KNOWN):
         names = [name for name, own in operators.items() if own == op]
         scores = [f"{sum(results[name, r][0] == 'passed' for name in names)}/{len(names)}" for r in runtimes]
-        route = (
-            "lowering" if OPERATORS["", op].is_lowered else "onnx2tf" if op in handled_ops() else "its ONNX function"
-        )
-        lines.append(f"| {op} | {route} | {' | '.join(scores)} |")
+        lines.append(f"| {op} | {route_of(op)} | {' | '.join(scores)} |")
     lines += [
         "\n## Through onnx2tf's handlers\n",
         "These are handed to onnx2tf, or expanded. Some of its handlers fail on dynamic dims; validation decides.\n",
@@ -210,7 +218,8 @@ def table(results: dict[tuple[str, str], Outcome], operators: dict[str, str], ru
             reasons[listed_as][name.removeprefix("test_")].append(runtime)
     lines += [
         "\n## Exclusions\n",
-        "Each is refused with exit 3, but for those that follow onnxruntime.\n",
+        "Each is refused with exit 3, but for those that follow onnxruntime, "
+        "as [corrected](runtimes.md#onnxruntime).\n",
         "| reason | tests |\n| --- | --- |",
     ]
     for reason, names in sorted(reasons.items()):
