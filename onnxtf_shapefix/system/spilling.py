@@ -18,19 +18,24 @@ _ALIGNMENT = 64
 def dumps(value: Any, folder: Path | None = None) -> bytes:
     places, file = list[tuple[int, int]](), list[IO[bytes]]()
 
-    def keeps_inline(buffer: pickle.PickleBuffer) -> bool:
-        if (size := buffer.raw().nbytes) < _SPILL_BYTES:
-            return True
+    def spill(contents: memoryview) -> None:
         if not file:
             file.append(stack.enter_context(tempfile.NamedTemporaryFile(dir=folder, delete=False)))
         file[0].write(bytes(-file[0].tell() % _ALIGNMENT))
-        places.append((start := file[0].tell(), start + size))
-        file[0].write(buffer.raw())
-        release_pages_after(buffer.raw())  # the arrays may be mapped themselves
-        return False
+        places.append((start := file[0].tell(), start + contents.nbytes))
+        file[0].write(contents)
+        release_pages_after(contents)  # the arrays may be mapped themselves
+
+    def keeps_inline(buffer: pickle.PickleBuffer) -> bool:
+        if not (is_small := buffer.raw().nbytes < _SPILL_BYTES):
+            spill(buffer.raw())
+        return is_small
 
     with contextlib.ExitStack() as stack:
         rest = pickle.dumps(value, pickle.HIGHEST_PROTOCOL, buffer_callback=keeps_inline)
+        if len(rest) >= _SPILL_BYTES:  # or the sender would wait at a full socket while the receiver starts
+            spill(memoryview(rest))
+            rest = b""
     return pickle.dumps((file[0].name if file else None, places, rest))
 
 
@@ -41,7 +46,8 @@ def loads(message: bytes) -> Any:
         return pickle.loads(rest)
     contents = memoryview(map_file(Path(name)))
     os.unlink(name)
-    return pickle.loads(rest, buffers=[contents[start:end] for start, end in places])
+    parts = [contents[start:end] for start, end in places]
+    return pickle.loads(rest or parts.pop(), buffers=parts)
 
 
 def on_disk(value: Any, folder: Path) -> Any:
