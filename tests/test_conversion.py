@@ -1,5 +1,8 @@
 """Small graphs through each real runtime, against onnxruntime."""
 
+import subprocess
+import sys
+
 import node_tests
 import numpy as np
 import pytest
@@ -166,6 +169,20 @@ def test_litert_keeps_no_memory_plan_from_a_length_of_one(tmp_path):
     run = in_process(fixed(path), "tflite", tmp_path)
     for batch, length in [(2, 30), (5, 1), (2, 4)]:
         assert_same(run(feed := {"x": normal(batch, length, 8), "g": normal(batch, 1, 8)}), session(path)(feed))
+
+
+def test_litert_leaves_out_no_copy_in_a_second_call(tmp_path):
+    """The fault needs malloc to hand a certain block on, so many interpreters are tried in a new process."""
+    graph = """g (float[n, 8, 6] x) => (float[] y, float[] z) {
+        y = Col2Im(x, small, block) z = Col2Im<strides=[2, 2], pads=[1, 1, 0, 1], dilations=[2, 1]>(x, large, block) }"""
+    in_process(fixed(write(tmp_path, graph, small=[3, 4], large=[4, 5], block=[2, 2])), "tflite", tmp_path)
+    script = """import sys, numpy as np
+from ai_edge_litert.interpreter import Interpreter
+for batch in range(2, 40):
+    run = Interpreter(sys.argv[1]).get_signature_runner()
+    print(*(run(x=np.ones((batch, 8, 6), np.float32))["y"].sum() / batch for _ in range(2)))"""
+    sums = subprocess.check_output([sys.executable, "-c", script, next(tmp_path.glob("*.tflite"))], text=True)
+    assert set(sums.split()) == {"48.0"}
 
 
 def test_litert_divides_integers_of_64_bits(tmp_path):

@@ -169,6 +169,22 @@ def test_a_planted_fault_is_caught(decoder, tmp_path, name):
     assert verdict(decoder, plant(decoder, FAULTS[name], tmp_path)).verdict == "failed"
 
 
+@pytest.mark.parametrize(("gain", "expected"), [(1, "passed"), (0, "failed")])
+def test_a_fault_in_the_second_call_after_growing_is_caught(decoder, gain, expected):
+    serve, sizes = decoder.right.signatures["serving_default"], [0]
+
+    def run(feed):
+        outputs = {name: values.numpy() for name, values in serve(**feed).items()}
+        sizes.append(feed["ids"].size + feed["cache"].size)
+        has_just_grown = len(sizes) > 2 and sizes[-1] == sizes[-2] > max(sizes[:-2])
+        return outputs | {"logits": outputs["logits"] * np.float32(gain if has_just_grown else 1)}
+
+    probes = [probe for probe in decoder.expectations.probes if not probe.past_bound]
+    judgement = judge(SimpleNamespace(run=run), Standard(replace(decoder.expectations, probes=probes), FLOAT32))
+    check = decide(ArtifactCheck("saved_model", "", "unverified", probes=judgement.probes), judgement.objections)
+    assert check.verdict == expected and ("in a second call, logits" in check.reason) == (expected == "failed")
+
+
 @pytest.mark.parametrize(
     ("offset", "gain", "expected"), [(20000.3, 1, "passed"), (20000.3, 1.01, "failed"), (2.3, 1.003, "failed")]
 )

@@ -24,6 +24,7 @@ from .verdict import SIZES, doubt, fault
 
 _STATIC_EVIDENCE = 2
 _MOST_CRASHES = 2
+_CALLED_TWICE = 3
 _QUALITY_ELEMENTS = 1 << 22
 
 
@@ -68,6 +69,7 @@ def judge(
     logits = next((name for name, port in expectations.outputs.items() if port.dtype.startswith("float")), None)
     reference = {_key(probe): probe.expected for probe in (exact.probes if exact else ()) if probe.expected}
     pairs, deaths, misses = [], list[WorkerDiedError](), dict[int, Tensors]()
+    growing = _first_to_grow(expectations.probes)
     for number, probe in enumerate(expectations.probes, 1):
         say(f"probe {number} of {len(expectations.probes)}")
         if len(deaths) == _MOST_CRASHES:
@@ -77,6 +79,9 @@ def judge(
         elif narrow and probe.steered and _needs_64_bits(probe):
             probe = replace(probe, skipped="the format has no 64-bit integers")
         result, outputs = _run_probe(runner, probe, standard, deaths)
+        if number - 1 in growing and result.status == "match":
+            result, outputs = _run_probe(runner, probe, standard, deaths)
+            result.message = result.message and f"in a second call, {result.message}"
         judgement.probes.append(result)
         if not standard.own_comparison and deserves_second_look(probe, result, expectations, standard.tolerance):
             misses[number - 1] = outputs
@@ -93,6 +98,15 @@ def judge(
     judgement.objections = [*probe_faults(judgement.probes), *_doubts(judgement.probes, expectations)]
     judgement.objections += _refused_feeds(judgement.probes, expectations.probes)
     return judgement
+
+
+def _first_to_grow(probes: Sequence[Probe]) -> list[int]:
+    """The first few that are larger than any before. A runtime moves its memory for each, and plans no more after it."""
+    largest, growing = 0, []
+    for index, probe in enumerate(probes):
+        if probe.expected and probe.volume > largest:
+            largest, growing = probe.volume, [*growing, index]
+    return growing[:_CALLED_TWICE]
 
 
 def _needs_64_bits(probe: Probe) -> bool:

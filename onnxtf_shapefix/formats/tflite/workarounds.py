@@ -15,6 +15,7 @@ from .flatbuffer import LiteModel, Operator, declared_shape
 
 _BINARY = {getattr(Operator, name) for name in "ADD SUB MUL DIV MAXIMUM MINIMUM SQUARED_DIFFERENCE PRELU".split()}
 _NEVER_DELEGATED = {Operator.TILE, Operator.GATHER, Operator.SELECT_V2, Operator.RANGE, Operator.FILL}
+_COPIES = {getattr(Operator, name) for name in "RESHAPE EXPAND_DIMS SQUEEZE CONCATENATION SPLIT".split()}
 _SIZE_TYPES = {schema.TensorType.INT32, schema.TensorType.INT64}
 # These write into the memory that they are given. Others may take their own, when their size is known only late.
 _WRITE_IN_PLACE = _BINARY | {
@@ -26,6 +27,7 @@ _WRITE_IN_PLACE = _BINARY | {
 
 def finished(traced: Trace, lite: LiteModel) -> LiteModel:
     _isolate_broadcasts(lite)
+    _isolate_first_input(lite)
     compute_sizes_early(lite)
     _copy_outputs(lite, traced.model.graph.outputs)
     lite.set_signature(list(traced.inputs), list(traced.outputs))
@@ -78,6 +80,24 @@ def _isolate_broadcasts(lite: LiteModel) -> None:
                 if is_made_by_delegate and operand.type not in _SIZE_TYPES and _may_fill(operand, result):
                     operator.inputs[position] = _outside_the_delegate(lite, graph, index)
             graph.operators.append(operator)
+
+
+def _isolate_first_input(lite: LiteModel) -> None:
+    """Keep XNNPACK from copying the tensor at the very start of LiteRT's arena.
+
+    If the arena moves during a call, XNNPACK's workspace may be given its old place. Before LiteRT 2.4, a copy from the
+    start of one to the start of the other then seems needless, and is left out of all later calls at those sizes.
+    """
+    main = lite.model.subgraphs[0]
+    first = min(main.inputs, default=None)
+    if first is None or main.tensors[first].type in _SIZE_TYPES or -1 not in declared_shape(main.tensors[first]):
+        return
+    operators, main.operators, moved = main.operators, [], None
+    for operator in operators:
+        if lite.kind(operator) in _COPIES and first in operator.inputs:
+            moved = moved or _outside_the_delegate(lite, main, first)
+            operator.inputs = [moved if index == first else index for index in operator.inputs]
+        main.operators.append(operator)
 
 
 def _outside_the_delegate(lite: LiteModel, graph: Any, index: int) -> int:
