@@ -132,13 +132,14 @@ class Pipeline:
             reducible_weights(self.prepared.original) if rounds else frozenset(),
             tuple(for_artifact(feed, self.signature) for feed in self.samples), onnx_name, self.prepared.decoder,
         )  # fmt: skip
-        artifacts = []
-        with self._stage("conversion", f"Writing {', '.join(format.name for format in self.formats)}"):
+        artifacts, names = [], ", ".join(format.name for format in self.formats)
+        with self._stage("conversion", f"Writing {names}"):
             if self.in_tensorflow:
                 self.worker.submit(write_all, job, self.in_tensorflow)
                 is_small = weight_bytes(fixed) < _OVERLAP_BYTES
                 if validator and is_small and not all(format.own_probes for format in self.formats):
                     validator.consult_oracle()
+                    options.say(f"writing {names}")
                 artifacts += self.worker.result()
                 if not (is_small and self.formats[0].runs_in_tensorflow):
                     self.worker.stop()  # nothing needs TensorFlow soon, and its memory is needed

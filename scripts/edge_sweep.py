@@ -198,8 +198,8 @@ class Sweep:
 
 
 def _corrected(proto: onnx.ModelProto) -> bytes:
-    """onnxruntime's attention departs from ONNX's definition, so it gets the corrections that validation gives it."""
-    if not any(node.op_type == "Attention" for node in proto.graph.node):
+    """Where onnxruntime departs from an operator's definition, it gets the correction that validation gives it."""
+    if not any(node.op_type in ("Attention", "QLinearSoftmax") for node in proto.graph.node):
         return proto.SerializeToString()
     with tempfile.TemporaryDirectory() as folder:
         onnx.save(proto, path := Path(folder, "case.onnx"))

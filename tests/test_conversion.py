@@ -174,7 +174,8 @@ def test_litert_keeps_no_memory_plan_from_a_length_of_one(tmp_path):
 def test_litert_leaves_out_no_copy_in_a_second_call(tmp_path):
     """The fault needs malloc to hand a certain block on, so many interpreters are tried in a new process."""
     graph = """g (float[n, 8, 6] x) => (float[] y, float[] z) {
-        y = Col2Im(x, small, block) z = Col2Im<strides=[2, 2], pads=[1, 1, 0, 1], dilations=[2, 1]>(x, large, block) }"""
+        y = Col2Im(x, small, block)
+        z = Col2Im<strides=[2, 2], pads=[1, 1, 0, 1], dilations=[2, 1]>(x, large, block) }"""
     in_process(fixed(write(tmp_path, graph, small=[3, 4], large=[4, 5], block=[2, 2])), "tflite", tmp_path)
     script = """import sys, numpy as np
 from ai_edge_litert.interpreter import Interpreter

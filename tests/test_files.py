@@ -134,6 +134,7 @@ BAD_FILES = {
     "no input can get through MatMul": lambda path: write(
         path.parent, "g (float[n, 3] x) => (float[n] y) { y = MatMul(x, w) }", w=(4, 4)
     ),
+    "has no type to cast to": lambda path: write(path.parent, "g (float[n] x) => (float[n] y) { y = Cast<to=0>(x) }"),
     "nested more than 24 deep": lambda path: write(path.parent, nested(25)),
 }  # fmt: skip
 BAD_ARGUMENTS = {

@@ -5,6 +5,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import onnx
 import pytest
 from ai_edge_litert.interpreter import Interpreter
 from onnxruntime.quantization import QuantFormat, QuantType, quantize_dynamic, quantize_static
@@ -117,6 +118,20 @@ def test_a_statically_quantised_model(tmp_path, form):
     reader = SimpleNamespace(get_next=lambda: next(samples, None))
     quantize_static(path, path, reader, form, per_channel=True, activation_type=QuantType.QUInt8)
     assert convert(path, tmp_path / "out").passed
+
+
+def test_statically_quantised_attention_keeps_its_shapes_and_its_softmax_of_one(tmp_path):
+    graph = """g (float[n, seq, 16] x, bool[n, seq, 1] kept) => (float[n, seq, 16] y) {
+        q = MatMul(x, w) k = Transpose<perm=[0, 2, 1]>(x) s = MatMul(q, k) p = Softmax<axis=-1>(s) m = MatMul(p, x)
+        r = Add(m, q) y = Where(kept, r, q) }"""
+    path = write(tmp_path, graph, w=normal(16, 16) * np.float32(0.05))
+    samples = ({"x": normal(4, size, 16), "kept": normal(4, size, 1) > 0} for size in range(1, 9))
+    reader = SimpleNamespace(get_next=lambda: next(samples, None))
+    settings = {"activation_type": QuantType.QUInt8, "extra_options": {"ForceQuantizeNoInputCheck": True}}
+    quantize_static(path, path, reader, QuantFormat.QOperator, weight_type=QuantType.QUInt8, **settings)
+    assert {"QLinearSoftmax", "QLinearWhere"} <= {node.op_type for node in onnx.load(path).graph.node}
+    report = convert(path, tmp_path / "out", to="saved_model", lengths=[1, 5])
+    assert report.passed and report.inspection.outputs[0].shape == ["n", "seq", 16]
 
 
 def test_the_oracles_integer_products_do_not_saturate(tmp_path):

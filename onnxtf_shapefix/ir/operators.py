@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Flag, auto
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 MICROSOFT = "com.microsoft"
 OperandRole = Literal["mask", "cache", "positions", "indices"]
@@ -35,11 +35,25 @@ class Trait(Flag):
     LEFT_TO_ONNX2TF = auto()  # it has a shape rule but no lowering: onnx2tf's handler or its ONNX function serves
 
 
+class FloatForm(NamedTuple):
+    """What an operator on quantised operands computes. A scale follows each such operand, and a zero point each scale."""
+
+    op: str
+    quantised: slice  # of its operands
+    result_scale: int
+    bias: int | None = None
+    plain: int = 0  # how many operands, from the first, are taken as they are
+
+    def quantised_operands(self, count: int) -> range:
+        return range(count)[self.quantised][::3]
+
+
 @dataclass
 class Operator:
     traits: Trait = Trait.NONE
     rule: Callable[..., Any] | None = None
     expansion: Callable[..., Any] | None = None  # spells it out in simpler operators, before the analysis
+    float_form: FloatForm | None = None
     data_operands: int = 1  # how many operands, from the first, are data and not settings
     state_operands: Sequence[int] = ()  # later operands that have an axis of the data
     size_operand: int | None = None  # the operand that holds the sizes of its result
@@ -127,3 +141,12 @@ declare("Resize", size_operand=3)
 declare("GRU RNN", state_operands=(4, 5))
 declare("LSTM", state_operands=(4, 5, 6))
 declare("Loop", state_operands=range(2, 64))
+declare("QLinearConv", float_form=FloatForm("Conv", slice(0, 6), 6, bias=8))
+declare("QLinearMatMul", float_form=FloatForm("MatMul", slice(0, 6), 6))
+declare("QGemm", domain=MICROSOFT, float_form=FloatForm("Gemm", slice(0, 6), 7, bias=6))
+declare("QLinearConcat", domain=MICROSOFT, float_form=FloatForm("Concat", slice(2, None), 0))
+declare("QLinearWhere", domain=MICROSOFT, float_form=FloatForm("Where", slice(1, 7), 7, plain=1))
+for _op in ("Add", "Mul"):
+    declare(f"QLinear{_op}", domain=MICROSOFT, float_form=FloatForm(_op, slice(0, 6), 6))
+for _op in ("AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid", "Softmax"):
+    declare(f"QLinear{_op}", domain=MICROSOFT, float_form=FloatForm(_op, slice(0, 3), 3))

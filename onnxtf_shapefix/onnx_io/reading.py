@@ -127,6 +127,8 @@ def _check_nodes(proto: onnx.ModelProto) -> None:
     for graph in proto_graphs(proto.graph):
         for node in graph.node:
             nested = any(attribute.HasField("g") or attribute.HasField("t") for attribute in node.attribute)
+            if node.op_type == "Cast" and not node.domain and not any(a.i for a in node.attribute if a.name == "to"):
+                raise ValueError(f"the Cast {node.name!r} has no type to cast to")
             # Unknown operators are not bad input: the converter lists them all at once.
             if not nested and not node.domain and onnx.defs.has(node.op_type, default_opset(proto)):
                 if not onnx.defs.get_schema(node.op_type, default_opset(proto)).deprecated:

@@ -20,7 +20,7 @@ import onnx_graphsurgeon as gs
 
 from ..ir.model import Builder, Model, all_graphs, all_nodes, detach, operand, producer
 from ..shapes.analysis import Analysis, analyse
-from .integer_operators import in_floats, is_integer_operator
+from .integer_operators import is_integer_operator, spell_out
 
 _FLOAT_FORMS = {"MatMulInteger": "MatMul", "ConvInteger": "Conv"}
 _QUANTISERS = ("DynamicQuantizeLinear", "QuantizeLinear")
@@ -44,7 +44,7 @@ class _Product:
 def drop_activation_rounding(model: Model, for_oracle: bool = False) -> int:
     """Returns at how many places it did."""
     if any(map(is_integer_operator, all_nodes(model.graph))):
-        _spell_out_integer_operators(analyse(model))
+        spell_out(analyse(model))
     if not any(node.op in (*_QUANTISERS, *_FLOAT_FORMS) for node in all_nodes(model.graph)):
         return 0
     analysis, count = analyse(model), 0
@@ -62,12 +62,6 @@ def drop_activation_rounding(model: Model, for_oracle: bool = False) -> int:
         graph.nodes = nodes
     model.graph.cleanup()
     return count
-
-
-def _spell_out_integer_operators(analysis: Analysis) -> None:
-    for graph in all_graphs(analysis.model.graph):
-        parts = (in_floats(analysis, node) if is_integer_operator(node) else [node] for node in list(graph.nodes))
-        graph.nodes = [node for part in parts for node in part]
 
 
 def _take_result(node: gs.Node) -> gs.Variable:

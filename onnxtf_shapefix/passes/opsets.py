@@ -73,13 +73,19 @@ def _upgrade_node(model: Model, node: gs.Node) -> list[gs.Node]:
     elif node.op == "BatchNormalization":
         node.attrs.pop("spatial", None)
     elif node.op in ("Softmax", "LogSoftmax", "Hardmax") and model.opset < 13 and node.attrs.get("axis") != -1:
-        # These used to act on everything from `axis` on, flattened.
-        source, result = node.inputs[0], node.outputs[0]
-        rows = builder.op("Flatten", source, axis=node.attrs.get("axis", 1))
+        source = node.inputs[0]
         node.inputs.clear()
-        builder.op("Reshape", builder.op(node.op, rows, axis=-1), builder.op("Shape", source), out=result, allowzero=1)
+        over_flattened_axes(builder, node.op, source, node.attrs.get("axis", 1), node.outputs[0])
         return builder.nodes
     return [node]
+
+
+def over_flattened_axes(
+    builder: Builder, op: str, source: gs.Tensor, axis: int, out: gs.Variable | None = None
+) -> gs.Variable:
+    """Before opset 13, Softmax and its kin act on everything from `axis` on."""
+    rows = builder.op(op, builder.op("Flatten", source, axis=axis), axis=-1)
+    return builder.op("Reshape", rows, builder.op("Shape", source), out=out, allowzero=1)
 
 
 def _upgrade_resize(builder: Builder, node: gs.Node) -> list[gs.Node]:

@@ -27,10 +27,6 @@ def schema_of(op: str, domain: str | None, opset: int) -> Any:
 
 
 def result_dtype(context: NodeContext, index: int) -> np.dtype | None:
-    if context.node.domain == "com.microsoft" and context.node.op.startswith(("QLinear", "QGemm")):
-        # onnx has no schema for these. They give their first operand's type, or floats if they have no scale.
-        unscaled = context.node.op == "QGemm" and not context.has(7)
-        return np.dtype(np.float32) if unscaled else context.info(2 if context.node.op == "QLinearConcat" else 0).dtype
     source = _dtype_source(context.node.op, context.node.domain, context.opset, index)
     if isinstance(source, int):
         return context.info(source).dtype if context.has(source) else None

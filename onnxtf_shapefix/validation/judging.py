@@ -101,7 +101,7 @@ def judge(
 
 
 def _first_to_grow(probes: Sequence[Probe]) -> list[int]:
-    """The first few that are larger than any before. A runtime moves its memory for each, and plans no more after it."""
+    """The first few that are larger than any before. A runtime moves its memory for each, but not for a repeat."""
     largest, growing = 0, []
     for index, probe in enumerate(probes):
         if probe.expected and probe.volume > largest:

@@ -116,6 +116,8 @@ REQUANTISED = [
     microsoft.QLinearSigmoid(*CODES, 1 / 256, np.uint8(0)),
     microsoft.QLinearLeakyRelu(*CODES, 0.07, ZERO, alpha=0.1),
     microsoft.QLinearSoftmax(*CODES, 1 / 256, np.uint8(0), axis=-1, opset=13),
+    microsoft.QLinearSoftmax(*CODES, 1 / 256, np.uint8(0), axis=2, opset=11),
+    microsoft.QLinearWhere(op.Greater(CODES[0], ZERO), *CODES, CODES[0], 0.02, ZERO, 0.07, ZERO),
     microsoft.QLinearGlobalAveragePool(*CODES, 0.07, ZERO, channels_last=0),
     microsoft.QLinearAveragePool(*CODES, 0.07, ZERO, kernel_shape=[1, 1]),
     microsoft.QLinearConcat(0.07, ZERO, *CODES, *CODES, axis=1),

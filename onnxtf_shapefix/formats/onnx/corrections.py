@@ -18,7 +18,9 @@ from ...onnx_io.reading import load
 from ...onnx_io.skeleton import parse_skeleton
 from ...passes.fused.expansion import OPSET
 from ...passes.fused.walking import expand_with
+from ...passes.integer_operators import spell_out
 from ...passes.opsets import raise_opset, upgrade
+from ...shapes.analysis import analyse
 from . import attention_corrections as attention
 from .exact_products import PRODUCTS, make_weights_unsigned, may_saturate
 
@@ -47,6 +49,11 @@ def _expand(model: Model, nodes: list[gs.Node]) -> None:
 def _expand_at_opset_21(model: Model, nodes: list[gs.Node]) -> None:
     raise_opset(model, OPSET)
     _expand(model, nodes)
+
+
+def _spell_out(model: Model, nodes: list[gs.Node]) -> None:
+    names = {node.name for node in nodes}
+    spell_out(analyse(model), lambda node: node.name in names)
 
 
 def _hide_counts(model: Model, nodes: list[gs.Node]) -> None:
@@ -96,6 +103,12 @@ CORRECTIONS = [
         lambda node: True,
         _expand,
         "DynamicQuantizeLSTM was compared as an LSTM on its 8-bit weights; onnxruntime also rounds its input and state",
+    ),
+    Correction(
+        [(MICROSOFT, "QLinearSoftmax")],
+        lambda node: True,
+        _spell_out,
+        "QLinearSoftmax was compared with its definition; onnxruntime's overflows to 0 over an axis of one element",
     ),
     Correction(
         [(MICROSOFT, "GatherBlockQuantized")],

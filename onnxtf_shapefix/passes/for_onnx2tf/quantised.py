@@ -12,20 +12,19 @@ from typing import Any
 
 import numpy as np
 
-from ...ir.model import all_graphs
+from ...ir.model import all_nodes
 from ...results import Change
 from ...shapes.analysis import Analysis
-from ..integer_operators import in_floats, is_integer_operator
+from ..integer_operators import is_integer_operator, spell_out
 from .rewriting import Rules, Site, Term
 
 RULES = Rules("quantised operators")
 
 
 def expand_integer_operators(analysis: Analysis) -> list[Change]:
-    changes = []
-    for graph in all_graphs(analysis.model.graph):
-        changes += [Change(RULES.step, n.name, "computes in floats") for n in graph.nodes if is_integer_operator(n)]
-        graph.nodes = [new for n in graph.nodes for new in (in_floats(analysis, n) if is_integer_operator(n) else [n])]
+    found = filter(is_integer_operator, all_nodes(analysis.model.graph))
+    changes = [Change(RULES.step, node.name, "computes in floats") for node in found]
+    spell_out(analysis)
     return changes
 
 
