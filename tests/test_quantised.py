@@ -10,6 +10,7 @@ import pytest
 from ai_edge_litert.interpreter import Interpreter
 from onnxruntime.quantization import QuantFormat, QuantType, quantize_dynamic, quantize_static
 from support import command, normal, open_runner, write
+from test_unstable import spoil
 
 from onnxtf_shapefix import BadInputError, ValidationError, convert, pipeline, validate
 from onnxtf_shapefix.validation.compare import COARSE, compare
@@ -132,6 +133,16 @@ def test_statically_quantised_attention_keeps_its_shapes_and_its_softmax_of_one(
     assert {"QLinearSoftmax", "QLinearWhere"} <= {node.op_type for node in onnx.load(path).graph.node}
     report = convert(path, tmp_path / "out", to="saved_model", lengths=[1, 5])
     assert report.passed and report.inspection.outputs[0].shape == ["n", "seq", 16]
+
+
+def test_a_quantiser_that_truncates_is_no_tie(tmp_path, monkeypatch):
+    graph = """g (float[n, seq, 64] x) => (float[n, seq, 64] y) {
+        t = Tanh(x) h = Add(t, offset) q = QuantizeLinear(h, scale, zero) y = DequantizeLinear(q, scale, zero) }"""
+    path = write(tmp_path, graph, offset=np.float32(1e-6), scale=np.float32(0.01), zero=np.uint8(128))
+    assert convert(path, tmp_path / "out", to="onnx").passed
+    spoil(monkeypatch, "offset", -5000, twins_too=True)
+    with pytest.raises(ValidationError, match=r"round to one side, by 0\.\d+ steps"):
+        convert(path, tmp_path / "out", to="onnx")
 
 
 def test_the_oracles_integer_products_do_not_saturate(tmp_path):

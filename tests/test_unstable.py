@@ -24,7 +24,9 @@ def spoil(monkeypatch, name, factor, twins_too):
     def spoilt(model):
         conversions.append(copy := clone(model))
         for node in copy.graph.nodes if twins_too or len(conversions) == 1 else ():
-            node.inputs = [gs.Constant(name, t.values * F(factor)) if t.name == name else t for t in node.inputs]
+            for index, tensor in enumerate(node.inputs):
+                if tensor.name == name:
+                    node.inputs[index] = gs.Constant(name, np.asarray(tensor.values * F(factor), tensor.dtype))
         return pack(copy)
 
     monkeypatch.setattr(pipeline, "pack", spoilt)

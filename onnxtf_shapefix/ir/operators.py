@@ -36,7 +36,7 @@ class Trait(Flag):
 
 
 class FloatForm(NamedTuple):
-    """What an operator on quantised operands computes. A scale follows each such operand, and a zero point each scale."""
+    """What an operator on quantised operands computes. Each is followed by its scale and its zero point."""
 
     op: str
     quantised: slice  # of its operands

@@ -102,7 +102,7 @@ def judge(
 
 def _first_to_grow(probes: Sequence[Probe]) -> list[int]:
     """The first few that are larger than any before. A runtime moves its memory for each, but not for a repeat."""
-    largest, growing = 0, []
+    largest, growing = 0, list[int]()
     for index, probe in enumerate(probes):
         if probe.expected and probe.volume > largest:
             largest, growing = probe.volume, [*growing, index]

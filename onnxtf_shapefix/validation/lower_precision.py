@@ -10,7 +10,7 @@ from ..results import Objection
 from ..system.deferred import Deferred
 from ..system.worker import Worker
 from .adapting import InterfaceError
-from .compare import COARSE
+from .compare import COARSE, FLOAT16, FLOAT32
 from .judging import Standard, judge, tolerance_for
 from .quantised.calibrated import in_calibrated_range
 from .quantised.float_forms import write_unrounded
@@ -18,12 +18,16 @@ from .quantised.integer_file import check_integer_file
 from .quantised.loss import measure_loss
 from .quantised.piecewise import check_pieces, quantised_activations
 from .quantised.rounding import as_folded, find_rounding, is_quantised_file
+from .reference.expectations import Expectations
 from .reference.oracle import Oracle, Rounding
+from .reference.widening import in_float32
 from .trial import Trial, small_probes
 from .unstable.checking import as_doubts, check_by_following, has_other_values, unstable_cuts
 from .unstable.following import computes_angles
 from .verdict import doubt, fault, has_fault
 
+# In tolerances. A model that is further from its float32 self relies on rounding to float16, or on its overflow.
+_NARROW_MISS = 10
 _FLOOR_ADVICE = ". To accept that much loss from quantising, set a floor of your own with --min-agreement."
 
 
@@ -56,12 +60,29 @@ def _check_floats(trial: Trial, rounding: Rounding | None = None) -> list[Object
         if cuts := unstable_cuts(trial, small_probes(expectations.probes), tight, oracle):
             return check_by_following(trial, cuts, tight, oracle)
     objections = trial.hold_to(tight, oracle)
+    if tight.tolerance == FLOAT16 and not pieces and _misses_narrowly(trial):
+        return _without_half_rounding(trial, oracle, exact)
     if pieces and has_fault(objections):
         objections = _roughly_then_in_pieces(trial, Standard(expectations, COARSE, exact=exact), oracle, pieces)
     missed = [probe for probe, result in trial.compared() if has_other_values(result)]
     if missed and (cuts := unstable_cuts(trial, small_probes(missed), tight, oracle)):
         return check_by_following(trial, cuts, tight, oracle) if trial.conversion else as_doubts(objections, trial)
     return objections
+
+
+def _misses_narrowly(trial: Trial) -> bool:
+    misses = [result for result in trial.check.probes if result.status in ("mismatch", "crash")]
+    shares = [output.share for result in misses for output in result.outputs if output.problem]
+    return bool(misses) and all(map(has_other_values, misses)) and max(shares) <= _NARROW_MISS
+
+
+def _without_half_rounding(trial: Trial, oracle: Oracle, exact: Expectations) -> list[Objection]:
+    """How far float16 arithmetic strays depends on the model. Without it, the float32 tolerance must do."""
+    trial.say("comparing with the original computing in float32")
+    trial.worker.stop()
+    wide = Oracle(in_float32(oracle.subject), oracle.scratch, oracle.options, oracle.rounding)
+    trial.check.notes.append("onnxruntime's float16 arithmetic strays, so it was compared with the original in float32")
+    return trial.hold_to(Standard(trial.expect(wide), FLOAT32, wide, exact), wide)
 
 
 def _check_integer_kernels(trial: Trial) -> list[Objection]:

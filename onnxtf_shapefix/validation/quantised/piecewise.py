@@ -7,18 +7,23 @@ them reads the oracle's values instead. No piece then sees another's error.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from ...formats.running import Tensors
 from ...ir.model import Builder, Model
+from ...ir.weights import release_pages_after
 from ...onnx_io.exporting import clone
 from ...passes.integer_operators import is_integer_operator
 from ...shapes.analysis import Analysis
 from ..compare import Tolerance, compare
 from ..locate import Opener, exposing
 from ..probes.planning import Probe
+
+_MOST_BIAS = 0.35  # in steps; truncating gives 0.5
+_ENOUGH_VALUES = 256
 
 
 def quantised_activations(analysis: Analysis) -> list[str]:
@@ -38,12 +43,25 @@ def zero_points(model: Model) -> dict[str, str]:
     return {node.outputs[0].name: node.outputs[2].name for node in dynamic}
 
 
-def steps_apart(name: str, actual: Tensors, expected: Tensors, zeros: Mapping[str, str]) -> str | None:
+def steps_apart(names: Iterable[str], actual: Tensors, expected: Tensors, zeros: Mapping[str, str]) -> str | None:
     """A tie may round either way. A zero point that does so is judged itself, not again in each value."""
-    zero = zeros.get(name)
-    shift = actual[zero].astype(np.int32) - expected[zero] if zero in actual else 0
-    steps = int(np.abs(actual[name].astype(np.int64) - shift - expected[name]).max(initial=0))
-    return f"quantised values differ by {steps} steps" if steps > 1 else None
+    biases = []
+    for name in names:
+        zero = zeros.get(name)
+        shift = actual[zero].astype(np.int32) - expected[zero] if zero in actual else 0
+        gaps = actual[name].astype(np.int64) - shift - expected[name]
+        if (steps := int(np.abs(gaps).max(initial=0))) > 1:
+            return f"{name}: quantised values differ by {steps} steps"
+        biases += [abs(float(gaps.mean()))] if gaps.size >= _ENOUGH_VALUES else []
+        release_pages_after(expected[name])
+    # One quantiser may meet nothing but ties, as after the 1 that GELU adds. Most of them do not.
+    if biases and (bias := statistics.median_low(biases)) > _MOST_BIAS:
+        return f"its quantisers round to one side, by {bias:.2f} steps on average"
+    return None
+
+
+def has_codes(name: str, actual: Tensors, expected: Tensors) -> bool:
+    return actual[name].dtype.kind in "iu" and actual[name].shape == expected[name].shape
 
 
 def check_pieces(
@@ -63,13 +81,12 @@ def check_pieces(
     for probe in probes:
         expected = run_oracle(probe.feed)
         actual = run_isolated(probe.feed | {given[name]: expected[name].reshape(-1) for name in given})
-        for name, values in actual.items():
+        codes = [name for name in given if name in actual and has_codes(name, actual, expected)]
+        if problem := steps_apart(codes, actual, expected, zeros):
+            return problem
+        for name in sorted(actual.keys() - codes):
             want = expected[name] if name in given or not probe.expected else probe.expected[name]
-            if name in given and values.dtype.kind in "iu" and values.shape == want.shape:
-                problem = steps_apart(name, actual, expected, zeros)
-            else:
-                problem = compare(name, values, want, tolerance, undefined=probe.undefined.get(name)).problem
-            if problem:
+            if problem := compare(name, actual[name], want, tolerance, undefined=probe.undefined.get(name)).problem:
                 return f"{name}: {problem}"
     return None
 

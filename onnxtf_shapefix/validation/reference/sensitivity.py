@@ -13,15 +13,15 @@ import onnx_graphsurgeon as gs
 
 from ...errors import WorkerError
 from ...formats.running import Tensors
-from ...ir.model import Builder, Model
-from ...ir.operators import Trait, has
+from ...ir.model import Builder, Model, operand
+from ...ir.operators import Trait, has, operator_of
 from ...ir.weights import release_pages_after
 from ...system.resources import return_freed_memory
 from ..compare import distance
 from ..flow import Flow, carries_values
 from ..magnitudes import QUIET, typical_magnitude
 from ..probes.planning import Probe
-from .instruments import rewrite_results
+from .instruments import rewrite_nodes, rewrite_results
 from .oracle import NoOracleError, Oracle, Rounding
 
 _TRIALS = 2
@@ -62,6 +62,20 @@ def nudged_weights(oracle: Oracle, seed: int) -> Rounding:
     return lambda constant: _nudged(oracle.rounding(constant) if oracle.rounding else constant.values, seed)
 
 
+def _nudge_graph(flow: Flow, shift: float, model: Model) -> None:
+    _shift_saturating(flow, shift, model)
+    rewrite_nodes(model, partial(_stretch_scale, 1 + 2 * shift))
+
+
+def _stretch_scale(factor: float, builder: Builder, node: gs.Node) -> None:
+    """A statically quantised model may have no weight in floats. Its ties hang on its quantisers' scales."""
+    form = operator_of(node).float_form
+    position = form.result_scale if form else 1 if node.op == "QuantizeLinear" else None
+    if position is not None and isinstance(scale := operand(node, position), gs.Constant) and scale.dtype == np.float32:
+        node.inputs[position] = builder.tensor(scale.values * np.float32(factor))
+    builder.nodes.append(node)
+
+
 def _shift_saturating(flow: Flow, shift: float, model: Model) -> None:
     results = [node.outputs[0] for node in flow.nodes if node.op in _SATURATING]
     names = {t.name for t in results if flow.analysis.info(t).dtype == np.float32 and t.name in flow.measured}
@@ -83,7 +97,7 @@ def measure_sensitivity(probes: Sequence[Probe], oracle: Oracle) -> None:
     """Fills in each probe's `sensitivity` and `quiet_sensitivity`, unless it has them."""
     pending = [probe for probe in probes if probe.expected and not probe.sensitivity]
     for trial in range(_TRIALS if pending else 0):
-        shift = partial(_shift_saturating, oracle.subject.flow, _LAST_BIT_OF_ONE * (-1) ** trial)
+        shift = partial(_nudge_graph, oracle.subject.flow, _LAST_BIT_OF_ONE * (-1) ** trial)
         nudged = oracle.variant(nudged_weights(oracle, trial), shift)
         try:
             for probe in pending:

@@ -23,7 +23,7 @@ from ..compare import FLOAT32, Tolerance, compare
 from ..judging import Standard
 from ..locate import exposing
 from ..probes.planning import Probe
-from ..quantised.piecewise import steps_apart, zero_points
+from ..quantised.piecewise import has_codes, steps_apart, zero_points
 from ..reference.oracle import NoOracleError, Oracle
 from ..reference.sensitivity import measure_sensitivity, nudged_feed, nudged_weights, record_movement
 from ..second_look import MOST_SHARE, MULTIPLE, first_look, is_swamped
@@ -114,15 +114,13 @@ class _Walk:
         return probe
 
     def _problem(self, theirs: Tensors, own: Tensors) -> str | None:
+        codes = [cut for cut in self.shares if has_codes(cut, theirs, own)]
         for cut, share in self.shares.items():
-            if own[cut].dtype.kind in "iu" and own[cut].shape == theirs[cut].shape:
-                problem = steps_apart(cut, theirs, own, self.zero_points)
-            else:
-                problem = compare(cut, theirs[cut], own[cut], Tolerance(rtol=share, share=share)).problem
-            release_pages_after(own[cut])
-            if problem:
-                return f"{cut}: {problem}"
-        return None
+            if not has_codes(cut, theirs, own):
+                if problem := compare(cut, theirs[cut], own[cut], Tolerance(rtol=share, share=share)).problem:
+                    return f"{cut}: {problem}"
+                release_pages_after(own[cut])
+        return steps_apart(codes, theirs, own, self.zero_points)
 
 
 def _open_twin(trial: Trial, cuts: list[str], oracle: Oracle) -> Callable[[Tensors], Tensors]:
