@@ -196,6 +196,14 @@ MODELS = {
             zero=ZERO,
             six=np.int64(6),
         ),
+        "a mask expanded in a branch": case(
+            f"{X}{Y3} {{ {LENGTH} long = Greater(length, six) y = If(long) <then_branch = a () => (float[?,?,?] p) {{ "
+            "first = Gather<axis=1>(x, start) shape = Shape(x) p = Expand(first, shape) }, "
+            "else_branch = b () => (float[?,?,?] q) { q = Neg(x) }> }",
+            one=ONE,
+            start=ints(0),
+            six=np.int64(6),
+        ),
         "stacked rows": case(
             f"{X}(float[?,?] y, float[?,?,?] z) {{ {LENGTH} first = Gather<axis=1>(x, zero) "
             "y, z = Loop(length, , first) "
@@ -295,6 +303,18 @@ MODELS = {
             f"g (float[n,m,8] x, float[n,1,8] z) => {Y3} {{ t = Tanh(x) s = Sigmoid(z) p = Mul(s, t) y = Tanh(p) }}"
         ),
         "gate": case(f"{X}{Y3} {{ a = ReduceMean(x, k) b = Sigmoid(a) c = Mul(x, b) y = Tanh(c) }}", k=ints(1)),
+    },
+    "litert copies": {
+        "caches": case(
+            """g (float[m,4,n,16] keys, float[m,4,n,16] values, float[m,4,m,16] x) => (float[m,4,m,16] y) {
+            k = Tanh(x) v = Sigmoid(x) ks = Concat<axis=2>(keys, k) vs = Concat<axis=2>(values, v)
+            t = Transpose<perm=[0,1,3,2]>(ks) s = MatMul(x, t) h = Mul(s, half) p = Softmax(h) a = MatMul(p, vs)
+            c = CumSum(a, zero) u = MatMul(c, w) e = Tanh(u) y = MatMul(e, back) }""",
+            half=np.float32(0.5),
+            zero=ZERO,
+            w=(16, 64),
+            back=(64, 16),
+        ),
     },
     "parted transposes": {
         "channels last": case(

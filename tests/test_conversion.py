@@ -1,5 +1,6 @@
 """Small graphs through each real runtime, against onnxruntime."""
 
+import itertools
 import subprocess
 import sys
 
@@ -7,7 +8,7 @@ import node_tests
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import assert_same, fixed, in_process, normal, session, write
+from support import assert_same, fixed, in_process, normal, open_runner, session, write
 
 from onnxtf_shapefix.errors import ConversionError, InternalError
 from onnxtf_shapefix.ir.operators import OPERATORS
@@ -184,6 +185,30 @@ for batch in range(2, 40):
     print(*(run(x=np.ones((batch, 8, 6), np.float32))["y"].sum() / batch for _ in range(2)))"""
     sums = subprocess.check_output([sys.executable, "-c", script, next(tmp_path.glob("*.tflite"))], text=True)
     assert set(sums.split()) == {"48.0"}
+
+
+ATTENDING = "e = Tanh(d) t = Transpose(e) s = MatMul(e, t) p = Softmax(s) y = MatMul(p, e)"
+COPIES = {
+    "after a cache": "k = CumSum(x, zero) all = Concat<axis=0>(past, k) d = CumSum(all, zero)",
+    "of two results": "k = CumSum(x, zero) j = CumSum(past, zero) all = Concat<axis=0>(j, k) d = CumSum(all, zero)",
+    **{
+        f"once empty, {name}": f"k = {made} r = Reshape(k, narrow) c = CumSum(r, zero) d = Concat<axis=0>(n, c)"
+        for name, made in {"within": "Tanh(past)", "from without": "CumSum(past, zero)"}.items()
+    },
+}
+
+
+@pytest.mark.parametrize("name", COPIES)
+def test_litert_leaves_out_no_copy_when_its_workspace_grows(tmp_path, name):
+    graph = (
+        f"g (float[m, 16] x, float[n, 16] past) => (float[] y) {{ n = Reshape(x, narrow) {COPIES[name]} {ATTENDING} }}"
+    )
+    path = write(tmp_path, graph, zero=np.array(0), narrow=[-1, 8])
+    in_process(fixed(path), "tflite", tmp_path)
+    for before, after in itertools.product([0] if "empty" in name else [1, 2], range(1, 9)):
+        run = open_runner("tflite", next(tmp_path.glob("*.tflite"))).run
+        for past in (before, after):
+            assert_same(run(feed := {"x": normal(1, 16), "past": normal(past, 16)}), session(path)(feed))
 
 
 def test_litert_divides_integers_of_64_bits(tmp_path):

@@ -35,13 +35,16 @@ PASSES = {
     "types": passes.declare_types,
     "litert operators": passes.litert.RULES,
     "litert broadcasts": passes.litert.BROADCASTS,
+    "litert copies": passes.litert.COPIES,
     "parted transposes": passes.litert.part_transposes,
 }
-FOR_LITERT = ("litert operators", "litert broadcasts", "parted transposes")
+FOR_LITERT = ("litert operators", "litert broadcasts", "litert copies", "parted transposes")
 EVERY_MODEL = [(group, name) for group, models in MODELS.items() for name in models]
 SIZES = [{"n": 2, "m": 5}, {"n": 1, "m": 2}, {"n": 4, "m": 4}, {"n": 3, "m": 9}]
 # The second makes XNNPACK plan its memory anew, and the third fits in that plan.
 REPLANNING = [{"n": 2, "m": 30}, {"n": 5, "m": 1}, {"n": 2, "m": 4}]
+# The second call's offset into a cache is the first one's distance from that cache to its new part.
+GROWING = [{"n": 1, "m": 1}, {"n": 20, "m": 1}]
 
 
 def rewritten(folder, group, name, without=()):
@@ -122,7 +125,7 @@ def test_the_rewrite_is_standard_onnx_with_the_same_meaning(tmp_path, group, nam
 @pytest.mark.parametrize("group", PASSES)
 def test_onnx2tf_is_right_with_the_pass_and_not_without(tmp_path, group):
     name, to_litert = next(iter(MODELS[group])), group in FOR_LITERT
-    sizes = REPLANNING if group == "litert broadcasts" else SIZES
+    sizes = {"litert broadcasts": REPLANNING, "litert copies": GROWING}.get(group, SIZES)
 
     def is_right(without):
         original, model = rewritten(tmp_path, group, name, without)

@@ -1,10 +1,11 @@
 """The static formats' files, in LiteRT and against onnxruntime."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
-from support import ALBERT, GPT2_CACHE, assert_same, normal, session, tokens, write
+from support import ALBERT, GPT2_CACHE, assert_same, normal, open_runner, session, tokens, write
 from tiny_decoders import BIASES, VOCABULARY, all_logits, write_decoder
 
 from onnxtf_shapefix import BadInputError, ConversionError, convert, validate
@@ -118,6 +119,26 @@ def test_a_text_is_padded_with_an_id_that_leaves_no_trace(tmp_path, graph, paddi
     for ids in ([[3]], [[0, 1, 8, 2, 0], [5, 5, 1, 1, 7]], [[*range(8)]]):
         feed = {"ids": np.array(ids)}
         assert_same(run(tmp_path / "static", feed), session(path)(feed))
+
+
+# As in DeBERTa, a masked token sees no key, and so takes the mean of all.
+MASKS_ITS_QUERIES = """g (int64[n, s] ids, int64[n, s] mask) => (float[n, s, 4] y)
+    <int64[1] one = {1}, int64[1] two = {2}, float lowest = {-3e38}> {
+    x = Gather(table, ids) keys = Transpose<perm = [0, 2, 1]>(x) scores = MatMul(x, keys) shown = Cast<to = 9>(mask)
+    rows = Unsqueeze(shown, two) columns = Unsqueeze(shown, one) seen = And(rows, columns)
+    masked = Where(seen, scores, lowest) weights = Softmax(masked) y = MatMul(weights, x) }"""
+
+
+@pytest.mark.parametrize("to", ["tflite_static", pytest.param("litertjs", marks=pytest.mark.node)])
+def test_where_padding_changes_masked_tokens_only_whole_texts_are_padded(tmp_path, to):
+    path = write(tmp_path, MASKS_ITS_QUERIES, table=(9, 4))
+    [check] = convert(path, tmp_path, to=to, static_lengths=[8]).artifacts
+    manifest = read_manifest(Path(check.path))
+    assert (check.verdict, manifest.padded, manifest.inputs["mask"].usual) == ("passed", ["s"], 1)
+    assert any("Give each text alone" in probe.message for probe in check.probes if probe.status == "raised")
+    for mask in ([[1, 1, 1]], [[1, 1, 1, 1, 1, 0, 0, 0]]):
+        feed = {"ids": np.arange(len(mask[0]))[None], "mask": np.array(mask)}
+        assert_same(open_runner(to, Path(check.path)).run(feed), session(path)(feed))
 
 
 def test_only_what_padding_leaves_unchanged_is_padded(tmp_path):

@@ -122,6 +122,14 @@ class Model {
           `and ${padded.join(", ") || "no dim"} may be padded. Convert again with --static-lengths`,
       );
     }
+    const isUnusual = ([name, { usual }]) => usual !== null && row[name].data.some((value) => value !== usual);
+    const isExact = Object.entries(signatures[key]).every(([dim, size]) => sizes[dim] === size);
+    if (!isExact && Object.entries(this.manifest.inputs).some(isUnusual)) {
+      throw new RangeError(
+        `this model takes a padded text only at the sizes ${JSON.stringify(Object.values(signatures))}. ` +
+          "Give each text alone, without padding",
+      );
+    }
     const [tensors, outputs] = [{}, {}];
     let results = {};
     try {

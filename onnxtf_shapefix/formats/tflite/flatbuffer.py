@@ -18,6 +18,13 @@ from ..precision import contiguous
 from .versions import OFFSET_BUFFERS, RUNTIME_VERSION_KEY, least_runtime
 
 Operator = schema.BuiltinOperator
+BINARY = {getattr(Operator, name) for name in "ADD SUB MUL DIV MAXIMUM MINIMUM SQUARED_DIFFERENCE PRELU".split()}
+# XNNPACK runs these on floats, and they write into the memory that they are given.
+DELEGATED = BINARY | {
+    getattr(Operator, name)
+    for name in """BATCH_MATMUL CONCATENATION CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED LOGISTIC RELU SOFTMAX TANH
+    TRANSPOSE""".split()
+}
 OPERATOR_NAMES = {code: name for name, code in vars(Operator).items() if isinstance(code, int)}
 _ALIGNMENT = 64
 _INLINE_ALIGNMENT = 16  # the schema asks for it, and its Python classes forget it
@@ -122,6 +129,10 @@ class LiteModel:
         operator = schema.OperatorT()
         operator.opcodeIndex, operator.inputs, operator.outputs = self.opcode(kind, 1), [source], [result]
         graph.operators.append(operator)
+
+    def makers(self, graph: Any) -> dict[int, int]:
+        """The kind of operator that makes each tensor."""
+        return {int(index): self.kind(operator) for operator in graph.operators for index in operator.outputs}
 
     def copy_tensor(self, graph: Any, index: int, kind: int) -> int:
         """Append a Cast, a Tile or the like that changes nothing, and return its result."""

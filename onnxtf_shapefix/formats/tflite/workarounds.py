@@ -10,24 +10,17 @@ import onnx_graphsurgeon as gs
 from ai_edge_litert import schema_py_generated as schema
 
 from ..tracing import Trace
+from .copies import isolate_copies
 from .early_sizes import compute_sizes_early
-from .flatbuffer import LiteModel, Operator, declared_shape
+from .flatbuffer import BINARY, DELEGATED, LiteModel, Operator, declared_shape
 
-_BINARY = {getattr(Operator, name) for name in "ADD SUB MUL DIV MAXIMUM MINIMUM SQUARED_DIFFERENCE PRELU".split()}
 _NEVER_DELEGATED = {Operator.TILE, Operator.GATHER, Operator.SELECT_V2, Operator.RANGE, Operator.FILL}
-_COPIES = {getattr(Operator, name) for name in "RESHAPE EXPAND_DIMS SQUEEZE CONCATENATION SPLIT".split()}
 _SIZE_TYPES = {schema.TensorType.INT32, schema.TensorType.INT64}
-# These write into the memory that they are given. Others may take their own, when their size is known only late.
-_WRITE_IN_PLACE = _BINARY | {
-    getattr(Operator, name)
-    for name in """BATCH_MATMUL CONCATENATION CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED LOGISTIC RELU SOFTMAX TANH
-    TRANSPOSE""".split()
-}
 
 
 def finished(traced: Trace, lite: LiteModel) -> LiteModel:
     _isolate_broadcasts(lite)
-    _isolate_first_input(lite)
+    isolate_copies(lite)
     compute_sizes_early(lite)
     _copy_outputs(lite, traced.model.graph.outputs)
     lite.set_signature(list(traced.inputs), list(traced.outputs))
@@ -42,13 +35,14 @@ def _copy_outputs(lite: LiteModel, declared: Sequence[gs.Tensor]) -> None:
     """
     main = lite.model.subgraphs[0]
     is_dynamic = any(-1 in declared_shape(tensor) for tensor in main.tensors)
-    makers = _makers(lite, main)
+    makers = lite.makers(main)
     for position, tensor in enumerate(declared):
         index = main.outputs[position]
         shared = index in main.inputs or index in main.outputs[:position]
+        # Other operators may take memory of their own, when their size is known only late.
         # Integers may be sizes, which are computed early, and in memory of their own too.
         is_float = main.tensors[index].type == schema.TensorType.FLOAT32
-        in_place = is_float and makers.get(index) in _WRITE_IN_PLACE
+        in_place = is_float and makers.get(index) in DELEGATED
         if shared or _may_become_empty(tensor) or (is_dynamic and not in_place):
             casts = main.tensors[index].type != schema.TensorType.UINT64
             main.outputs[position] = lite.copy_tensor(main, index, Operator.CAST if casts else Operator.BITCAST)
@@ -59,11 +53,6 @@ def _may_become_empty(output: gs.Tensor) -> bool:
     return not all(dim and re.fullmatch(r"\w+( \+ \w+)*", str(dim)) for dim in output.shape or ())
 
 
-def _makers(lite: LiteModel, graph: Any) -> dict[int, int]:
-    """The kind of operator that makes each tensor."""
-    return {int(index): lite.kind(operator) for operator in graph.operators for index in operator.outputs}
-
-
 def _isolate_broadcasts(lite: LiteModel) -> None:
     """Keep XNNPACK from computing [batch, seq, n] * [batch, 1, n] in the second operand's memory.
 
@@ -71,33 +60,15 @@ def _isolate_broadcasts(lite: LiteModel) -> None:
     It never reuses what it did not make, so the operand goes through a Tile, which it does not take over.
     """
     for graph in lite.model.subgraphs:
-        makers = _makers(lite, graph)
+        makers = lite.makers(graph)
         operators, graph.operators = graph.operators, []
         for operator in operators:
-            for position, index in enumerate(operator.inputs if lite.kind(operator) in _BINARY else ()):
+            for position, index in enumerate(operator.inputs if lite.kind(operator) in BINARY else ()):
                 operand, result = graph.tensors[index], graph.tensors[operator.outputs[0]]
                 is_made_by_delegate = index in makers and makers[index] not in _NEVER_DELEGATED
                 if is_made_by_delegate and operand.type not in _SIZE_TYPES and _may_fill(operand, result):
                     operator.inputs[position] = _outside_the_delegate(lite, graph, index)
             graph.operators.append(operator)
-
-
-def _isolate_first_input(lite: LiteModel) -> None:
-    """Keep XNNPACK from copying the tensor at the very start of LiteRT's arena.
-
-    If the arena moves during a call, XNNPACK's workspace may be given its old place. Before LiteRT 2.4, a copy from the
-    start of one to the start of the other then seems needless, and is left out of all later calls at those sizes.
-    """
-    main = lite.model.subgraphs[0]
-    first = min(main.inputs, default=None)
-    if first is None or main.tensors[first].type in _SIZE_TYPES or -1 not in declared_shape(main.tensors[first]):
-        return
-    operators, main.operators, moved = main.operators, [], None
-    for operator in operators:
-        if lite.kind(operator) in _COPIES and first in operator.inputs:
-            moved = moved or _outside_the_delegate(lite, main, first)
-            operator.inputs = [moved if index == first else index for index in operator.inputs]
-        main.operators.append(operator)
 
 
 def _outside_the_delegate(lite: LiteModel, graph: Any, index: int) -> int:

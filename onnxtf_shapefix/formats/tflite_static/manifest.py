@@ -27,7 +27,7 @@ class Port:
     shape: list[Size] | None
     purpose: str = "other"  # a decoder's inputs have those of ir.decoder
     padding: float = 0  # what an input is padded with
-    usual: int | None = None  # for an input that a decoder has no use for: the one value that it may hold
+    usual: int | None = None  # the one value that it may hold: in a decoder, or in an encoder's padded row
 
 
 @dataclass

@@ -85,6 +85,11 @@ def choose_signature(manifest: Manifest, sizes: Sizes) -> str | None:
     return next((key for key, own in manifest.signatures.items() if serves(own)), None)
 
 
+def has_own_padding(manifest: Manifest, feed: Tensors) -> bool:
+    """Whether a mask hides a token, in a model that padding then changes."""
+    return any(port.usual is not None and (feed[name] != port.usual).any() for name, port in manifest.inputs.items())
+
+
 def run_encoder(manifest: Manifest, signatures: Signatures, feed: Tensors) -> Tensors:
     if missing := [name for name in manifest.inputs if name not in feed]:
         raise BadInputError(f"the input {missing[0]!r} is missing.")
@@ -94,6 +99,11 @@ def run_encoder(manifest: Manifest, signatures: Signatures, feed: Tensors) -> Te
             raise BadInputError(
                 f"no signature serves {sizes}: they have {list(manifest.signatures.values())}, and "
                 f"{', '.join(manifest.padded) or 'no dim'} may be padded. Convert again with --static-lengths."
+            )
+        if has_own_padding(manifest, row) and any(sizes[d] != size for d, size in manifest.signatures[key].items()):
+            raise BadInputError(
+                f"this model takes a padded text only at the sizes {list(manifest.signatures.values())}. "
+                "Give each text alone, without padding."
             )
         shapes = signatures.input_shapes(key)
         outputs = signatures.call(key, {n: padded(row[n], manifest.inputs[n], shape) for n, shape in shapes.items()})

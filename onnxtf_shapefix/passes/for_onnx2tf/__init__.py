@@ -38,6 +38,7 @@ _FORMS: list[Pass] = [
     core_forms.SLICES,
     litert.BROADCASTS,
     core_forms.RULES,
+    litert.COPIES,
     control_flow.close_loops,  # after all that may make a body use an outer tensor
     forget_shapes,
     mark_convolutions,  # the one pass that declares shapes
@@ -45,7 +46,7 @@ _FORMS: list[Pass] = [
     fence_constants,  # after all that may write constants
     declare_types,
 ]
-_FOR_LITERT_ONLY: list[Pass] = [litert.RULES, litert.BROADCASTS, litert.part_transposes]
+_FOR_LITERT_ONLY: list[Pass] = [litert.RULES, litert.BROADCASTS, litert.COPIES, litert.part_transposes]
 
 
 def rewrite_for_onnx2tf(

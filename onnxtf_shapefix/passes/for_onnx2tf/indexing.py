@@ -30,6 +30,17 @@ def flatten(site: Site) -> Any:
     return site.reshape(site.input(), [product(dims[:axis]), product(dims[axis:])])
 
 
+@RULES.on("Expand")
+def expand(site: Site) -> Any:
+    """The handler multiplies by ones too, but in a loop's body it cannot take a computed shape."""
+    if site.constant(1) is not None:
+        return None
+    x = site.unsqueeze(site.input(), *range(len(site.result_shape()) - site.rank()))
+    dtype = np.dtype(np.int32) if x.dtype == bool else x.dtype
+    ones = site.filled(site.reshape(site.input(1), [len(site.context.ints(1))]), 1, dtype)
+    return site.cast(site.cast(x, dtype) * ones, x.dtype)
+
+
 @RULES.on("Split")
 def split(site: Site) -> Any:
     axis, count = site.context.axis(), len(site.node.outputs)

@@ -23,6 +23,7 @@ from .rewriting import Rules, Site, Term
 
 RULES = Rules("LiteRT's operators")
 BROADCASTS = Rules("LiteRT's broadcasts")
+COPIES = Rules("LiteRT's copies")
 # Abramowitz and Stegun 7.1.26, which is within 1.5e-7.
 _ERF_SCALE, _ERF_COEFFICIENTS = 0.3275911, (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
 
@@ -79,7 +80,7 @@ def scatter(site: Site) -> Any:
     dtype = np.dtype(np.int32) if data.dtype == bool else data.dtype
 
     def filled(like: Term, value: int) -> Term:
-        return site.op("Expand", np.full(1, value, dtype), site.op("Shape", like))
+        return site.filled(site.op("Shape", like), value, dtype)
 
     [counts], [sums] = (site.again(filled(data, 0), places, x) for x in (filled(updates, 1), site.cast(updates, dtype)))
     return site.cast(site.where(counts > 0, sums / site.maximum(counts, 1), site.cast(data, dtype)), data.dtype)
@@ -128,3 +129,12 @@ def broadcast(site: Site) -> Any:
             operands[index] = site.op("Gather", site.unsqueeze(x, *range(missing)), [0], axis=min(spread))
             changed = True
     return site.again(*operands) if changed else None
+
+
+@COPIES.on("Concat")
+def concatenation(site: Site) -> Any:
+    """Or XNNPACK may leave a part out when sizes grow; `formats/tflite/copies.py` says why."""
+    if site.input().dtype != np.float32 or None not in site.result_shape():
+        return None
+    [joined] = site.again(*site.inputs())
+    return site.op("Max", joined, joined)

@@ -163,6 +163,10 @@ class Site:
     def cut(self, x: Any, axis: int, start: Size, end: Size, step: int = 1) -> Term:
         return self.op("Slice", x, self.vector([start]), self.vector([end]), [axis], [step])
 
+    def filled(self, sizes: Any, value: int, dtype: Any) -> Term:
+        made = self.op("ConstantOfShape", sizes, value=gs.Constant("value", np.full(1, value, dtype)))
+        return Term(self, made.tensor, np.dtype(dtype))
+
     def positions(self, count: Size, trailing: int = 0) -> Term:
         """0, 1, 2, ... with that many axes of 1 after it."""
         return self.unsqueeze(self.op("Range", 0, count, 1), *range(1, trailing + 1))

@@ -11,7 +11,7 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from ...errors import BadInputError
-from ...ir.model import Builder, describe, detach, is_float, onnx_type, operand
+from ...ir.model import Builder, describe, detach, is_float, onnx_type, operand, producer
 from ...ir.operators import MICROSOFT, declare
 from ...shapes.analysis import Analysis
 from ...shapes.info import Shape
@@ -140,6 +140,8 @@ class Expansion:
     def pin(self, x: Tensor, sizes: Mapping[int, int]) -> None:
         """A model's input may declare a symbol on an axis where only one size works. It then gets that size."""
         self.require(self.rank(x) > max(sizes), f"{x.name!r} has too few axes")
+        while node := producer(x, "Cast", "Identity"):  # a float16 model may keep a float32 interface
+            x = node.inputs[0]
         if not x.inputs and any(x is tensor for tensor in self.analysis.model.graph.inputs):
             x.shape = [dim if isinstance(dim, int) else sizes.get(axis, dim) for axis, dim in enumerate(x.shape)]
 

@@ -35,7 +35,7 @@ def as_served(trial: Trial, expectations: Expectations) -> None:
 
 def _is_within(manifest: Manifest, probe: Probe) -> bool:
     if manifest.decoder is None:
-        return is_served(manifest, probe.sizes)
+        return is_served(manifest, probe)
     counted = {name: probe.feed[name] for name, port in manifest.inputs.items() if port.purpose in ("tokens", "cache")}
     sizes = read_sizes(manifest, counted)
     return sizes["past"] + sizes.get("fresh", 1) <= manifest.decoder.cache_length

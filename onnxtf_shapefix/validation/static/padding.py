@@ -13,8 +13,8 @@ import numpy as np
 
 from ...errors import BadInputError, WorkerError
 from ...formats.running import Tensors
-from ...formats.tflite_static.manifest import Manifest, evaluate, read_manifest
-from ...formats.tflite_static.serving import choose_signature, run_encoder
+from ...formats.tflite_static.manifest import Manifest, Port, evaluate, read_manifest
+from ...formats.tflite_static.serving import choose_signature, has_own_padding, run_encoder
 from ...passes.static.text_end import mark_the_end
 from ...shapes.roles import Role, special_ids
 from ..compare import COARSE, compare
@@ -56,8 +56,7 @@ def settle_padding(trial: Trial, manifest: Manifest, probes: list[Probe]) -> Man
     marks = {name: port.padding for name, port in manifest.inputs.items() if port.padding}
     oracle = trial.oracle().variant(None, mark_the_end) if marks else trial.oracle()
     try:
-        for paddings in _paddings(scenario, marks):
-            inputs = {name: replace(port, padding=paddings[name]) for name, port in manifest.inputs.items()}
+        for inputs in _ways_to_pad(manifest, scenario, marks):
             hoped = replace(manifest, inputs=inputs, batch=batch, padded=lengths)
             attempts.append(_shown(trial, hoped, expectations, oracle))
             if attempts[-1].padded == lengths:
@@ -68,10 +67,21 @@ def settle_padding(trial: Trial, manifest: Manifest, probes: list[Probe]) -> Man
     stored, names = read_manifest(trial.artifact.path), signature_in(trial).inputs
     stored.batch, stored.padded = shown.batch, shown.padded
     for name, port in shown.inputs.items():
-        stored.inputs[names[name]].padding = port.padding
+        stored.inputs[names[name]] = replace(stored.inputs[names[name]], padding=port.padding, usual=port.usual)
     stored.write(trial.artifact.path)
     trial.check.notes += _describe(shown, batch, lengths)
     return shown
+
+
+def _ways_to_pad(manifest: Manifest, scenario: Scenario, marks: Mapping[str, float]) -> Iterator[dict[str, Port]]:
+    """Last, for texts that have no padding of their own.
+
+    A masked token that sees no key, as in DeBERTa or past ModernBERT's window, averages over all, and so over ours too.
+    """
+    masks = {name: int(not role.inverted) for name, role in scenario.roles.items() if role.kind == "mask"}
+    for usual in [{}, masks][: 1 + bool(masks)]:
+        for paddings in _paddings(scenario, marks):
+            yield {n: replace(port, padding=paddings[n], usual=usual.get(n)) for n, port in manifest.inputs.items()}
 
 
 def _paddings(scenario: Scenario, marks: Mapping[str, float]) -> Iterator[dict[str, float]]:
@@ -120,6 +130,8 @@ def _shown(trial: Trial, hoped: Manifest, expectations: Expectations, oracle: Or
     for probe in sorted(expectations.probes, key=lambda probe: (len(stretched(probe)), probe.volume)):
         if not probe.expected or not (dims := stretched(probe)) or dims & wrong:
             continue
+        if dims - {hoped.batch} and has_own_padding(hoped, probe.feed):
+            continue
         if matches(probe):
             right |= dims
         else:
@@ -143,6 +155,10 @@ def _describe(shown: Manifest, batch: str | None, lengths: list[str]) -> list[st
                 f"it serves only the exact sizes {dim} = {', '.join(map(str, sizes))}: padding was not shown to "
                 "leave the original's results unchanged. --static-lengths and -ois choose the sizes"
             )
+    if any(port.usual is not None for port in shown.inputs.values()):
+        notes.append(
+            "a text with padding of its own is taken at a signature's size only: more would change its results"
+        )
     if batch and not shown.batch:
         notes.append(f"it serves only {batch} = 1: rows were not shown to be independent. -b fixes another size")
     return notes

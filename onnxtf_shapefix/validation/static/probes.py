@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
+
 from ...formats.tflite_static.manifest import Manifest, evaluate, read_manifest
-from ...formats.tflite_static.serving import Sizes, choose_signature
+from ...formats.tflite_static.serving import Sizes, choose_signature, has_own_padding
 from ..probes.feeds import Padding, sizes_of
 from ..probes.planning import Probe, Scenario
 from ..probes.sizing import Choice
@@ -27,15 +29,29 @@ def plan(trial: Trial) -> list[Probe]:
         return trial.validator.probes
     probes = list({(*p.sizes.items(), p.label): p for p in _encoder_probes(trial, manifest)}.values())
     if trial.conversion:
-        manifest = settle_padding(trial, manifest, probes)
-    unserved = [p for p in probes if not (is_served(manifest, p.sizes) or p.past_bound)]
+        manifest = settle_padding(trial, manifest, probes + _without_padding(trial, probes))
+    if any(port.usual is not None for port in manifest.inputs.values()):
+        probes += _without_padding(trial, probes)
+    unserved = [p for p in probes if not (is_served(manifest, p) or p.past_bound)]
     # A few are enough to show that such sizes raise an error.
     spare = {id(probe) for probe in unserved[1:-1] if not is_requested(probe)}
     return [probe for probe in probes if id(probe) not in spare]
 
 
-def is_served(manifest: Manifest, sizes: Sizes) -> bool:
-    return choose_signature(manifest, sizes | ({manifest.batch: 1} if manifest.batch else {})) is not None
+def _without_padding(trial: Trial, probes: list[Probe]) -> list[Probe]:
+    """The padded ones again, with every token shown."""
+    roles, found = trial.validator.cases[0].roles, []
+    for probe in (probe for probe in probes if probe.is_padded and not probe.past_bound):
+        shown = {n: np.full_like(probe.feed[n], not role.inverted) for n, role in roles.items() if role.kind == "mask"}
+        found.append(replace(probe.variation("all shown", probe.feed | shown), is_padded=False))
+    return found
+
+
+def is_served(manifest: Manifest, probe: Probe) -> bool:
+    sizes = probe.sizes | ({manifest.batch: 1} if manifest.batch else {})
+    if (key := choose_signature(manifest, sizes)) is None:
+        return False
+    return manifest.signatures[key].items() <= sizes.items() or not has_own_padding(manifest, probe.feed)
 
 
 def is_requested(probe: Probe) -> bool:
