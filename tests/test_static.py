@@ -136,9 +136,13 @@ def test_where_padding_changes_masked_tokens_only_whole_texts_are_padded(tmp_pat
     manifest = read_manifest(Path(check.path))
     assert (check.verdict, manifest.padded, manifest.inputs["mask"].usual) == ("passed", ["s"], 1)
     assert any("Give each text alone" in probe.message for probe in check.probes if probe.status == "raised")
+    runner = open_runner(to, Path(check.path))
     for mask in ([[1, 1, 1]], [[1, 1, 1, 1, 1, 0, 0, 0]]):
         feed = {"ids": np.arange(len(mask[0]))[None], "mask": np.array(mask)}
-        assert_same(open_runner(to, Path(check.path)).run(feed), session(path)(feed))
+        narrow = {name: values.astype(np.int32) for name, values in feed.items()}
+        assert_same(runner.run(narrow), session(path)(feed))
+    with pytest.raises(RuntimeError, match="past its table of 9" if to == "litertjs" else "out of bounds"):
+        runner.run(narrow | {"ids": narrow["ids"] + 2})
 
 
 def test_only_what_padding_leaves_unchanged_is_padded(tmp_path):

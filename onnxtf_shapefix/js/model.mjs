@@ -336,6 +336,11 @@ function readInputs(manifest, inputs) {
     if (Type === Int32Array && data !== array.data && data.some((value, index) => value !== Number(array.data[index]))) {
       throw new RangeError(`${name} holds a value that is not a 32-bit integer`);
     }
+    // LiteRT.js only logs a lookup that fails, and gives zeros.
+    const { limit } = manifest.inputs[name];
+    if (limit && data.some((id) => id >= limit || id < -limit)) {
+      throw new RangeError(`${name} holds an id past its table of ${limit}. Use the model's own tokenizer`);
+    }
     return { data, shape: [...array.shape] };
   });
 }

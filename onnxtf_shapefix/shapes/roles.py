@@ -63,6 +63,13 @@ def _table_sizes(analysis: Analysis, tensor: gs.Tensor) -> list[int]:
     return [size if isinstance(size, int) else 0 for size in sizes]
 
 
+def rows_looked_up(analysis: Analysis, tensor: gs.Tensor) -> int | None:
+    """The length of the shortest table in which the tensor's own values are looked up."""
+    gathers = [node for node, index in _uses(tensor, _MOVES) if (node.op, index) == ("Gather", 1)]
+    shapes = [(analysis.info(node.inputs[0]).shape, node.attrs.get("axis", 0)) for node in gathers]
+    return min((rows for shape, axis in shapes if shape and isinstance(rows := shape[axis], int)), default=None)
+
+
 def _offset(analysis: Analysis, tensor: gs.Tensor) -> int:
     added = [
         analysis.info(node.inputs[1 - index]).constant for node, index in _uses(tensor, _MOVES) if node.op == "Add"

@@ -30,7 +30,8 @@ def describe_encoder(encoder: Encoder, signature: Signature) -> Manifest:
     graph, inputs, outputs = encoder.model.graph, {}, {}
     for tensor in graph.inputs:
         port = _port(tensor.dtype, encoder.shapes[tensor.name], tensor.name in signature.channels_last)
-        inputs[signature.inputs[tensor.name]], port.padding = port, encoder.padding.get(tensor.name, 0)
+        port.padding, port.limit = encoder.padding.get(tensor.name, 0), encoder.limits[tensor.name]
+        inputs[signature.inputs[tensor.name]] = port
     for tensor in graph.outputs:
         info = encoder.analysis.info(tensor)
         shape = None if info.shape is None else [ex.substitute(dim, encoder.dependent) for dim in info.shape]

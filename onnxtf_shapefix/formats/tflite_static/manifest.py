@@ -28,6 +28,7 @@ class Port:
     purpose: str = "other"  # a decoder's inputs have those of ir.decoder
     padding: float = 0  # what an input is padded with
     usual: int | None = None  # the one value that it may hold: in a decoder, or in an encoder's padded row
+    limit: int | None = None  # for an encoder's ids: how many rows their table has
 
 
 @dataclass

@@ -14,7 +14,7 @@ from ...onnx_io.exporting import clone
 from ...shapes import expr as ex
 from ...shapes.analysis import analyse
 from ...shapes.facts import Constraint
-from ...shapes.roles import batch_dims
+from ...shapes.roles import batch_dims, rows_looked_up
 from .freezing import declare_inputs, freeze, refusal, resolved
 from .text_end import mark_the_end
 
@@ -24,8 +24,10 @@ _FURTHEST_SEARCH = 1 << 13
 
 class Encoder:
     def __init__(self, model: Model, lengths: Sequence[int]) -> None:
-        self.padding = mark_the_end(model)
-        self.model, self.analysis = model, analyse(model)
+        unmarked = analyse(model)
+        self.limits = {tensor.name: rows_looked_up(unmarked, tensor) for tensor in model.graph.inputs}
+        self.padding = mark_the_end(model, unmarked)
+        self.model, self.analysis = model, analyse(model) if self.padding else unmarked
         self.dependent = self.analysis.dependent_dims()
         self.shapes = {name: resolved(self.analysis, name, self.dependent) for name in self.analysis.dims.shapes}
         self.rules = rules_in_free_dims([*self.analysis.requirements, *self.analysis.relations], self.dependent)

@@ -23,9 +23,9 @@ from ...shapes.rules.layout import pad_amounts
 from ..simplify import redirect
 
 
-def mark_the_end(model: Model) -> dict[str, int]:
+def mark_the_end(model: Model, analysis: Analysis | None = None) -> dict[str, int]:
     """In place. Gives the id that each input is to be padded with, which is none where nothing reads past the end."""
-    analysis = analyse(model)
+    analysis = analysis or analyse(model)
     tables = {name: role.limit for name, role in find_roles(analysis).items() if role.kind == "ids"}
     if not tables:
         return {}
