@@ -246,7 +246,6 @@ MODELS = {
         "several new axes": case(f"{X}(float[?,?,?,?,?] y) {{ y = Unsqueeze(x, a) }}", a=ints(-1, 1)),
         "negative indices": case(f"{X}{Y4} {{ y = Gather<axis=1>(x, i) }}", i=ints([-1, 0], [1, -2])),
         "a constant beside": case(f"g (float[1,m,4] x) => {Y3} {{ y = Concat<axis=1>(w, x) }}", w=(1, 4, 4)),
-        "empty range": case(f"{X}(int64[?] y) {{ {LENGTH} y = Range(four, length, one) }}", one=ONE, four=np.int64(4)),
         "operands that look transposed": case(f"g (float[n,1,4] x, float[n,4,4] z) => {Y3} {{ y = Sub(x, z) }}"),
         "no axes": case(f"{X}(float y) {{ y = ReduceSum<keepdims=0>(x, a) }}", a=ints()),
         "static booleans": case("g (bool[1,3,1] x, bool[1,3,3] z) => (bool[1,3,3] y) { y = And(x, z) }"),
@@ -315,6 +314,9 @@ MODELS = {
             w=(16, 64),
             back=(64, 16),
         ),
+    },
+    "copied outputs": {
+        "empty range": case(f"{X}(int64[?] y) {{ {LENGTH} y = Range(four, length, one) }}", one=ONE, four=np.int64(4)),
     },
     "parted transposes": {
         "channels last": case(

@@ -36,9 +36,10 @@ PASSES = {
     "litert operators": passes.litert.RULES,
     "litert broadcasts": passes.litert.BROADCASTS,
     "litert copies": passes.litert.COPIES,
+    "copied outputs": passes.litert.copy_outputs,
     "parted transposes": passes.litert.part_transposes,
 }
-FOR_LITERT = ("litert operators", "litert broadcasts", "litert copies", "parted transposes")
+FOR_LITERT = ("litert operators", "litert broadcasts", "litert copies", "copied outputs", "parted transposes")
 EVERY_MODEL = [(group, name) for group, models in MODELS.items() for name in models]
 SIZES = [{"n": 2, "m": 5}, {"n": 1, "m": 2}, {"n": 4, "m": 4}, {"n": 3, "m": 9}]
 # The second makes XNNPACK plan its memory anew, and the third fits in that plan.

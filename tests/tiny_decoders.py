@@ -9,6 +9,7 @@ BIASES = {
     "alibi by key": "k_float = Cast<to = 1>(keys)\nbias = Mul(slopes, k_float)",
     # As MPT has it: one row, counted back from the text's end, for all of the new tokens.
     "alibi from the end": "back = Sub(keys, total)\nb_float = Cast<to = 1>(back)\nbias = Mul(slopes, b_float)",
+    "alibi from a table": "cut = Sub(forty, total)\nat = Unsqueeze(cut, first)\nbias = Slice(ramp, at, end, third)",
     "sliding window": "behind = Sub(rows, keys)\nnear = Less(behind, five)\nbias = Where(near, nought, lowest)",
     "blocks": "a = Div(rows, five)\nb = Div(keys, five)\nsame = Equal(a, b)\nbias = Where(same, nought, lowest)",
 }
@@ -16,6 +17,7 @@ _GRAPH = """g (int64[n, s] x, float[n, 2, p, 4] c0, float[n, 2, p, 4] c1)
   => (float[n, s, 50] y, float[n, 2, t, 4] d1, float[n, 2, t, 4] d0)
   <int64 zero = {0}, int64 one = {1}, int64 two = {2}, int64 five = {5}, int64[1] last = {1}, int64[1] third = {2},
    float nought = {0}, float lowest = {-3e38}, int64[4] heads = {0, 0, -1, 4}, int64[3] flat = {0, 0, 16},
+   int64 forty = {40}, int64[1] first = {0}, int64[1] end = {9223372036854775807},
    int64[5] twice = {1, 1, 2, 1, 1}, int64[4] joined = {0, 4, -1, 4}> {
     x_shape = Shape(x)
     c_shape = Shape(c0)
@@ -54,7 +56,9 @@ def write_decoder(folder, bias, positions=40):
     graph = graph.replace("REPEATS", "".join(_REPEAT.replace("X", name) for name in ("d0", "d1")))
     slopes = np.float32([0.5, 0.25, 0.1, 0.02]).reshape(4, 1, 1)
     sizes = {"table": (VOCABULARY, 16), "learnt": (positions, 16), "wq": (16, 16), "wk": (16, 8), "wv": (16, 8)}
-    return write(folder, graph, slopes=slopes, out=(16, VOCABULARY), **sizes)
+    return write(
+        folder, graph, slopes=slopes, ramp=slopes * np.arange(-39, 1, dtype=np.float32), out=(16, VOCABULARY), **sizes
+    )
 
 
 def all_logits(path, ids):

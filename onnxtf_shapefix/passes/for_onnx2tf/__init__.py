@@ -32,6 +32,7 @@ _EXPANSIONS: list[Pass] = [
 # Each runs once, and writes only what the later ones take.
 _FORMS: list[Pass] = [
     numbers.compute_in_float32,
+    litert.copy_outputs,
     control_flow.RULES,
     litert.RULES,
     numbers.RULES,
@@ -46,7 +47,13 @@ _FORMS: list[Pass] = [
     fence_constants,  # after all that may write constants
     declare_types,
 ]
-_FOR_LITERT_ONLY: list[Pass] = [litert.RULES, litert.BROADCASTS, litert.COPIES, litert.part_transposes]
+_FOR_LITERT_ONLY: list[Pass] = [
+    litert.RULES,
+    litert.BROADCASTS,
+    litert.COPIES,
+    litert.copy_outputs,
+    litert.part_transposes,
+]
 
 
 def rewrite_for_onnx2tf(

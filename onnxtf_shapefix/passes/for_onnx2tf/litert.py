@@ -138,3 +138,17 @@ def concatenation(site: Site) -> Any:
         return None
     [joined] = site.again(*site.inputs())
     return site.op("Max", joined, joined)
+
+
+def copy_outputs(analysis: Analysis) -> list[Change]:
+    """The Interpreter fails to read an output of run-time size once it is empty, but not a Maximum of it."""
+    graph, builder = analysis.model.graph, Builder(analysis.model, "copy")
+    for position, tensor in enumerate(graph.outputs):
+        info = analysis.info(tensor)
+        may_be_empty = not all(analysis.facts.at_least(dim, 1) for dim in info.shape or ())
+        if may_be_empty and tensor.inputs and info.dtype in (np.float32, np.int32, np.int64):
+            copy = gs.Variable(tensor.name, tensor.dtype, tensor.shape)
+            tensor.name = analysis.model.tensor_names.claim(tensor.name)
+            graph.outputs[position] = builder.op("Max", tensor, tensor, out=copy)
+    graph.nodes += builder.nodes
+    return [Change("copied outputs", node.name, "can be read when it is empty") for node in builder.nodes]

@@ -21,7 +21,7 @@ from ...ir.model import Model, describe
 from ...onnx_io.exporting import clone
 from ...shapes import expr as ex
 from .freezing import drop_unread_inputs, refusal
-from .step import FRESH, TOTAL, Step
+from .step import FRESH, PAST, TOTAL, Step
 
 Tensors = dict[str, np.ndarray]
 # Gives a function that runs the model. That raises RuntimeError where the model fails.
@@ -105,8 +105,9 @@ class Tabulator:
 
     def _reaches(self, position: int) -> bool:
         with contextlib.suppress(RuntimeError):
-            self.run(self.step.feed(self.inputs, position))
-            return self.step.allows(position, 1)
+            results = self.run(self.step.feed(self.inputs, position))
+            keys = {results[name].shape[shape.index(TOTAL)] for name, shape in self.shapes.items() if TOTAL in shape}
+            return keys <= {position + 1} and self.step.allows(position, 1)
         return False
 
     def _at(self, position: int) -> Iterator[tuple[str, np.ndarray]]:
@@ -120,6 +121,14 @@ class Tabulator:
             yield name, (np.moveaxis(values, shape.index(TOTAL), 0) if TOTAL in shape else values).reshape(-1, others)
 
 
+def _counts_the_keys(step: Step, dim: ex.Dim) -> bool:
+    """The end of a table has a long formula, which is the text's length as far as the table goes."""
+    if isinstance(dim, int) or not ex.is_known(dim):
+        return False
+    samples = [{str(PAST): past, str(FRESH): fresh} for past in (0, 1, 4) for fresh in (1, 3)]
+    return dim == step.total or all(ex.substitute(dim, sizes) == ex.substitute(step.total, sizes) for sizes in samples)
+
+
 def _frontier(step: Step) -> dict[str, list[ex.Dim]]:
     """The positional tensors that are computed with together with data, and their shapes."""
     found = {}
@@ -127,7 +136,7 @@ def _frontier(step: Step) -> dict[str, list[ex.Dim]]:
         for index, tensor in enumerate(node.inputs if node.outputs[0].name in step.data else ()):
             if tensor.name not in step.positional or index in SIZE_OPERANDS.get(node.op, ()):
                 continue
-            shape = [TOTAL if dim == step.total else dim for dim in step.shape(tensor)]
+            shape = [TOTAL if _counts_the_keys(step, dim) else dim for dim in step.shape(tensor)]
             dynamic = [dim for dim in shape if not isinstance(dim, int)]
             is_plain = set(dynamic) <= {FRESH, TOTAL} and len(set(dynamic)) == len(dynamic)
             if step.analysis.info(tensor).shape is None or not is_plain:
