@@ -145,6 +145,15 @@ def test_where_padding_changes_masked_tokens_only_whole_texts_are_padded(tmp_pat
         runner.run(narrow | {"ids": narrow["ids"] + 2})
 
 
+def test_indices_that_are_computed_keep_shapes_fixed(tmp_path):
+    graph = """g (float[n, s, 4] x) => (float[n, s, 1] best, float[n, s, 4] cleared) {
+        at = ArgMax<axis = 2>(x) best = GatherElements<axis = 2>(x, at) less = Neg(best)
+        cleared = ScatterElements<axis = 2>(x, at, less) }"""
+    path = write(tmp_path, graph)
+    assert convert(path, tmp_path, to="tflite_static", static_lengths=[8]).passed
+    assert_same(run(tmp_path / "static", feed := {"x": normal(2, 5, 4)}), session(path)(feed))
+
+
 def test_only_what_padding_leaves_unchanged_is_padded(tmp_path):
     """Padding changes a mean, as it does not a function of each element; and a softmax over the batch ties its rows."""
     path = write(

@@ -80,9 +80,7 @@ def _checked_zero(scope: Scope, violations: dict[str, tf.Tensor]) -> tf.Tensor:
         message = f"the model requires that {'; '.join(violations)}"
         with tf.control_dependencies([tf.raw_ops.Assert(condition=tf.equal(total, 0), data=[message])]):
             return portable.zero_or_fail(total)
-    if scope.target.can(Can.CHECKED_GATHER):  # unlike a Reshape that may fail, it has a shape before it runs
-        return tf.gather([0], total, name="input_is_out_of_bounds")
-    return portable.zero_or_fail(total)
+    return portable.checked_zero(scope.target, total, "input_is_out_of_bounds")
 
 
 def _after(scope: Scope, zero: tf.Tensor, value: Value) -> Value:

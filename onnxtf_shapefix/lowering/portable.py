@@ -273,9 +273,16 @@ def zero_or_fail(violations: Size) -> tf.Tensor:
     return tf.reshape(tf.range(tf.minimum(violations, 1) + 1), [], name="input_is_out_of_bounds")
 
 
-def zero_unless_any(faults: tf.Tensor) -> tf.Tensor:
-    """`zero_or_fail` on a boolean tensor. A 0 is added first: over nothing, LiteRT and TF.js sum to garbage."""
-    return zero_or_fail(tf.reduce_sum(tf.concat([tf.cast(tf.reshape(faults, [-1]), tf.int32), [0]], 0)))
+def checked_zero(target: Target, fault: tf.Tensor, name: str | None = None) -> tf.Tensor:
+    """`zero_or_fail`, or in LiteRT a form that has its shape before it runs."""
+    if target.can(Can.CHECKED_GATHER) and not target.can(Can.ASSERT):
+        return tf.gather([0], fault, name=name)
+    return zero_or_fail(fault)
+
+
+def zero_unless_any(target: Target, faults: tf.Tensor) -> tf.Tensor:
+    """`checked_zero` on a boolean tensor. A 0 is added first: over nothing, LiteRT and TF.js sum to garbage."""
+    return checked_zero(target, tf.reduce_sum(tf.concat([tf.cast(tf.reshape(faults, [-1]), tf.int32), [0]], 0)))
 
 
 def total(terms: Sequence[Any]) -> Any:

@@ -67,7 +67,7 @@ def _indices(op: Op, dim: Size) -> tf.Tensor:
     if (extremes and all(map(ex.is_known, extremes))) or (op.target.can(Can.CHECKED_GATHER) and op.node.op == "Gather"):
         return indices  # the guard or the kernel checks them
     outside = portable.elementwise(op.target, lambda i, n: (i < 0) | (i >= n), indices, tf.convert_to_tensor(dim))
-    return indices + portable.zero_unless_any(outside)
+    return indices + portable.zero_unless_any(op.target, outside)
 
 
 @lowers("Gather")
@@ -122,7 +122,7 @@ def addressed_rows(op: Op, batch: int) -> tuple[tf.Tensor, tf.Tensor, list[Size]
 def _indices_nd(op: Op, dims: list[Size]) -> tf.Tensor:
     limits = sizes.vector(dims)
     indices = _from_start(portable.reshape(_narrowed(op.input(1)), [-1, len(dims)]), limits)
-    return indices + portable.zero_unless_any((indices < 0) | (indices >= limits))
+    return indices + portable.zero_unless_any(op.target, (indices < 0) | (indices >= limits))
 
 
 @lowers("GatherND")

@@ -126,7 +126,7 @@ def write_to_cache(op: Op) -> Any:
     if op.attr("mode", "linear") == "circular":
         places %= length
     else:
-        places += portable.zero_unless_any((places < 0) | (places >= length))
+        places += portable.zero_unless_any(op.target, (places < 0) | (places >= length))
     rows = tf.reshape(portable.reshape(tf.range(batch * between), [batch, between, 1]) * length + places, [-1])
     width = sizes.product(dims[axis + 1 :])
     matrix = portable.reshape(op.input(), [batch * between * length, width])

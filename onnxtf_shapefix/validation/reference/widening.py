@@ -18,7 +18,7 @@ from ...onnx_io.exporting import clone
 from .instruments import PREFIX
 from .oracle import Subject
 
-_MOST_COPIED = 1 << 20
+_MOST_COPIED = 1 << 16
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
 
 
@@ -51,10 +51,14 @@ def _widen_graph(builder: Builder, graph: gs.Graph, narrow: set[str], folded: Te
 
     def wide(tensor: gs.Tensor) -> gs.Tensor:
         if tensor.name in narrow and tensor.name not in copies:
-            # onnxruntime would compute it in float32, and then skip the Cast to float16 and back.
-            is_computed = bool(tensor.inputs) and folded[tensor.name].size <= _MOST_COPIED
-            source = np.array(folded[tensor.name]) if is_computed else tensor
-            copies[tensor.name] = builder.op("Cast", source, to=TensorProto.FLOAT)
+            # Given a Cast, onnxruntime would fold in float32 and skip it; and a weight would have no last bit to nudge.
+            values = tensor.values if isinstance(tensor, gs.Constant) else folded.get(tensor.name)
+            is_small = values is not None and values.size <= _MOST_COPIED
+            copies[tensor.name] = (
+                builder.tensor(np.array(values, np.float32))
+                if is_small and not any(tensor is result for result in graph.outputs)
+                else builder.op("Cast", tensor, to=TensorProto.FLOAT)
+            )
         return copies.get(tensor.name, tensor)
 
     for node in graph.nodes:
