@@ -37,7 +37,7 @@ def test_a_small_fault_does_not_hide_there(tmp_path, monkeypatch):
 
 
 def test_a_model_that_relies_on_the_rounding_fails(tmp_path):
-    with pytest.raises(ValidationError, match=r"failed: .*y: off by .* with rtol 0\.01"):
+    with pytest.raises(ValidationError, match=r"failed: .*y: off by .* overall \(the limit is 10\.0%\)"):
         convert(cancelling(tmp_path, 3000), tmp_path / "out", to="tflite", weights="float32")
 
 

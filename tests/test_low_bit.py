@@ -248,6 +248,18 @@ def test_a_weight_that_is_also_folded_raises_no_alarm(tmp_path, keys, width, hal
     assert max(output.error for probe in check.probes[:4] for output in probe.outputs) < 5e-5
 
 
+def test_looked_up_positions_survive_a_batch_after_one_long_text(tmp_path):
+    graph = """g (int64[n, seq] ids, int64[1, seq] places) => (float[n, seq, 64] y) {
+        x = Gather(table, ids) p = Gather(positions, places) both = Add(p, x) y = Tanh(both) }"""
+    path = write(tmp_path, graph, table=(300, 64), positions=(300, 64))
+    converted = Converted(path, weights="int8")
+    assert converted.stored(Type.INT8) == [(300, 64)] * 2
+    run = open_runner("tflite", converted.artifact.path).run
+    for batch, length in [(1, 160), (32, 5)]:
+        feed = {"ids": np.arange(160).reshape(batch, length), "places": np.arange(length)[None]}
+        np.testing.assert_allclose(run(feed)["y"], session(path)(feed)["y"], atol=0.03)
+
+
 def test_float16_products_with_biases_all_run_in_xnnpack(tmp_path):
     graph = """g (float[n, 16, 8, 8] x) => (float[n, 32] y) {
         full = Conv(x, w, b) kept = Relu(full) each = Conv<group=16>(kept, v, b) pooled = GlobalAveragePool(each)

@@ -26,8 +26,8 @@ from .unstable.checking import as_doubts, check_by_following, has_other_values, 
 from .unstable.following import computes_angles
 from .verdict import doubt, fault, has_fault
 
-# In tolerances. A model that is further from its float32 self relies on rounding to float16, or on its overflow.
-_NARROW_MISS = 10
+# A model that is further from its float32 self relies on rounding to float16.
+_NEAR_FLOAT16 = replace(COARSE, rms=0.1)
 _FLOOR_ADVICE = ". To accept that much loss from quantising, set a floor of your own with --min-agreement."
 
 
@@ -60,8 +60,9 @@ def _check_floats(trial: Trial, rounding: Rounding | None = None) -> list[Object
         if cuts := unstable_cuts(trial, small_probes(expectations.probes), tight, oracle):
             return check_by_following(trial, cuts, tight, oracle)
     objections = trial.hold_to(tight, oracle)
-    if tight.tolerance == FLOAT16 and not pieces and _misses_narrowly(trial):
-        return _without_half_rounding(trial, oracle, exact)
+    misses = [result for result in trial.check.probes if result.status in ("mismatch", "crash")]
+    if tight.tolerance == FLOAT16 and not pieces and misses and all(map(has_other_values, misses)):
+        return _without_half_rounding(trial, expectations, oracle, exact)
     if pieces and has_fault(objections):
         objections = _roughly_then_in_pieces(trial, Standard(expectations, COARSE, exact=exact), oracle, pieces)
     missed = [probe for probe, result in trial.compared() if has_other_values(result)]
@@ -70,14 +71,10 @@ def _check_floats(trial: Trial, rounding: Rounding | None = None) -> list[Object
     return objections
 
 
-def _misses_narrowly(trial: Trial) -> bool:
-    misses = [result for result in trial.check.probes if result.status in ("mismatch", "crash")]
-    shares = [output.share for result in misses for output in result.outputs if output.problem]
-    return bool(misses) and all(map(has_other_values, misses)) and max(shares) <= _NARROW_MISS
-
-
-def _without_half_rounding(trial: Trial, oracle: Oracle, exact: Expectations) -> list[Objection]:
+def _without_half_rounding(trial: Trial, rounded: Expectations, oracle: Oracle, exact: Expectations) -> list[Objection]:
     """How far float16 arithmetic strays depends on the model. Without it, the float32 tolerance must do."""
+    if has_fault(objections := trial.hold_to(Standard(rounded, _NEAR_FLOAT16), oracle)):
+        return objections
     trial.say("comparing with the original computing in float32")
     trial.worker.stop()
     wide = Oracle(in_float32(oracle.subject), oracle.scratch, oracle.options, oracle.rounding)

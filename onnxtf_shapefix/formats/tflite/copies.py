@@ -51,10 +51,12 @@ class _Isolator:
     def _join(self, operator: Any) -> None:
         first, *others = operator.inputs
         is_cache = len(others) == 1 and first in self.graph.inputs  # too large for another pass over it
-        at_the_start = min(self.graph.inputs, default=None)  # of the arena
-        moved = others if is_cache else [at_the_start]
-        operator.inputs = [self._same(index) if index in moved else index for index in operator.inputs]
-        self._append(operator, then_same=not is_cache)
+        if is_cache and self.makers.get(others[0]) != Operator.MAXIMUM:
+            operator.inputs = [first, self._same(others[0])]
+        elif not is_cache:
+            at_the_start = min(self.graph.inputs, default=None)  # of the arena
+            operator.inputs = [self._same(index) if index == at_the_start else index for index in operator.inputs]
+        self._append(operator, then_same=not is_cache and self.readers[operator.outputs[0]] != {Operator.MAXIMUM})
 
     def _append(self, operator: Any, then_same: bool) -> None:
         self.graph.operators.append(operator)

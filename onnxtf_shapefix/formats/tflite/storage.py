@@ -20,6 +20,7 @@ from .flatbuffer import LiteModel
 from .half_weights import halve_weights
 from .integer_weights import use_integer_kernels
 from .widths import INTEGER_BITS, quantised_width
+from .workarounds import keep_xnnpack_right
 
 # By buffer: a function that gives the floats which it stands for.
 Sources = Mapping[int, Callable[[], Any]]
@@ -36,6 +37,7 @@ def write_at_width(job: Job, lite: LiteModel, width: str, path: Path) -> Artifac
         sources |= halve_weights(
             lite, lambda values: values.nbytes >= WEIGHT_BYTES and is_reducible(np.asarray(values))
         )
+        keep_xnnpack_right(lite)  # a lookup now ends in a Reshape, which XNNPACK takes
         notes = _describe(choice, width)
         folder = _save_sources(job, sources) if sources and job.options.validate else None
     lite.drop_unused_buffers()

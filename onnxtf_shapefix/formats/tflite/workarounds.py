@@ -14,17 +14,22 @@ from .copies import isolate_copies
 from .early_sizes import compute_sizes_early
 from .flatbuffer import BINARY, DELEGATED, LiteModel, Operator, declared_shape
 
-_NEVER_DELEGATED = {Operator.TILE, Operator.GATHER, Operator.SELECT_V2, Operator.RANGE, Operator.FILL}
+_NEVER_DELEGATED = {Operator.TILE, Operator.GATHER, Operator.SELECT_V2, Operator.RANGE, Operator.FILL, Operator.PACK}
 _SIZE_TYPES = {schema.TensorType.INT32, schema.TensorType.INT64}
 
 
 def finished(traced: Trace, lite: LiteModel) -> LiteModel:
-    _isolate_broadcasts(lite)
-    isolate_copies(lite)
+    keep_xnnpack_right(lite)
     compute_sizes_early(lite)
     _copy_outputs(lite, traced.model.graph.outputs)
     lite.set_signature(list(traced.inputs), list(traced.outputs))
     return lite
+
+
+def keep_xnnpack_right(lite: LiteModel) -> None:
+    """Call it again after adding operators. What it has seen to already stays as it is."""
+    _isolate_broadcasts(lite)
+    isolate_copies(lite)
 
 
 def _copy_outputs(lite: LiteModel, declared: Sequence[gs.Tensor]) -> None:
