@@ -27,6 +27,11 @@ huggingface_hub.snapshot_download(sys.argv[1], local_dir=sys.argv[2], allow_patt
 QUANTISE = """import sys, onnx
 from onnxruntime.quantization import quantize_dynamic
 quantize_dynamic(sys.argv[1], sys.argv[2], extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT})"""
+HALVE = """import sys, onnx
+from onnxruntime.transformers.onnx_model import OnnxModel
+model = OnnxModel(onnx.load(sys.argv[1]))
+model.convert_float_to_float16(use_symbolic_shape_infer=False, keep_io_types=True)
+model.save_model_to_file(sys.argv[2])"""
 Source = Callable[[Path], object]
 
 
@@ -62,8 +67,8 @@ def built(weights: Source, precision: str) -> Source:
     return build
 
 
-def quantised(file: str) -> Source:
-    return lambda folder: run_tool("builder", "-c", QUANTISE, obtain(file), folder / "model.onnx")
+def edited(script: str, file: str) -> Source:
+    return lambda folder: run_tool("builder", "-c", script, obtain(file), folder / "model.onnx")
 
 
 def optimum(repository: str, flags: str = "") -> Source:
@@ -95,7 +100,8 @@ SOURCES: dict[str, Source] = {
     "gpt2": exported("decoder openai-community/gpt2 --opset 13"),
     "smollm2-int4": built(SMOLLM2, "int4"),
     "smollm2-fp32": built(SMOLLM2, "fp32"),
-    "smollm2-int8": quantised("smollm2-fp32/model.onnx"),
+    "smollm2-int8": edited(QUANTISE, "smollm2-fp32/model.onnx"),
+    "smollm2-q4f16": edited(HALVE, "smollm2-int4/model.onnx"),
     "distilbert-o3": optimum("distilbert/distilbert-base-uncased", "--task feature-extraction --optimize O3"),
     "whisper": optimum("openai/whisper-tiny", "--task automatic-speech-recognition-with-past"),
     "t5": optimum("google-t5/t5-small", "--task text2text-generation-with-past"),

@@ -56,8 +56,10 @@ STATIC_OPERANDS = {
     "Reshape": [1], "Expand": [1], "Tile": [1], "Slice": [1, 2], "Split": [1], "Pad": [1], "TopK": [1],
     "Resize": [1, 2, 3], "ConstantOfShape": [0], "Conv": [1, 2], "ConvInteger": [1], "ConvTranspose": [1, 2],
     "OneHot": [1, 2], "NonMaxSuppression": [2, 3, 4], "LSTM": [1, 2, 3, 7], "GRU": [1, 2, 3], "RNN": [1, 2, 3],
-    "AffineGrid": [1], "DeformConv": [1, 3], "Col2Im": [1, 2],
+    "AffineGrid": [1], "DeformConv": [1, 3], "Col2Im": [1, 2], "QLinearConv": [3],
 }  # fmt: skip
+# Their answers wrap around where the specification saturates, and onnxruntime has no kernel for them.
+WITHOUT_ORACLE = "test_qlinearmatmul_?D_int8_float16"
 # The last axis of these is a rank too, or tells real from complex.
 STATIC_LAST_AXES = {"GatherND": 1, "ScatterND": 1, "DFT": 0, "STFT": 0}
 
@@ -82,7 +84,8 @@ def cases(patterns: list[str]) -> dict[str, str]:
     """Name and operator of each test of a known operator that is not random."""
     found = {}
     for folder in sorted(DATA.iterdir()):
-        if any(fnmatch.fnmatch(folder.name, pattern) for pattern in patterns) and "_expanded" not in folder.name:
+        is_left_out = "_expanded" in folder.name or fnmatch.fnmatch(folder.name, WITHOUT_ORACLE)
+        if any(fnmatch.fnmatch(folder.name, pattern) for pattern in patterns) and not is_left_out:
             node, *others = onnx.load(folder / "model.onnx").graph.node
             if not others and not node.domain and node.op_type in KNOWN:
                 if node.op_type in EXPANDED or Trait.RANDOM not in OPERATORS["", node.op_type].traits:
@@ -185,6 +188,8 @@ def _compare(name: str, runtime: str, folder: Path) -> Outcome:
 def route_of(op: str) -> str:
     if op in EXPANDED:
         return "expansion"
+    if OPERATORS["", op].float_form:
+        return "its float form"
     return "lowering" if OPERATORS["", op].is_lowered else "onnx2tf" if op in handled_ops() else "its ONNX function"
 
 

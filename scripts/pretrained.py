@@ -85,6 +85,7 @@ CASES = [
     Case("smollm2-fp32/model.onnx"),
     Case("smollm2-int4/model.onnx", "--generate 16"),
     Case("smollm2-fp32/model.onnx", "--generate 16"),
+    Case("smollm2-q4f16/model.onnx", "--to tflite --weights int4"),
     Case("piper/en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),
     Case("kokoro/onnx/model.onnx", SAVED),
     Case("kokoro/onnx/model_quantized.onnx", SAVED),
