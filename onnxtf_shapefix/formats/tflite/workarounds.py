@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import onnx_graphsurgeon as gs
 from ai_edge_litert import schema_py_generated as schema
 
-from ..tracing import Trace
 from .copies import isolate_copies
 from .early_sizes import compute_sizes_early
 from .flatbuffer import BINARY, DELEGATED, LiteModel, Operator, declared_shape
+
+if TYPE_CHECKING:  # it loads TensorFlow
+    from ..tracing import Trace
 
 _NEVER_DELEGATED = {Operator.TILE, Operator.GATHER, Operator.SELECT_V2, Operator.RANGE, Operator.FILL, Operator.PACK}
 _SIZE_TYPES = {schema.TensorType.INT32, schema.TensorType.INT64}

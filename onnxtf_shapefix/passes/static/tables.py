@@ -125,7 +125,7 @@ def _counts_the_keys(step: Step, dim: ex.Dim) -> bool:
     """The end of a table has a long formula, which is the text's length as far as the table goes."""
     if isinstance(dim, int) or not ex.is_known(dim):
         return False
-    samples = [{str(PAST): past, str(FRESH): fresh} for past in (0, 1, 4) for fresh in (1, 3)]
+    samples = [{str(PAST): past, str(FRESH): fresh} for past in (1, 2, 5) for fresh in (1, 3)]
     return dim == step.total or all(ex.substitute(dim, sizes) == ex.substitute(step.total, sizes) for sizes in samples)
 
 
