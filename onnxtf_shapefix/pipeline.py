@@ -24,7 +24,7 @@ from .onnx_io.exporting import pack, weight_bytes
 from .options import DECLARATIONS, Options
 from .passes.channels_last import channels_last_names
 from .preparing import Prepared, prepare
-from .publishing import FAILED_FOLDER, clear_errors, publish, write_html
+from .publishing import FAILED_FOLDER, clear_errors, publish, require_free_paths, write_html
 from .report.text import format_failure
 from .results import ArtifactCheck, Report, Stage
 from .system.atomic_output import Staging, staging_in
@@ -95,6 +95,8 @@ class Pipeline:
             with self.converter.suggesting_alternative(fixed):
                 self._require_convertible(fixed)
                 artifacts = self._write(fixed, staging, validator, onnx_name)
+            if onnx_name is None:
+                require_free_paths(staging, artifacts)
             conversion = Conversion(fixed, self.signature, self._converter, staging.files / FAILED_FOLDER)
             checks = [self._check(artifact, validator, conversion) for artifact in artifacts]
             self.worker.stop()

@@ -213,6 +213,7 @@ class Report:
     version: int = REPORT_VERSION
     stale: list[str] = field(default_factory=list)  # artifacts in the output folder that this run did not write
     onnx2tf_arguments: list[str] = field(default_factory=list)  # after `fix --for`: its flags, but for -i and -o
+    set_aside: list[str] = field(default_factory=list)  # where other tools' files went, which were in the way
 
     @property
     def verdict(self) -> Verdict:

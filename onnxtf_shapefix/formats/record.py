@@ -52,9 +52,8 @@ class Format:
     own_probes: Deferred | None = None  # gives the probes to judge it on, if it serves only some sizes
     own_answers: Deferred | None = None  # given the Expectations too, fits them to what it promises
     own_checks: Sequence[Deferred] = ()  # each gives Objections, once the artifact's outputs have matched
-    superseded: str | None = (
-        None  # a glob, in the output folder, for files of an earlier artifact that may be left over
-    )
+    files: Sequence[str] = ()  # globs in the output folder, if an artifact is several files
+    onnx2tf_writes_it: bool = False  # so a file in its place is likely onnx2tf's, and is moved aside
 
     @property
     def runner(self) -> Deferred:

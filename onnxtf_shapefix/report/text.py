@@ -199,7 +199,8 @@ def format_report(report: Report) -> str:
 
 def warnings_of(report: Report) -> list[str]:
     stale = [f"{path} is from an earlier run, and was not checked against this model." for path in report.stale]
-    return [*filter(None, map(slowness_warning, report.artifacts)), *stale]
+    moved = [f"a file that this tool did not write was in the way, and is now {path}." for path in report.set_aside]
+    return [*filter(None, map(slowness_warning, report.artifacts)), *stale, *moved]
 
 
 def format_fix(fixed: FixResult) -> str:

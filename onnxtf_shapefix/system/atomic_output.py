@@ -17,6 +17,7 @@ from .platform import ENDING_SIGNALS, require_posix
 
 _PREFIX = ".shapefix-"
 _JOURNAL = "journal.json"
+_MARKER = "staging_folder_of_onnxtf_shapefix"  # holds the folder's own name, so that a renamed copy is left alone
 
 
 class Staging:
@@ -27,6 +28,21 @@ class Staging:
         self.files, self.scratch = root / "files", root / "scratch"
         self.files.mkdir()
         self.scratch.mkdir()
+        self._is_exclusive = False
+
+    @contextlib.contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """Keep other runs from publishing to the output folder, and undo what a killed one left half done."""
+        if self._is_exclusive:
+            yield
+            return
+        with _locked(self.folder):
+            _sweep(self.folder)
+            self._is_exclusive = True
+            try:
+                yield
+            finally:
+                self._is_exclusive = False
 
     def publish(self, moves: Sequence[tuple[Path, Path]], obsolete: Sequence[Path] = ()) -> None:
         """Move each (staged, final) pair, all or none. A file that names others must come after them.
@@ -34,8 +50,7 @@ class Staging:
         The old files leave first, last one first, so no reader ever finds old and new mixed.
         """
         finals = [*obsolete, *(final for _, final in moves)]
-        with _locked(self.folder), _uninterrupted():
-            _sweep(self.folder)
+        with self.exclusive(), _uninterrupted():
             plan = [(str(final.absolute()), os.path.lexists(final)) for final in dict.fromkeys(finals)]
             (self.root / _JOURNAL).write_text(json.dumps(plan))
             try:
@@ -97,6 +112,8 @@ def _sweep(folder: Path) -> None:
     """Remove what killed runs left; a live run holds a lock on its folder. One killed while publishing is undone."""
     for root in folder.glob(f"{_PREFIX}*"):
         with contextlib.suppress(OSError), _locked(root, wait=False):
+            if root.is_symlink() or (root / _MARKER).read_bytes() != os.fsencode(root.name):
+                continue
             with contextlib.suppress(FileNotFoundError, ValueError):
                 _roll_back(root)
             shutil.rmtree(root)
@@ -115,6 +132,7 @@ def staging_in(folder: Path) -> Iterator[Staging]:
                 root = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=folder)).absolute()
                 stack.enter_context(_locked(root))
                 stack.callback(shutil.rmtree, root, ignore_errors=True)
+                (root / _MARKER).write_bytes(os.fsencode(root.name))
         except (FileExistsError, NotADirectoryError):
             raise BadInputError(
                 f"the output folder {folder} is a file, or lies under one. Choose another with -o."

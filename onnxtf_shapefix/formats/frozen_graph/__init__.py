@@ -15,4 +15,5 @@ FORMAT = Format(
     detect=lambda path: None if path.name == "fingerprint.pb" else file_ending(".pb")(path),  # a SavedModel's
     capabilities=CAPABILITIES,
     runs_in_tensorflow=True,
+    onnx2tf_writes_it=True,
 )

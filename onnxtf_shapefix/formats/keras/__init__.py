@@ -26,4 +26,5 @@ FORMAT = Format(
     usage=Usage("python", _USAGE, '$name: tf.ones($shape, "$dtype"),'),
     capabilities=CAPABILITIES,
     runs_in_tensorflow=True,
+    onnx2tf_writes_it=True,
 )

@@ -32,6 +32,7 @@ FORMAT = replace(
     writers=[Writer(Deferred("formats.litertjs.writer:write"))],
     runners={"LiteRT.js": Deferred("formats.litertjs.runner:Runner")},
     detect=folder_holding(MODULE_FILE, FOLDER),
+    files=tuple(f"{FOLDER}/{name}" for name in (MODULE_FILE, "model.tflite", "manifest.json")),
     usage=Usage("javascript", _USAGE, '$name: ones("$dtype", $shape),', keeps_decoder_state=True),
     require_runtime=lambda options: require_javascript(options.browser, LITERT),
 )

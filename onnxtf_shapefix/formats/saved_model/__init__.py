@@ -27,5 +27,6 @@ FORMAT = Format(
     usage=Usage("python", _USAGE, '$keyword: tf.ones($shape, "$dtype"),'),
     capabilities=CAPABILITIES,
     runs_in_tensorflow=True,
-    superseded="variables/variables.data-*-of-*",
+    files=("saved_model.pb", "fingerprint.pb", "variables/variables.index", "variables/variables.data-*-of-*"),
+    onnx2tf_writes_it=True,
 )

@@ -35,5 +35,5 @@ FORMAT = Format(
     require_runtime=lambda options: require_javascript(options.browser),
     rounds_weights=lambda options: options.tfjs_weights != "float32",
     rounded_weights=Deferred("formats.tfjs.reading:reduced_weights"),
-    superseded="tfjs/group1-shard*of*.bin",
+    files=("tfjs/model.json", "tfjs/group1-shard*of*.bin"),
 )

@@ -51,4 +51,5 @@ FORMAT = Format(
     rounds_weights=lambda options: "tflite" in options.to,
     rounded_weights=Deferred("formats.tflite.reading:halved_weights"),
     has_integer_kernels=Deferred("formats.tflite.reading:has_quantised_tensors"),
+    onnx2tf_writes_it=True,
 )

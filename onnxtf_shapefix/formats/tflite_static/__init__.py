@@ -33,6 +33,7 @@ FORMAT = Format(
     detect=folder_holding(MANIFEST_FILE, FOLDER),
     capabilities=CAPABILITIES,
     usage=Usage("python", _USAGE, ""),
+    files=(f"{FOLDER}/model.tflite", f"{FOLDER}/{MANIFEST_FILE}"),
     stand_in="tflite",
     rounds_weights=lambda options: "float16" in options.weights,
     rounded_weights=Deferred("formats.tflite_static.reading:halved_weights"),
