@@ -9,7 +9,7 @@ from .system.deferred import Deferred
 
 if TYPE_CHECKING:
     from .api import convert, fix, inspect, validate
-    from .decoding.generator import Generator
+    from .generation.generator import Generator
     from .results import FixResult, Inspection, Report
 
 __version__ = "0.1.0"

@@ -43,9 +43,9 @@ def validate(model: PathLike, artifact: PathLike, **options: Any) -> Report:
     """Check a SavedModel, a .tflite file or a TF.js folder, whoever made it. The verdict is in the report."""
     from .formats import detect_format
     from .formats.job import Artifact
+    from .output_folder import clear_errors, write_html
     from .pipeline import make_validator
-    from .publishing import clear_errors, write_html
-    from .system.worker import Worker
+    from .runtime.worker import Worker
 
     settings = make_options(options)
     if not settings.validate:

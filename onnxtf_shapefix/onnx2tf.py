@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from .cli.arguments import options_from
 from .cli.onnx2tf_flags import FLAGS, Flag
 from .cli.parser import parse
-from .cli.translating import options_from
 from .errors import BadInputError
 from .options import DECLARATIONS, PathLike
 

@@ -13,23 +13,23 @@ from .converters import converter_for
 from .converters.differences import differences
 from .errors import ConversionError, ValidationError
 from .formats import format_named, requested_writers
-from .formats.calibration import for_artifact, read_samples
 from .formats.job import Artifact, Job, write_all
-from .formats.precision import reducible_weights
-from .formats.running import Port, RemoteRunner, Tensors
-from .ir.editing import find_input, unknown_name
+from .ir.interface_edits import find_input, unknown_name
 from .ir.model import Model, all_nodes
 from .ir.signature import Signature, signature_of
-from .onnx_io.exporting import pack, weight_bytes
+from .onnx_io.exporter import pack, weight_bytes
 from .options import DECLARATIONS, Options
+from .output_folder import FAILED_FOLDER, clear_errors, publish, require_free_paths, write_html
 from .passes.channels_last import channels_last_names
 from .preparing import Prepared, prepare
-from .publishing import FAILED_FOLDER, clear_errors, publish, require_free_paths, write_html
+from .quantise.calibration import for_artifact, read_samples
+from .quantise.precision import reducible_weights
 from .report.text import format_failure
 from .results import ArtifactCheck, Report, Stage
+from .runtime.runner import Port, RemoteRunner, Tensors
+from .runtime.worker import Worker
 from .system.atomic_output import Staging, staging_in
-from .system.worker import Worker
-from .validation.adapting import AdaptedRunner
+from .validation.io_mapping import AdaptedRunner
 from .validation.locate import Opener
 from .validation.reference.oracle import Subject
 from .validation.validator import Conversion, Validator

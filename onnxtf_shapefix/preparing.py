@@ -8,26 +8,26 @@ from pathlib import Path
 
 import onnx_graphsurgeon as gs
 
+from .analysis.decoder import plan_from_graph
+from .analysis.roles import find_roles
+from .analysis.shapes import expr as ex
+from .analysis.shapes.analysis import Analysis, analyse
 from .errors import BadInputError, ConversionError
 from .formats.obstacles import find_obstacles
-from .ir import editing
+from .ir import interface_edits
 from .ir.decoder import DecoderPlan
 from .ir.model import Model
-from .onnx_io.exporting import clone
+from .onnx_io.exporter import clone
 from .onnx_io.reading import load
 from .options import Options
-from .passes.fixing import fix_model
-from .passes.frozen.repair import Repair
-from .passes.fused import Expanded, expand_fused, expose_quantisers
+from .passes.expand import Expanded, expand_fused, expose_quantisers
 from .passes.opsets import upgrade
+from .passes.shape_fix import fix_model
+from .passes.unfreeze.repair import Repair
 from .passes.whole_powers import multiply_out_powers
 from .report.inspection import describe_model
 from .results import Change, Inspection
-from .shapes import expr as ex
-from .shapes.analysis import Analysis, analyse
-from .shapes.roles import find_roles
-from .validation.purposes import plan_from_graph
-from .validation.reference.choosing_readings import repair_by_answers
+from .search.frozen_candidates import repair_by_answers
 
 
 @dataclass
@@ -71,10 +71,10 @@ def prepare(path: Path, options: Options) -> Prepared:
     expose_quantisers(original)
     if is_cut := bool(options.cut_inputs or options.cut_outputs):
         _cut(original, options)
-    freed = editing.parse_dynamic(original, options.dynamic)
-    resized = editing.resize_static_axes(original, options.input_shapes, freed)
+    freed = interface_edits.parse_dynamic(original, options.dynamic)
+    resized = interface_edits.resize_static_axes(original, options.input_shapes, freed)
     model = clone(original)
-    editing.fix_sizes(model, options.batch_size, options.input_shapes, freed)
+    interface_edits.fix_sizes(model, options.batch_size, options.input_shapes, freed)
     expanded = expand_fused(model)
     model, analysis, repair = repair_by_answers(model, freed, options)
     if analysis.contradictions:
@@ -97,11 +97,13 @@ def prepare(path: Path, options: Options) -> Prepared:
 def _cut(model: Model, options: Options) -> None:
     expand_fused(standard := clone(model))  # its tensors keep their names
     analysis = analyse(standard)
-    inputs, outputs = (editing.find_tensors(model, names) for names in (options.cut_inputs, options.cut_outputs))
+    inputs, outputs = (
+        interface_edits.find_tensors(model, names) for names in (options.cut_inputs, options.cut_outputs)
+    )
     for tensor in (*inputs, *outputs):
         if tensor.inputs:
             _declare(analysis, tensor)
-    editing.cut(model, inputs, outputs)
+    interface_edits.cut(model, inputs, outputs)
 
 
 def _declare(analysis: Analysis, tensor: gs.Variable) -> None:

@@ -26,16 +26,16 @@ from .errors import ValidationError
 from .formats import detect_format
 from .onnx_io.reading import load
 from .options import DECLARATIONS, PathLike, make_options
+from .output_folder import clear_errors
 from .pipeline import make_validator
 from .preparing import prepare
-from .publishing import clear_errors
 from .pytest_plugin import CACHE_VARIABLE
 from .report.text import as_text, format_artifact
 from .results import REPORT_NAME, ArtifactCheck
+from .runtime.worker import Worker
 from .system.atomic_output import write_file
-from .system.worker import Worker
-from .validation.coverage.checking import as_coverage, coverage_doubts, missing_cases
-from .validation.judging import Standard, tolerance_for
+from .validation.comparator import Standard, tolerance_for
+from .validation.coverage.summary import as_coverage, coverage_doubts, missing_cases
 from .validation.reference.golden import load_golden, save_golden
 from .validation.reference.oracle import Oracle
 from .validation.reference.sensitivity import measure_sensitivity

@@ -32,15 +32,15 @@ from sweep.expressions import Call, Family, Sizes, inputs_of, pack
 from onnxtf_shapefix.errors import InternalError, ShapefixError, WorkerError, brief
 from onnxtf_shapefix.formats import format_named
 from onnxtf_shapefix.formats.job import Job
-from onnxtf_shapefix.formats.onnx.corrections import corrected
-from onnxtf_shapefix.formats.running import Port, RemoteRunner, Tensors
 from onnxtf_shapefix.ir.signature import signature_of
 from onnxtf_shapefix.lowering.support import require_support
-from onnxtf_shapefix.onnx_io import exporting
+from onnxtf_shapefix.onnx_io import exporter
 from onnxtf_shapefix.options import Options
 from onnxtf_shapefix.preparing import prepare
-from onnxtf_shapefix.system.worker import Worker
-from onnxtf_shapefix.validation.adapting import AdaptedRunner
+from onnxtf_shapefix.runtime.onnxruntime.corrections import corrected
+from onnxtf_shapefix.runtime.runner import Port, RemoteRunner, Tensors
+from onnxtf_shapefix.runtime.worker import Worker
+from onnxtf_shapefix.validation.io_mapping import AdaptedRunner
 
 FAMILIES = {family.name: family for module in (arithmetic, indexing, layers, vision) for family in module.FAMILIES}
 LIMITS = tomllib.loads((Path(__file__).parent / "sweep/limits.toml").read_text())["limit"]
@@ -84,7 +84,7 @@ class Trial:
         model, _ = prepare(folder / "cases.onnx", self.options).fixed(self.options)
         if format.capabilities is not None:
             require_support(model)
-        job = Job(exporting.pack(model), signature_of(model), folder, "model")
+        job = Job(exporter.pack(model), signature_of(model), folder, "model")
         [artifact] = format.write_exactly(job)
         if format.runs_in_tensorflow:
             runner = format.runner(artifact.path, self.options)

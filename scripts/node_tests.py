@@ -22,23 +22,23 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
+from onnxtf_shapefix.analysis.shapes import expr
+from onnxtf_shapefix.analysis.shapes.analysis import analyse
 from onnxtf_shapefix.errors import InternalError, ShapefixError, brief
 from onnxtf_shapefix.formats import format_named
 from onnxtf_shapefix.formats.job import Job
-from onnxtf_shapefix.formats.running import Port
 from onnxtf_shapefix.ir.model import Model
 from onnxtf_shapefix.ir.operators import OPERATORS, Trait
 from onnxtf_shapefix.ir.signature import signature_of
 from onnxtf_shapefix.lowering.support import handled_ops, require_support
-from onnxtf_shapefix.onnx_io.exporting import pack, save
+from onnxtf_shapefix.onnx_io.exporter import pack, save
 from onnxtf_shapefix.onnx_io.reading import load
 from onnxtf_shapefix.options import Options
-from onnxtf_shapefix.passes.fixing import fix_model
-from onnxtf_shapefix.passes.fused import expand_fused
+from onnxtf_shapefix.passes.expand import expand_fused
 from onnxtf_shapefix.passes.opsets import upgrade
-from onnxtf_shapefix.shapes import expr
-from onnxtf_shapefix.shapes.analysis import analyse
-from onnxtf_shapefix.validation.adapting import AdaptedRunner
+from onnxtf_shapefix.passes.shape_fix import fix_model
+from onnxtf_shapefix.runtime.runner import Port
+from onnxtf_shapefix.validation.io_mapping import AdaptedRunner
 from onnxtf_shapefix.validation.probes.feeds import sizes_of
 
 DATA = Path(onnx.__file__).parent / "backend/test/data/node"

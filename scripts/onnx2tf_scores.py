@@ -25,10 +25,10 @@ import numpy as np
 
 from onnxtf_shapefix.errors import WorkerError
 from onnxtf_shapefix.formats import format_named
-from onnxtf_shapefix.formats.running import Port, RemoteRunner
 from onnxtf_shapefix.options import Options
-from onnxtf_shapefix.system.worker import Worker
-from onnxtf_shapefix.validation.adapting import AdaptedRunner, InterfaceError
+from onnxtf_shapefix.runtime.runner import Port, RemoteRunner
+from onnxtf_shapefix.runtime.worker import Worker
+from onnxtf_shapefix.validation.io_mapping import AdaptedRunner, InterfaceError
 
 ROUTES = {"tflite": ["-n"], "saved_model": ["-n", "-tb", "tf_converter", "-osd"]}
 

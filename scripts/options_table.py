@@ -6,7 +6,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from onnxtf_shapefix.options import DECLARATIONS
-from onnxtf_shapefix.options.declaring import Declaration
+from onnxtf_shapefix.options.option_spec import Declaration
 
 PAGE = Path(__file__).parents[1] / "docs/options.md"
 INTRODUCTION = """# Options

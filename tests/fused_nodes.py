@@ -6,7 +6,7 @@ from onnx import helper
 from support import fixed, session
 
 from onnxtf_shapefix.ir.model import all_nodes
-from onnxtf_shapefix.onnx_io.exporting import to_proto
+from onnxtf_shapefix.onnx_io.exporter import to_proto
 
 MICROSOFT = "com.microsoft"
 UINT4, INT4 = (helper.tensor_dtype_to_np_dtype(code) for code in (onnx.TensorProto.UINT4, onnx.TensorProto.INT4))

@@ -80,10 +80,10 @@ def in_process(model, runtime, folder):
     """Convert as the worker does, but here, which saves loading TensorFlow again. Gives a function of a feed."""
     from onnxtf_shapefix.formats import format_named
     from onnxtf_shapefix.formats.job import Job
-    from onnxtf_shapefix.formats.running import Port
     from onnxtf_shapefix.ir.signature import signature_of
-    from onnxtf_shapefix.onnx_io.exporting import pack
-    from onnxtf_shapefix.validation.adapting import AdaptedRunner
+    from onnxtf_shapefix.onnx_io.exporter import pack
+    from onnxtf_shapefix.runtime.runner import Port
+    from onnxtf_shapefix.validation.io_mapping import AdaptedRunner
 
     folder.mkdir(parents=True, exist_ok=True)
     job = Job(pack(model), signature_of(model), folder, "model")

@@ -7,14 +7,16 @@ import sys
 import pytest
 from support import ROOT
 
+pytestmark = pytest.mark.quick
+
 PACKAGE = ROOT / "onnxtf_shapefix"
-ORDER = """errors results ir options system onnx_io shapes passes lowering formats
-decoding converters validation report preparing publishing pipeline api pytest_plugin testing cli
+ORDER = """errors results ir options system onnx_io analysis passes runtime quantise lowering tflite formats
+generation converters validation search report preparing output_folder pipeline api pytest_plugin testing cli
 onnx2tf __main__""".split()
 MAY_IMPORT = {
     "onnx2tf": {"lowering/handlers.py", "converters/onnx2tf_writer.py"},
-    "tensorflow": {"lowering", "formats", "converters/onnx2tf_writer.py"},
-    "onnxruntime": {"formats/onnx"},
+    "tensorflow": {"lowering", "tflite", "formats", "converters/onnx2tf_writer.py"},
+    "onnxruntime": {"runtime/onnxruntime"},
 }
 
 
@@ -22,8 +24,8 @@ MAY_IMPORT = {
 HOOK_KEYWORDS = {"own_probes", "own_answers", "own_checks"}
 # Elsewhere a module is named by `Deferred`, where this test can read it.
 MAY_COMPUTE_IMPORTS = {
-    "__init__.py", "system/deferred.py", "system/worker.py", "formats/__init__.py", "shapes/rules/__init__.py",
-    "lowering/handlers.py", "lowering/ops/__init__.py",
+    "__init__.py", "system/deferred.py", "runtime/worker.py", "formats/__init__.py",
+    "analysis/shapes/rules/__init__.py", "lowering/handlers.py", "lowering/ops/__init__.py",
 }  # fmt: skip
 
 

@@ -15,6 +15,8 @@ from onnxtf_shapefix.cli.onnx2tf_flags import FLAGS
 from onnxtf_shapefix.cli.parser import build_parser
 from onnxtf_shapefix.options import Options
 
+pytestmark = pytest.mark.quick
+
 STORED = ROOT / "tests/released"
 RELEASED = json.loads((STORED / "interface.json").read_text())
 

@@ -12,10 +12,10 @@ from typing import Any
 from ..errors import OUT_OF_MEMORY, BadInputError, ConversionError, InternalError, ShapefixError, ValidationError, brief
 from ..results import Outcome, Report
 from ..system.platform import ENDING_SIGNALS
+from .arguments import options_from
 from .console import Console
-from .generating import generate
+from .generate import generate
 from .parser import parse
-from .translating import options_from
 
 _BROKEN_PIPE = 141  # as a shell reports SIGPIPE
 
@@ -96,7 +96,7 @@ def _run(model: Path, given: Mapping[str, Any], options: dict[str, Any], console
 
 def _convert_folder(folder: Path, given: Mapping[str, Any], options: dict[str, Any], console: Console) -> int:
     """Each model gets a folder of its own, and one that fails does not stop the others."""
-    from ..publishing import clear_errors, write_page
+    from ..output_folder import clear_errors, write_page
     from ..report.as_html import folder_to_html
     from ..report.text import format_outcomes
 

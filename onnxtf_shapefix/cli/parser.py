@@ -10,8 +10,8 @@ from .. import __version__
 from ..errors import BadInputError
 from ..formats import selectable_names
 from ..options import DECLARATIONS
-from ..options.declaring import Declaration
-from . import generating
+from ..options.option_spec import Declaration
+from . import generate
 from .onnx2tf_flags import CHOICES, FLAGS
 
 COMMANDS = ("inspect", "fix", "validate", "generate")
@@ -58,7 +58,7 @@ def build_parser(command: str) -> argparse.ArgumentParser:
         allow_abbrev=False, argument_default=argparse.SUPPRESS,
     )  # fmt: skip
     if command == "generate":
-        generating.add_arguments(parser)
+        generate.add_arguments(parser)
         return parser
     add = parser.add_argument
     add(

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from ..analysis.shapes.analysis import Analysis
 from ..ir.model import all_nodes
 from ..options import Options
 from ..passes.channels_last import convolved_inputs
-from ..shapes.analysis import Analysis
 
 _ALWAYS_SPELLED_OUT = {"PRelu": "Max, Min and Mul", "GatherND": "a Gather"}
 

@@ -18,14 +18,14 @@ import tensorflow as tf
 
 from ..errors import ConversionError, brief
 from ..formats.job import Artifact, Job
-from ..formats.precision import Fingerprint, fingerprint, is_reducible
-from ..formats.tflite.editing import Type
-from ..formats.tflite.flatbuffer import LiteModel
 from ..formats.tflite.storage import write_at_width
 from ..ir.model import Model, all_nodes
 from ..ir.signature import keyword
-from ..onnx_io.exporting import unpack
-from ..passes.for_onnx2tf.interface import present
+from ..onnx_io.exporter import unpack
+from ..passes.onnx2tf.interface import present
+from ..quantise.precision import Fingerprint, fingerprint, is_reducible
+from ..tflite.builder import Type
+from ..tflite.flatbuffer import LiteModel
 from .onnx2tf_route import FILE_KEYWORDS, keywords
 from .rewritten import rewrite_into
 

@@ -8,10 +8,10 @@ from pathlib import Path
 from ..errors import ConversionError
 from ..formats.job import Artifact, Job
 from ..ir.model import Model
-from ..onnx_io.exporting import unpack, weight_bytes
-from ..passes.for_onnx2tf import rewrite_for_onnx2tf
-from ..passes.for_onnx2tf.keras_config import LARGE_BYTES
-from ..passes.for_onnx2tf.saving import save_for_onnx2tf
+from ..onnx_io.exporter import unpack, weight_bytes
+from ..passes.onnx2tf import rewrite_for_onnx2tf
+from ..passes.onnx2tf.keras_config import LARGE_BYTES
+from ..passes.onnx2tf.model_file import save_for_onnx2tf
 from .onnx2tf_route import TOO_OLD, is_too_old
 
 _MOST_BYTES = 2**31 - 2**26  # leaves room for the graph

@@ -11,9 +11,9 @@ import numpy as np
 from ..ir.decoder import DecoderPlan
 from ..ir.signature import Signature
 from ..options import Options
+from ..quantise.precision import Fingerprint
 from ..system.deferred import Deferred
 from ..system.resources import return_freed_memory
-from .precision import Fingerprint
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,12 @@ from collections.abc import Collection, Mapping, Sequence
 
 import onnx_graphsurgeon as gs
 
+from ..analysis.shapes.analysis import Analysis
 from ..errors import ConversionError
 from ..ir.model import Model, all_nodes
 from ..lowering.forms import refused_form
 from ..lowering.support import advice_for, full_name, is_supported
 from ..results import Obstacle
-from ..shapes.analysis import Analysis
 from . import format_named, selectable_names
 
 

@@ -11,9 +11,9 @@ import tensorflow as tf
 from ..ir.capabilities import Can
 from ..ir.model import Model
 from ..ir.packed import PackedWeight
-from ..lowering.building import GraphBuilder
+from ..lowering.model_function import GraphBuilder
 from ..lowering.target import Target
-from ..onnx_io.exporting import unpack
+from ..onnx_io.exporter import unpack
 from .job import Job
 
 

@@ -9,12 +9,12 @@ from typing import Any
 import onnx_graphsurgeon as gs
 import tensorflow as tf
 
+from ..analysis.shapes import expr as ex
+from ..analysis.shapes.context import UnknownError
+from ..analysis.shapes.info import Info
 from ..errors import ConversionError, InternalError, brief
 from ..ir.model import describe
 from ..ir.operators import Trait, has, key_of
-from ..shapes import expr as ex
-from ..shapes.context import UnknownError
-from ..shapes.info import Info
 from . import portable
 from .emptiness import minding_empties, result_value
 from .forms import refused_form

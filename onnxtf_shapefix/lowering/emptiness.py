@@ -12,9 +12,9 @@ from dataclasses import replace
 
 import onnx_graphsurgeon as gs
 
-from ..shapes import expr as ex
-from ..shapes.analysis import Analysis
-from ..shapes.facts import Facts
+from ..analysis.shapes import expr as ex
+from ..analysis.shapes.analysis import Analysis
+from ..analysis.shapes.facts import Facts
 from .scope import Scope, Value
 
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from ..analysis.shapes.context import NodeContext
 from ..ir.capabilities import Can
 from ..ir.model import numpy_type
 from ..ir.operators import key_of
-from ..shapes.context import NodeContext
 from .support import is_plain_type
 
 # From a node and what the runtime can do to the words that name the form, or to nothing if it is taken.

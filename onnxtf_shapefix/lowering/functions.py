@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import onnx_graphsurgeon as gs
 
+from ..analysis.shapes.analysis import Analysis
 from ..ir.model import Builder, all_graphs, detach
+from ..passes.expand.code_books import pack_code_books
 from ..passes.function_bodies import function_nodes
-from ..passes.fused.code_books import pack_code_books
 from ..passes.integer_operators import in_floats, is_integer_operator
-from ..shapes.analysis import Analysis
 from .support import has_handler, is_function
 
 

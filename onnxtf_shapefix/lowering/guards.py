@@ -12,10 +12,10 @@ import numpy as np
 import onnx_graphsurgeon as gs
 import tensorflow as tf
 
+from ..analysis.shapes import expr as ex
+from ..analysis.shapes.analysis import requirements_of
+from ..analysis.shapes.facts import Facts
 from ..ir.capabilities import Can
-from ..shapes import expr as ex
-from ..shapes.analysis import requirements_of
-from ..shapes.facts import Facts
 from . import portable, sizes
 from .scope import Scope, Value
 

@@ -10,10 +10,10 @@ import numpy as np
 import onnx_graphsurgeon as gs
 import tensorflow as tf
 
-from ..shapes import expr as ex
-from ..shapes.context import NodeContext, UnknownError
-from ..shapes.facts import Facts
-from ..shapes.info import Info
+from ..analysis.shapes import expr as ex
+from ..analysis.shapes.context import NodeContext, UnknownError
+from ..analysis.shapes.facts import Facts
+from ..analysis.shapes.info import Info
 from . import portable, sizes
 from .scope import Order, Scope, Value, inverse
 from .sizes import Size

@@ -12,14 +12,14 @@ import numpy as np
 import onnx_graphsurgeon as gs
 import tensorflow as tf
 
+from ..analysis.shapes import expr as ex
+from ..analysis.shapes.analysis import Analysis
+from ..analysis.shapes.expr import Atom, Dim
+from ..analysis.shapes.info import Info
 from ..errors import ConversionError
 from ..ir.limits import WEIGHT_BYTES
 from ..ir.model import all_nodes
 from ..ir.packed import PackedWeight
-from ..shapes import expr as ex
-from ..shapes.analysis import Analysis
-from ..shapes.expr import Atom, Dim
-from ..shapes.info import Info
 from . import portable, sizes
 from .sizes import Size
 from .target import Target

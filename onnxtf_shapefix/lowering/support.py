@@ -11,13 +11,13 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
+from ..analysis.shapes import rules  # noqa: F401  (importing the rules registers them)
+from ..analysis.shapes.generic import schema_of
 from ..errors import ConversionError
 from ..ir.model import Model, all_nodes
 from ..ir.operators import MICROSOFT, operator_of
 from ..onnx_io.reading import CLASSICAL, CLASSICAL_ADVICE
 from ..passes.integer_operators import is_integer_operator
-from ..shapes import rules  # noqa: F401  (importing the rules registers them)
-from ..shapes.generic import schema_of
 
 _CALLS_PYTHON = {"ImageDecoder", "TfIdfVectorizer"}  # which no saved file can
 _BETTER_AS_FUNCTIONS = {"CenterCropPad", "NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"}

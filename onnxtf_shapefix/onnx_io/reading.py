@@ -13,7 +13,7 @@ from ..errors import BadInputError, ConversionError, brief
 from ..ir.limits import MAX_NESTING, MAX_NODES
 from ..ir.model import Model
 from ..ir.weights import map_file
-from .importing import default_opset, import_model, proto_graphs
+from .importer import default_opset, import_model, proto_graphs
 from .skeleton import parse_skeleton
 from .tensors import TensorReader
 

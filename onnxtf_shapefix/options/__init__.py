@@ -8,7 +8,6 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
 
 from ..errors import BadInputError, brief
-from .declaring import CHECKING_COMMANDS, EVERY_COMMAND, Declaration, Rule, group, one_of
 from .kinds import (
     ANYTHING,
     FUNCTION,
@@ -25,6 +24,7 @@ from .kinds import (
     by_name,
     list_of,
 )  # fmt: skip
+from .option_spec import CHECKING_COMMANDS, EVERY_COMMAND, Declaration, Rule, group, one_of
 
 PathLike = str | os.PathLike[str]
 WIDTHS = ("float32", "float16", "int8", "int4")
@@ -47,6 +47,11 @@ class Options:
     traced: Mapping[str, int] = _model(
         {}, by_name(INTEGER, "="), "--traced DIM=SIZE", "the size that a dim was traced at"
     )
+    assume: bool = _model(
+        False, SWITCH, "--assume", "accept a freed length's listed assumptions, at sizes that no evidence covers",
+        commands=CHECKING_COMMANDS,
+    )  # fmt: skip
+    variant: str | None = _model(None, TEXT, "--variant q4", "which of a folder's files to take; fp32 has no suffix")
     batch_size: int | None = _model(
         None, INTEGER, "-b N", "fix the first axis of each input", Rule(lambda size: size >= 1, "must be at least 1")
     )
@@ -122,6 +127,9 @@ class Options:
         None, NUMBER, "--min-agreement SHARE", "least top-1 agreement after rounding",
         Rule(lambda share: 0 <= share <= 1, "is a share between 0 and 1"),
     )  # fmt: skip
+    max_loss: float | None = _check(
+        None, NUMBER, "--max-loss X", "limit on the loss from fewer bits: KL for logits, else 1 - cosine", _FINITE
+    )
     text: PathLike | None = _check(None, PATH, "--text FILE", "measure the loss from fewer bits on this text")
     tokenizer: PathLike | None = _check(None, PATH, "--tokenizer FILE", "the model's tokenizer.json")
     every_node: bool = _check(False, SWITCH, "-cotof", "also compare every intermediate tensor", commands=("convert",))

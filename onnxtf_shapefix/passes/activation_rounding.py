@@ -18,8 +18,8 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
+from ..analysis.shapes.analysis import Analysis, analyse
 from ..ir.model import Builder, Model, all_graphs, all_nodes, detach, operand, producer
-from ..shapes.analysis import Analysis, analyse
 from .integer_operators import is_integer_operator, spell_out
 
 _FLOAT_FORMS = {"MatMulInteger": "MatMul", "ConvInteger": "Conv"}

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from ..analysis.shapes import expr as ex
+from ..analysis.shapes.dims import InputDims
+from ..analysis.shapes.expr import Atom, Dim
+from ..analysis.shapes.facts import Facts
 from ..ir.model import Model, all_nodes, onnx_type
-from ..shapes import expr as ex
-from ..shapes.dims import InputDims
-from ..shapes.expr import Atom, Dim
-from ..shapes.facts import Facts
 
 PREFIX = "shapefix/"
 

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import onnx_graphsurgeon as gs
 
-from ..ir.editing import find_input
+from ..analysis.shapes.analysis import Analysis
+from ..ir.interface_edits import find_input
 from ..ir.model import is_float
 from ..ir.operators import Trait, has
-from ..shapes.analysis import Analysis
 
 
 def _downstream(analysis: Analysis, starts: Sequence[gs.Tensor]) -> dict[str, gs.Tensor]:

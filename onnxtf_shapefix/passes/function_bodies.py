@@ -10,13 +10,13 @@ import onnx
 import onnx.inliner
 import onnx_graphsurgeon as gs
 
+from ..analysis.shapes.analysis import Analysis
+from ..analysis.shapes.generic import schema_of
 from ..errors import ConversionError
 from ..ir.model import all_nodes, describe, onnx_type
-from ..onnx_io.exporting import node_to_proto
-from ..onnx_io.importing import import_model
+from ..onnx_io.exporter import node_to_proto
+from ..onnx_io.importer import import_model
 from ..onnx_io.tensors import TensorReader
-from ..shapes.analysis import Analysis
-from ..shapes.generic import schema_of
 
 
 def function_nodes(analysis: Analysis, node: gs.Node) -> tuple[list[gs.Node], dict[str, gs.Tensor]]:

@@ -12,10 +12,10 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
+from ..analysis.shapes.analysis import Analysis
 from ..errors import ConversionError
 from ..ir.model import Builder, all_graphs, describe, detach, operand
 from ..ir.operators import operator_of
-from ..shapes.analysis import Analysis
 from .opsets import over_flattened_axes
 
 

@@ -12,9 +12,9 @@ from collections import Counter
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from ..analysis.shapes.analysis import analyse
 from ..ir.limits import WEIGHT_BYTES
 from ..ir.model import Builder, Model, all_graphs, all_nodes, bit_width, detach, operand, producer, set_operands
-from ..shapes.analysis import analyse
 from .simplify import fold_constants, merge_repeats, redirect
 
 # operator: the position of its integer weights

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import onnx_graphsurgeon as gs
 
+from ..analysis.shapes.analysis import Analysis
 from ..errors import ConversionError
 from ..ir.model import Builder, producer
 from ..ir.operators import Trait, has
 from ..results import Change
-from ..shapes.analysis import Analysis
 
 
 def find_logits(analysis: Analysis) -> list[tuple[gs.Graph, gs.Node]]:

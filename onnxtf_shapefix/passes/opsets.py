@@ -13,10 +13,10 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
+from ..analysis.shapes.analysis import analyse
 from ..errors import ConversionError
 from ..ir.model import Builder, Model, all_graphs, all_nodes, operand, set_operands
 from ..ir.operators import Trait, has
-from ..shapes.analysis import analyse
 
 BASE_OPSET = 14
 OLDEST_OPSET = 7

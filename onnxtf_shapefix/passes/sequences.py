@@ -9,9 +9,9 @@ from __future__ import annotations
 
 import onnx_graphsurgeon as gs
 
+from ..analysis.shapes.analysis import Analysis
 from ..ir.model import Builder, all_graphs, operand, producer
 from ..results import Change
-from ..shapes.analysis import Analysis
 
 _END = 2**63 - 1
 

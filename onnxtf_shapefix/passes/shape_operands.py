@@ -11,10 +11,10 @@ from __future__ import annotations
 
 import onnx_graphsurgeon as gs
 
+from ..analysis.shapes import expr as ex
+from ..analysis.shapes.analysis import Analysis
 from ..ir.model import all_graphs, set_operands
 from ..results import Change
-from ..shapes import expr as ex
-from ..shapes.analysis import Analysis
 from .arithmetic import DimArithmetic, settle_names
 
 STEP = "shape operands"

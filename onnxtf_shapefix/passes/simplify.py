@@ -15,12 +15,12 @@ from typing import Any
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from ..analysis.shapes.analysis import Analysis
 from ..ir.limits import WEIGHT_BYTES
 from ..ir.model import Builder, Model, all_constants, all_graphs, all_nodes, detach, subgraphs
 from ..ir.operators import Trait, has
 from ..ir.weights import release_pages
 from ..results import Change
-from ..shapes.analysis import Analysis
 
 _BLOCK = 256
 

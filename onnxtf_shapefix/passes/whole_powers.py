@@ -11,9 +11,9 @@ from functools import reduce
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from ..analysis.shapes.analysis import analyse
 from ..ir.model import Builder, Model, all_graphs, detach
 from ..results import Change
-from ..shapes.analysis import analyse
 
 STEP = "whole powers"
 

@@ -7,18 +7,18 @@ from pathlib import Path
 
 import onnx_graphsurgeon as gs
 
+from ..analysis.decoder import continuations_from_graph, purposes_from_graph
+from ..analysis.roles import find_roles
+from ..analysis.shapes import expr as ex
+from ..analysis.shapes.analysis import Analysis, requirements_of
+from ..analysis.shapes.context import UnknownError
+from ..analysis.shapes.expr import Dim
+from ..analysis.shapes.facts import Constraint
+from ..analysis.shapes.rules.indexing import slice_cuts
 from ..ir.model import all_nodes
-from ..passes.frozen.repair import Repair
 from ..passes.shape_operands import SHAPE_OPS
+from ..passes.unfreeze.repair import Repair
 from ..results import Finding, Inspection, TensorSpec
-from ..shapes import expr as ex
-from ..shapes.analysis import Analysis, requirements_of
-from ..shapes.context import UnknownError
-from ..shapes.expr import Dim
-from ..shapes.facts import Constraint
-from ..shapes.roles import find_roles
-from ..shapes.rules.indexing import slice_cuts
-from ..validation.purposes import continuations_from_graph, purposes_from_graph
 
 
 def describe_model(path: Path, nodes: int, analysis: Analysis, repair: Repair) -> Inspection:

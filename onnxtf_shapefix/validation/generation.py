@@ -6,15 +6,15 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..decoding.session import GrowingSession
+from ..analysis.decoder import plan_from_graph
 from ..errors import WorkerError, brief
-from ..formats.running import Port, Tensors
+from ..generation.session import GrowingSession
 from ..results import Generation
-from .compare import Tolerance, typical_magnitude
+from ..runtime.runner import Port, Tensors
+from .metrics import Tolerance, typical_magnitude
 from .probes.feeds import sizes_of
-from .probes.planning import Scenario
-from .probes.sizing import Choice
-from .purposes import plan_from_graph
+from .probes.plan import Scenario
+from .probes.sizes import Choice
 
 Run = Callable[[Tensors, dict[str, int]], Tensors]
 

@@ -9,15 +9,15 @@ from pathlib import Path
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from ..analysis.shapes.analysis import analyse
 from ..errors import ShapefixError, WorkerError, brief
-from ..formats.running import Tensors
-from ..ir.editing import cut
+from ..ir.interface_edits import cut
 from ..ir.model import Model, all_nodes, subgraphs
-from ..onnx_io.exporting import clone, save
+from ..onnx_io.exporter import clone, save
 from ..results import Fault
-from ..shapes.analysis import analyse
-from .compare import Tolerance, compare
-from .probes.planning import Probe
+from ..runtime.runner import Tensors
+from .metrics import Tolerance, compare
+from .probes.plan import Probe
 
 # Gives a function that runs the model: in onnxruntime, or converted.
 Opener = Callable[[Model], Callable[[Tensors], Tensors]]

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from ..errors import ShapefixError, WorkerError, brief
 from ..results import Objection
-from ..system.worker import Worker
-from .judging import tolerance_for
+from ..runtime.worker import Worker
+from .comparator import tolerance_for
+from .context import Trial
 from .locate import locate
-from .probes.planning import Probe
-from .trial import Trial
+from .probes.plan import Probe
 from .verdict import doubt, fault
 
 

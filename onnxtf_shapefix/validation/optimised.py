@@ -12,12 +12,12 @@ from types import SimpleNamespace
 from ..errors import WorkerError, brief
 from ..formats.onnx import OPTIMISING_RUNNER
 from ..results import Objection, ProbeCheck
-from .judging import Standard, judge, probe_faults
-from .probes.planning import Probe
+from .comparator import Standard, judge, probe_faults
+from .context import Trial
+from .ill_conditioned.comparison import has_other_values
+from .probes.plan import Probe
 from .reference.oracle import NoOracleError
 from .runners import cheaper_probes
-from .trial import Trial
-from .unstable.checking import has_other_values
 from .verdict import fault
 
 _NAME = "onnxruntime's default optimisations"

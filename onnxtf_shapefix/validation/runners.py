@@ -8,15 +8,15 @@ from pathlib import Path
 
 from ..errors import WorkerError, brief
 from ..formats.record import Format
-from ..formats.running import NotInstalledError, RemoteRunner
 from ..ir.signature import Signature
 from ..options import Options
 from ..results import ArtifactCheck, Objection
+from ..runtime.runner import NotInstalledError, RemoteRunner
+from ..runtime.worker import Worker
 from ..system.deferred import Deferred
-from ..system.worker import Worker
-from .adapting import AdaptedRunner, InterfaceError
-from .judging import Standard, judge, probe_faults
-from .probes.planning import Probe
+from .comparator import Standard, judge, probe_faults
+from .io_mapping import AdaptedRunner, InterfaceError
+from .probes.plan import Probe
 from .reference.expectations import Expectations
 from .verdict import fault, has_fault
 

@@ -8,30 +8,30 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
+from ..analysis.dataflow import Flow
+from ..analysis.shapes.analysis import Analysis
 from ..formats.job import Artifact
-from ..formats.running import Tensors
-from ..onnx_io.exporting import clone
+from ..onnx_io.exporter import clone
 from ..options import Options
 from ..results import ArtifactCheck, Objection
-from ..shapes.analysis import Analysis
+from ..runtime.runner import Tensors
+from ..runtime.worker import Worker
+from ..system.disk_arrays import on_disk
 from ..system.resources import return_freed_memory
-from ..system.spilling import on_disk
-from ..system.worker import Worker
-from .coverage.checking import as_coverage, coverage_doubts, missing_cases
-from .coverage.exploring import Explorer
-from .coverage.twin import TwinResult, check_twin
-from .flow import Flow
+from .context import Conversion, Trial
+from .coverage.instrumented import TwinResult, check_twin
+from .coverage.search import Explorer
+from .coverage.summary import as_coverage, coverage_doubts, missing_cases
 from .generation import Decoder
-from .lower_precision import check_outputs
 from .node_by_node import check_nodes
-from .noise.pinning import is_random, pin_noise
+from .noise.fixed_noise import is_random, pin_noise
 from .noise.statistics import check_statistics
-from .probes.planning import Case, Probe, check_requests, plan_probes, scenarios
+from .probes.plan import Case, Probe, check_requests, plan_probes, scenarios
 from .quantised.samples import text_samples
-from .reference.answering import Answerer
 from .reference.expectations import Expectations, computes_in_halves, outline, with_evidence, with_probes
 from .reference.oracle import NoOracleError, Oracle, Subject
-from .trial import Conversion, Trial
+from .reference.reference_outputs import Answerer
+from .strategies import check_outputs
 from .verdict import decide, doubt, has_fault
 
 __all__ = ["Conversion", "Validator"]

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from ...options import Options
-from ..running import Interface, Tensors
+from ...runtime.runner import Interface, Tensors
 from ..saved_model.runner import ports
 
 

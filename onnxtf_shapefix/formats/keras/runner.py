@@ -9,7 +9,7 @@ import tensorflow as tf
 import tf_keras
 
 from ...options import Options
-from ..running import Interface, Tensors
+from ...runtime.runner import Interface, Tensors
 from ..saved_model.runner import ports
 
 

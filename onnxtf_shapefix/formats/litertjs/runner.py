@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from ...options import Options
+from ...runtime.node_process import NodeProcess
+from ...runtime.runner import Tensors
 from ...system.javascript import LITERT
-from ..node_process import NodeProcess
-from ..running import Tensors
 from ..tflite_static.manifest import read_manifest
 from ..tflite_static.runner import interface_of
 

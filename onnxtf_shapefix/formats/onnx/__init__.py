@@ -15,14 +15,14 @@ $inputs
 outputs = dict(zip([output.name for output in session.get_outputs()], session.run(None, inputs)))
 """
 
-OPTIMISING_RUNNER = Deferred("formats.onnx.runner:OptimisingRunner")
+OPTIMISING_RUNNER = Deferred("runtime.onnxruntime.runner:OptimisingRunner")
 
 FORMAT = Format(
     name="onnx",
     position=90,
     description="an .onnx file",
     writers=[Writer(Deferred("formats.onnx.writer:write"))],
-    runners={"onnxruntime": Deferred("formats.onnx.runner:Runner")},
+    runners={"onnxruntime": Deferred("runtime.onnxruntime.runner:Runner")},
     detect=file_ending(".onnx"),
     usage=Usage("python", _USAGE, '$name: np.ones($shape, "$dtype"),'),
     capabilities=None,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ...onnx_io.exporting import save, unpack
+from ...onnx_io.exporter import save, unpack
 from ...passes.exact_blocks import keep_blocks_exact
 from ..job import Artifact, Job
 

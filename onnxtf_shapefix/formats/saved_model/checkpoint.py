@@ -13,7 +13,7 @@ from tensorflow.python.saved_model import fingerprinting_utils
 
 from ...ir.packed import PackedWeight
 from ...ir.weights import release_pages
-from ..precision import contiguous
+from ...quantise.precision import contiguous
 
 _SHARD_BYTES = 1 << 26
 _OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"

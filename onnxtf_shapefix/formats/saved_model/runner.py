@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from ...ir.signature import keyword
 from ...options import Options
-from ..running import Interface, Port, Tensors
+from ...runtime.runner import Interface, Port, Tensors
 
 
 class Runner:

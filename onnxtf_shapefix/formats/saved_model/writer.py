@@ -6,9 +6,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from ...lowering.building import GraphBuilder
+from ...lowering.model_function import GraphBuilder
 from ...lowering.target import Target
-from ...onnx_io.exporting import unpack
+from ...onnx_io.exporter import unpack
 from ..job import Artifact, Job
 from . import CAPABILITIES
 from .checkpoint import LateWeights

@@ -34,6 +34,6 @@ FORMAT = Format(
     capabilities=CAPABILITIES,
     require_runtime=lambda options: require_javascript(options.browser),
     rounds_weights=lambda options: options.tfjs_weights != "float32",
-    rounded_weights=Deferred("formats.tfjs.reading:reduced_weights"),
+    rounded_weights=Deferred("formats.tfjs.stored_weights:reduced_weights"),
     files=("tfjs/model.json", "tfjs/group1-shard*of*.bin"),
 )

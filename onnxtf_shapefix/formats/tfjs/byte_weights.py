@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from ..precision import affine_range, encode, encode_by_channel
+from ...quantise.precision import affine_range, encode, encode_by_channel
 
 _FLOAT = tf.float32.as_datatype_enum
 

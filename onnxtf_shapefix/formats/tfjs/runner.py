@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from ...options import Options
+from ...runtime.node_process import NodeProcess
+from ...runtime.runner import Interface, Port, Tensors
 from ...system.javascript import TFJS
-from ..node_process import NodeProcess
-from ..running import Interface, Port, Tensors
 
 
 class Runner:

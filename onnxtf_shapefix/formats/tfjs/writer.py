@@ -16,8 +16,8 @@ from google.protobuf.json_format import MessageToDict
 from ...errors import ConversionError
 from ...ir.packed import PackedWeight
 from ...ir.weights import release_pages
+from ...quantise.precision import contiguous, encode, fingerprint
 from ..job import Artifact, Job
-from ..precision import contiguous, encode, fingerprint
 from ..tracing import trace
 from . import CAPABILITIES
 from .byte_weights import ByteWeight, WeightEditor, by_tensor

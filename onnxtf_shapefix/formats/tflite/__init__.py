@@ -49,7 +49,7 @@ FORMAT = Format(
     capabilities=CAPABILITIES,
     exact_writer=Deferred("formats.tflite.writer:write_float32"),
     rounds_weights=lambda options: "tflite" in options.to,
-    rounded_weights=Deferred("formats.tflite.reading:halved_weights"),
-    has_integer_kernels=Deferred("formats.tflite.reading:has_quantised_tensors"),
+    rounded_weights=Deferred("formats.tflite.stored_weights:halved_weights"),
+    has_integer_kernels=Deferred("formats.tflite.stored_weights:has_quantised_tensors"),
     onnx2tf_writes_it=True,
 )

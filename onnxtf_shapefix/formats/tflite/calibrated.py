@@ -11,13 +11,13 @@ import numpy as np
 import tensorflow as tf
 
 from ...errors import ConversionError, brief
+from ...tflite.builder import Type
+from ...tflite.flatbuffer import OPERATOR_NAMES, LiteModel, Operator
+from ...tflite.workarounds import finished
 from ..job import Artifact, Job
 from ..tracing import trace
 from . import CAPABILITIES
-from .converting import convert
-from .editing import Type
-from .flatbuffer import OPERATOR_NAMES, LiteModel, Operator
-from .workarounds import finished
+from .converter import convert
 
 
 def write_calibrated(job: Job) -> list[Artifact]:
@@ -33,7 +33,9 @@ def write_calibrated(job: Job) -> list[Artifact]:
         settings |= {"inference_input_type": interface, "inference_output_type": interface}
         lite = convert(traced, optimizations=[tf.lite.Optimize.DEFAULT], representative_dataset=samples, **settings)
         notes = _float_operators(lite)
-        finished(traced, lite).write(path := job.folder / f"{job.stem}_{ending}.tflite")
+        finished(lite, list(traced.inputs), list(traced.outputs), traced.model.graph.outputs).write(
+            path := job.folder / f"{job.stem}_{ending}.tflite"
+        )
         return Artifact("tflite", path, (path,), unquantised, notes=notes)
 
     artifacts = [write("integer_quant", tf.float32), write("full_integer_quant", tf.int8)]

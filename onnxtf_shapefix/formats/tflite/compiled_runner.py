@@ -12,7 +12,7 @@ from ai_edge_litert.compiled_model import CompiledModel
 from ai_edge_litert.tensor_buffer import TensorBuffer
 
 from ...options import Options
-from ..running import NotInstalledError, Tensors
+from ...runtime.runner import NotInstalledError, Tensors
 from .runner import Runner
 
 _BUFFER_TYPES = {"bool", "float16", "float32", "int8", "int32", "int64", "uint8"}

@@ -10,8 +10,8 @@ from ai_edge_litert.interpreter import Interpreter
 
 from ...ir.weights import release_file, release_pages
 from ...options import Options
+from ...runtime.runner import Interface, Port, Tensors
 from ...system.resources import usable_cpus
-from ..running import Interface, Port, Tensors
 
 _LARGE_FEED = 1 << 27
 

@@ -12,15 +12,15 @@ import numpy as np
 from ...ir.limits import WEIGHT_BYTES
 from ...ir.packed import PackedWeight
 from ...ir.weights import release_pages
-from ..integers import SMALLEST_SCALE
+from ...quantise.integers import SMALLEST_SCALE
+from ...quantise.precision import contiguous, fingerprint, is_reducible
+from ...tflite.flatbuffer import LiteModel
+from ...tflite.float16_weights import halve_weights
+from ...tflite.integer_weights import use_integer_kernels
+from ...tflite.weight_selection import Choice, choose
+from ...tflite.workarounds import keep_xnnpack_right
 from ..job import Artifact, Job
-from ..precision import contiguous, fingerprint, is_reducible
-from .choosing import Choice, choose
-from .flatbuffer import LiteModel
-from .half_weights import halve_weights
-from .integer_weights import use_integer_kernels
-from .widths import INTEGER_BITS, quantised_width
-from .workarounds import keep_xnnpack_right
+from .precisions import INTEGER_BITS, quantised_width
 
 # By buffer: a function that gives the floats which it stands for.
 Sources = Mapping[int, Callable[[], Any]]

@@ -8,16 +8,16 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from ...tflite.flatbuffer import LiteModel
+from ...tflite.workarounds import finished
 from ..job import Artifact, Job
 from ..tracing import trace
 from . import CAPABILITIES
 from .calibrated import write_calibrated
-from .converting import convert
-from .flatbuffer import LiteModel
-from .products import use_fully_connected
+from .converter import convert
+from .fully_connected import use_fully_connected
+from .precisions import job_for_width, requested_widths
 from .storage import write_at_width
-from .widths import job_for_width, requested_widths
-from .workarounds import finished
 
 
 def write(job: Job) -> list[Artifact]:
@@ -61,4 +61,4 @@ def _float_model(job: Job) -> LiteModel:
     for values in traced.weights.values():
         lite.make_constant(0, len(traced.inputs), lite.add_buffer(values.nbytes, lambda values=values: values))  # type: ignore[misc]
     use_fully_connected(lite)
-    return finished(traced, lite)
+    return finished(lite, list(traced.inputs), list(traced.outputs), traced.model.graph.outputs)

@@ -36,10 +36,10 @@ FORMAT = Format(
     files=(f"{FOLDER}/model.tflite", f"{FOLDER}/{MANIFEST_FILE}"),
     stand_in="tflite",
     rounds_weights=lambda options: "float16" in options.weights,
-    rounded_weights=Deferred("formats.tflite_static.reading:halved_weights"),
-    has_integer_kernels=Deferred("formats.tflite_static.reading:has_quantised_tensors"),
+    rounded_weights=Deferred("formats.tflite_static.stored_weights:halved_weights"),
+    has_integer_kernels=Deferred("formats.tflite_static.stored_weights:has_quantised_tensors"),
     open_decoder=Deferred("formats.tflite_static.runner:open_decoder"),
     own_probes=Deferred("validation.static.probes:plan"),
-    own_answers=Deferred("validation.static.answers:as_served"),
+    own_answers=Deferred("validation.static.expected_outputs:as_served"),
     own_checks=[Deferred("validation.static.decoding:check")],
 )

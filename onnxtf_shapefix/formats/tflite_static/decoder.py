@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...errors import BadInputError
-from ..running import Tensors
+from ...runtime.runner import Tensors
+from .dispatch import Signatures, Sizes, cut_back, padded, read_sizes, row_by_row
 from .manifest import Manifest
-from .serving import Signatures, Sizes, cut_back, padded, read_sizes, row_by_row
 
 # Fewer tokens than this are read sooner by single steps.
 _LEAST_WORTH_A_CHUNK = 4

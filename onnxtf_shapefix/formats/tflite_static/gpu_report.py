@@ -10,8 +10,8 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
-from ..tflite.editing import Type
-from ..tflite.flatbuffer import LiteModel, Operator, declared_shape
+from ...tflite.builder import Type
+from ...tflite.flatbuffer import LiteModel, Operator, declared_shape
 
 _NAMES = {code: name for name, code in vars(Operator).items() if isinstance(code, int)}
 _PARSED = frozenset(

@@ -9,8 +9,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ...analysis.shapes import expr as ex
 from ...errors import BadInputError, brief
-from ...shapes import expr as ex
 
 MANIFEST_VERSION = 1
 MANIFEST_FILE, MODEL_FILE = "manifest.json", "model.tflite"

@@ -9,11 +9,11 @@ from ai_edge_litert.interpreter import Interpreter
 
 from ...errors import BadInputError
 from ...options import Options
+from ...runtime.runner import Interface, Port, Tensors
 from ...system.resources import usable_cpus
-from ..running import Interface, Port, Tensors
 from .decoder import StaticDecoder
+from .dispatch import run_encoder
 from .manifest import MODEL_FILE, Manifest, Size, read_manifest
-from .serving import run_encoder
 
 
 class LoadedFile:

@@ -11,27 +11,27 @@ from pathlib import Path
 from ...errors import BadInputError
 from ...ir.model import Model, all_constants
 from ...ir.signature import Signature
-from ...onnx_io.exporting import pack, save, unpack
+from ...onnx_io.exporter import pack, save, unpack
 from ...options import Options
-from ...passes.static.decoder import Decoder
-from ...passes.static.encoder import Encoder
-from ...passes.static.freezing import refusal
-from ...passes.static.gpu_forms import use_gpu_forms
+from ...passes.specialise.decoder import Decoder
+from ...passes.specialise.encoder import Encoder
+from ...passes.specialise.fixed_shapes import refusal
+from ...passes.specialise.gpu_forms import use_gpu_forms
+from ...runtime.onnxruntime.runner import Runner as Onnxruntime
+from ...runtime.runner import Tensors
+from ...tflite.flatbuffer import LiteModel, Operator, declared_shape
+from ...tflite.gpu_workarounds import equalise_ranks
+from ...tflite.merge_signatures import Merger
 from ..job import Artifact, Job
-from ..onnx.runner import Runner as Onnxruntime
-from ..running import Tensors
-from ..tflite.converting import convert
-from ..tflite.flatbuffer import LiteModel, Operator, declared_shape
-from ..tflite.products import use_fully_connected
+from ..tflite.converter import convert
+from ..tflite.fully_connected import use_fully_connected
+from ..tflite.precisions import job_for_width, quantised_width
 from ..tflite.storage import write_at_width
-from ..tflite.widths import job_for_width, quantised_width
 from ..tracing import trace
 from . import CAPABILITIES, FOLDER
-from .describing import describe_decoder, describe_encoder
 from .gpu_report import gpu_notes
-from .gpu_workarounds import equalise_ranks
 from .manifest import MODEL_FILE, Manifest
-from .merging import Merger
+from .manifest_builder import describe_decoder, describe_encoder
 
 _MOST_WIDENED_ELEMENTS = 1 << 25
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ...ir.packed import PackedConstant, PackedWeight
-from ...passes.fused.code_books import DOMAIN, LOOK_UP
+from ...passes.expand.code_books import DOMAIN, LOOK_UP
 from ..op import Op, lowers
 from ..scope import Value
 

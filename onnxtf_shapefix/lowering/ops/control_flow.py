@@ -8,9 +8,9 @@ from typing import Any
 import onnx_graphsurgeon as gs
 import tensorflow as tf
 
+from ...analysis.shapes.context import UnknownError
+from ...analysis.shapes.info import Info
 from ...ir.capabilities import Can
-from ...shapes.context import UnknownError
-from ...shapes.info import Info
 from .. import portable, sizes
 from ..dispatch import lower_graph
 from ..op import Op, lowers

@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 
-from ...shapes.rules.fixed_cache import OWN_DOMAIN
+from ...analysis.shapes.rules.fixed_cache import OWN_DOMAIN
 from ..op import Op, lowers
 
 

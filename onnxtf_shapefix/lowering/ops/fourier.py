@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from ...shapes.rules.fourier import dft_axis
+from ...analysis.shapes.rules.fourier import dft_axis
 from .. import portable, sizes
 from ..integers import magnitude
 from ..op import Op, UnsupportedError, lowers

@@ -6,11 +6,11 @@ from typing import Any
 
 import tensorflow as tf
 
+from ...analysis.shapes import expr as ex
+from ...analysis.shapes.context import UnknownError
+from ...analysis.shapes.rules.indexing import slice_cuts
 from ...ir.capabilities import Can
 from ...ir.limits import WEIGHT_BYTES
-from ...shapes import expr as ex
-from ...shapes.context import UnknownError
-from ...shapes.rules.indexing import slice_cuts
 from .. import portable, sizes
 from ..op import Op, lowers
 from ..scope import Value

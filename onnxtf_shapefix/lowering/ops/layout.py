@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from ...analysis.shapes import expr as ex
+from ...analysis.shapes.context import UnknownError
+from ...analysis.shapes.rules.layout import permutation
 from ...ir.capabilities import Can
 from ...ir.model import is_float, producer
-from ...shapes import expr as ex
-from ...shapes.context import UnknownError
-from ...shapes.rules.layout import permutation
 from .. import portable, sizes
 from ..op import Op, lowers
 from ..scope import Value

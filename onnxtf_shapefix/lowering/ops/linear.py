@@ -6,8 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from ...analysis.shapes.rules.layers import einsum_labels
 from ...ir.capabilities import Can
-from ...shapes.rules.layers import einsum_labels
 from .. import portable, sizes
 from ..op import Op, lowers
 from ..scope import Scope, Value

@@ -10,10 +10,10 @@ from typing import Any
 
 import tensorflow as tf
 
+from ...analysis.shapes.context import NodeContext
+from ...analysis.shapes.rules.windows import Window, sliding_windows
 from ...ir.capabilities import Can
 from ...ir.model import producer
-from ...shapes.context import NodeContext
-from ...shapes.rules.windows import Window, sliding_windows
 from .. import portable, sizes
 from ..handlers import call_handler
 from ..op import Op, UnsupportedError, lowers

@@ -8,10 +8,10 @@ from typing import Any
 
 import tensorflow as tf
 
+from ...analysis.shapes import expr as ex
+from ...analysis.shapes.rules.reductions import reduced_axes
 from ...ir.capabilities import Can
 from ...ir.operators import Trait, names_with
-from ...shapes import expr as ex
-from ...shapes.rules.reductions import reduced_axes
 from .. import exact, integers, portable, sizes
 from ..op import Op, lowers
 from ..scope import Value

@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from ...analysis.shapes.rules.windows import sliding_windows
 from ...ir.signature import to_channels_last
-from ...shapes.rules.windows import sliding_windows
 from .. import exact, portable, sizes
 from ..op import Op, UnsupportedError, lowers
 from ..scope import Value, inverse

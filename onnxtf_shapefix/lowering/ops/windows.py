@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from ...analysis.shapes.rules.windows import Window, sliding_windows, transposed_windows
 from ...ir.capabilities import Can
 from ...ir.signature import to_channels_last
-from ...shapes.rules.windows import Window, sliding_windows, transposed_windows
 from .. import portable, sizes
 from ..handlers import call_handler
 from ..op import Op, lowers

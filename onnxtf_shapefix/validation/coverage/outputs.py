@@ -7,11 +7,11 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from ...analysis.dataflow import Flow, carries_values
 from ...ir.model import producer
 from ...ir.operators import Trait, has
 from ...results import OutputCheck
-from ..flow import Flow, carries_values
-from ..probes.planning import Case, Probe
+from ..probes.plan import Case, Probe
 
 FINITE, VARIED = "finite values", "varied values"
 # A saturated output may be allowed more than its own size, so it has to vary by a clear multiple of that.

@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from ...analysis.dataflow import READS_SHAPE, Flow
 from ...ir.model import producer
 from ...ir.operators import Trait, has
-from ..flow import READS_SHAPE, Flow
-from ..probes.planning import Probe
+from ..probes.plan import Probe
 
 # An input, and the one element of it that is meant, if any.
 Gain = tuple[str, int | None]

@@ -12,11 +12,11 @@ import numpy as np
 
 from ...errors import WorkerError, brief
 from ...results import Objection
-from ..judging import Runnable
-from ..probes.planning import Probe
+from ..comparator import Runnable
+from ..probes.plan import Probe
 from ..reference.oracle import NoOracleError, Oracle
 from ..verdict import doubt, fault
-from .pinning import correct_bernoulli
+from .fixed_noise import correct_bernoulli
 
 _RUNS = 16
 _LARGEST_ANSWER = 1 << 15

@@ -7,9 +7,9 @@ from collections.abc import Callable
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from ...analysis.dataflow import Flow
+from ...analysis.shapes import expr as ex
 from ...ir.operators import Trait, has
-from ...shapes import expr as ex
-from ..flow import Flow
 
 # Each moves the values that are outside a domain into it.
 Domain = Callable[[np.ndarray], np.ndarray]

@@ -8,12 +8,12 @@ from typing import Literal
 
 import numpy as np
 
+from ...analysis.roles import Role
+from ...analysis.shapes.analysis import Analysis
 from ...errors import BadInputError
-from ...formats.running import Tensors
 from ...onnx_io.feed_files import FeedFile, read_feed_file
-from ...shapes.analysis import Analysis
-from ...shapes.roles import Role
-from .sizing import Sizes
+from ...runtime.runner import Tensors
+from .sizes import Sizes
 
 Padding = Literal["none", "right", "left"]
 

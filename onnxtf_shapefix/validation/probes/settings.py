@@ -8,10 +8,10 @@ from collections.abc import Collection
 
 import onnx_graphsurgeon as gs
 
+from ...analysis.dataflow import Flow, keeps_values
+from ...analysis.roles import find_roles
+from ...analysis.shapes import expr as ex
 from ...ir.operators import Trait, has
-from ...shapes import expr as ex
-from ...shapes.roles import find_roles
-from ..flow import Flow, keeps_values
 
 _MOST_COMBINATIONS = 4
 _MOST_VALUES = 6

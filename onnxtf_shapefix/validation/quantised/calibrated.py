@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..probes.planning import Probe
+from ..context import Trial
+from ..probes.plan import Probe
 from ..reference.expectations import Expectations
-from ..trial import Trial
 
 
 def in_calibrated_range(trial: Trial) -> Expectations:

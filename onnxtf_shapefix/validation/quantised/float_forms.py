@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from ...formats.tflite.flatbuffer import LiteModel, Operator
+from ...tflite.flatbuffer import LiteModel, Operator
 
 STORED_AS: dict[int, Any] = {
     getattr(schema.TensorType, name.upper()): np.dtype(name) for name in ("int8", "int16", "int32", "int64", "float32")

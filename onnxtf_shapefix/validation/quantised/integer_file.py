@@ -14,20 +14,20 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from ...analysis.shapes import expr as ex
+from ...analysis.shapes.analysis import analyse
 from ...errors import WorkerError, brief
-from ...onnx_io.exporting import clone
+from ...onnx_io.exporter import clone
 from ...passes.activation_rounding import drop_activation_rounding
 from ...results import ArtifactCheck, Objection
-from ...shapes import expr as ex
-from ...shapes.analysis import analyse
 from ...system.resources import return_freed_memory
-from ..compare import COARSE
-from ..judging import Standard
+from ..comparator import Standard
+from ..context import Trial
+from ..metrics import COARSE
 from ..reference.expectations import Expectations
-from ..trial import Trial
 from ..verdict import fault, has_fault
+from .dequantised_copies import Twin, check_weights, write_twin
 from .kernel_noise import KernelNoise
-from .twins import Twin, check_weights, write_twin
 
 # Weights that are off by more than this would hide the kernels' error behind their own. 8 bits are off by 1%.
 _COARSE_WEIGHTS = 0.03

@@ -13,10 +13,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...formats.running import Tensors
 from ...ir.weights import release_pages_after
 from ...results import OutputCheck
-from ..probes.planning import Probe
+from ...runtime.runner import Tensors
+from ..probes.plan import Probe
 
 _MARGIN = 3.0
 # The error of a few values says little about its usual size.

@@ -9,11 +9,11 @@ from itertools import zip_longest
 import numpy as np
 
 from ...errors import WorkerError, brief
-from ...formats.running import RemoteRunner
 from ...results import Quality
-from ..adapting import InterfaceError
+from ...runtime.runner import RemoteRunner
+from ..context import Trial
+from ..io_mapping import InterfaceError
 from ..probes.feeds import sizes_of
-from ..trial import Trial
 from .samples import Sample, choose_samples
 
 _LARGE_DIVERGENCE = 0.1  # about a tenth more perplexity

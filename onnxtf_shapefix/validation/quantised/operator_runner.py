@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from ...formats.running import Tensors
 from ...formats.tflite import runner as tflite
-from ...formats.tflite.flatbuffer import OPERATOR_NAMES, Operator
 from ...options import Options
-from ..compare import COARSE, FLOAT32, Tolerance, compare
+from ...runtime.runner import Tensors
+from ...tflite.flatbuffer import OPERATOR_NAMES, Operator
+from ..metrics import COARSE, FLOAT32, Tolerance, compare
 from . import float_forms
 
 # Integer kernels round twice, and some use tables.

@@ -12,15 +12,15 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from ...formats.running import Tensors
+from ...analysis.shapes.analysis import Analysis
 from ...ir.model import Builder, Model
 from ...ir.weights import release_pages_after
-from ...onnx_io.exporting import clone
+from ...onnx_io.exporter import clone
 from ...passes.integer_operators import is_integer_operator
-from ...shapes.analysis import Analysis
-from ..compare import Tolerance, compare
+from ...runtime.runner import Tensors
 from ..locate import Opener, exposing
-from ..probes.planning import Probe
+from ..metrics import Tolerance, compare
+from ..probes.plan import Probe
 
 _MOST_BIAS = 0.35  # in steps; truncating gives 0.5
 _ENOUGH_VALUES = 256

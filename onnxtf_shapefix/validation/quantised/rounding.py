@@ -9,13 +9,13 @@ from pathlib import Path
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from ...formats.precision import Fingerprint, Storage, decode, encode, encode_by_channel, fingerprint, is_reducible
+from ...analysis.shapes.analysis import Analysis
 from ...formats.record import Format
 from ...ir.model import Builder, Model, all_graphs, all_nodes, is_float, producer
 from ...ir.operators import Trait, has
 from ...ir.weights import StoredConstant, release_pages
-from ...onnx_io.exporting import clone
-from ...shapes.analysis import Analysis
+from ...onnx_io.exporter import clone
+from ...quantise.precision import Fingerprint, Storage, decode, encode, encode_by_channel, fingerprint, is_reducible
 from ..reference.oracle import Rounding, Subject
 
 _UNROUNDED = "shapefix/unrounded/"  # starts the name of a constant that the oracle leaves as it is

@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ...decoding.sampling import sample
-from ...decoding.session import GrowingSession
-from ...decoding.text import load_tokenizer
 from ...errors import BadInputError, brief
-from ...formats.running import Tensors
+from ...generation.sampling import sample
+from ...generation.session import GrowingSession
+from ...generation.text import load_tokenizer
 from ...options import Options
+from ...runtime.runner import Tensors
 from ..generation import Decoder
-from ..probes.planning import Scenario
-from ..probes.sizing import Choice
+from ..probes.plan import Scenario
+from ..probes.sizes import Choice
 
 if TYPE_CHECKING:
-    from ..trial import Trial
+    from ..context import Trial
 
 Run = Callable[[Tensors], Tensors]
 _WINDOW = 128  # tokens

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from ...formats.running import Port
-from ...shapes.analysis import Analysis
-from ..flow import Flow
+from ...analysis.dataflow import Flow
+from ...analysis.shapes.analysis import Analysis
+from ...runtime.runner import Port
 from ..magnitudes import lowest_magnitude, typical_magnitude
-from ..probes.planning import Case, Probe, Scenario
+from ..probes.plan import Case, Probe, Scenario
 from .oracle import Oracle
 from .padding import mark_undefined
 from .repair_evidence import padded_evidence, row_evidence

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from ...errors import BadInputError, brief
-from ...formats.running import Port
-from ..probes.planning import Case, Probe
+from ...runtime.runner import Port
+from ..probes.plan import Case, Probe
 from .expectations import Expectations
 
 GOLDEN_VERSION = 2

@@ -11,18 +11,18 @@ from pathlib import Path
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from ...analysis.dataflow import Flow
+from ...analysis.shapes.analysis import analyse
 from ...errors import BadInputError, WorkerError, brief
 from ...formats.onnx import FORMAT as ONNX
-from ...formats.running import RemoteRunner, Tensors
 from ...ir.model import Model
-from ...onnx_io.exporting import clone, save
+from ...onnx_io.exporter import clone, save
 from ...options import Options
-from ...shapes.analysis import analyse
+from ...runtime.runner import RemoteRunner, Tensors
+from ...runtime.worker import Worker
 from ...system.deferred import Deferred
-from ...system.worker import Worker
-from ..flow import Flow
-from ..noise.pinning import is_random, pin_noise
-from ..probes.sizing import Sizes
+from ..noise.fixed_noise import is_random, pin_noise
+from ..probes.sizes import Sizes
 
 Rounding = Callable[[gs.Constant], np.ndarray]
 Edit = Callable[[Model], object]
@@ -65,7 +65,7 @@ def _load(worker: Worker, copy: Model, runner: Deferred, options: Options, round
 class Oracle:
     """Runs the user's own file, unless its weights are to be rounded, its graph edited or its noise pinned.
 
-    What onnxruntime is known to get wrong is corrected by its runner, in formats/onnx/corrections.py.
+    What onnxruntime is known to get wrong is corrected by its runner, in runtime/onnxruntime/corrections.py.
     """
 
     def __init__(self, subject: Subject, scratch: Path, options: Options, rounding: Rounding | None = None) -> None:

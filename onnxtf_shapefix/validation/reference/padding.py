@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
+from ...analysis.dataflow import keeps_values
+from ...analysis.shapes import expr as ex
 from ...errors import WorkerError
-from ...ir.editing import find_input
-from ...shapes import expr as ex
-from ..compare import Tolerance, compare
-from ..flow import keeps_values
-from ..probes.planning import Probe, Scenario
-from ..probes.sizing import Choice
+from ...ir.interface_edits import find_input
+from ..metrics import Tolerance, compare
+from ..probes.plan import Probe, Scenario
+from ..probes.sizes import Choice
 from .oracle import Oracle
 
 _UNCHANGED = Tolerance(rtol=1e-5, share=1e-5)

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from ...analysis.shapes import expr as ex
 from ...errors import WorkerError
-from ...formats.running import Tensors
-from ...passes.frozen.length_use import computes_with_length
-from ...shapes import expr as ex
-from ..probes.planning import Probe, Scenario
-from ..probes.sizing import Choice
+from ...passes.unfreeze.length_use import computes_with_length
+from ...runtime.runner import Tensors
+from ..probes.plan import Probe, Scenario
+from ..probes.sizes import Choice
 from .oracle import Oracle
 from .padding import is_unchanged
 

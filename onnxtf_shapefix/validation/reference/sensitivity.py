@@ -11,16 +11,16 @@ from functools import partial
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from ...analysis.dataflow import Flow, carries_values
 from ...errors import WorkerError
-from ...formats.running import Tensors
 from ...ir.model import Builder, Model, operand
 from ...ir.operators import Trait, has, operator_of
 from ...ir.weights import release_pages_after
+from ...runtime.runner import Tensors
 from ...system.resources import return_freed_memory
-from ..compare import distance
-from ..flow import Flow, carries_values
 from ..magnitudes import QUIET, typical_magnitude
-from ..probes.planning import Probe
+from ..metrics import distance
+from ..probes.plan import Probe
 from .instruments import rewrite_nodes, rewrite_results
 from .oracle import NoOracleError, Oracle, Rounding
 

@@ -16,13 +16,13 @@ from functools import partial
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from ...analysis.dataflow import ORDERS, ROUNDS, Flow
 from ...errors import WorkerError
-from ...formats.running import Tensors
 from ...ir.model import Builder, Model, onnx_type
 from ...ir.operators import Trait, has
-from ..compare import distance
-from ..flow import ORDERS, ROUNDS, Flow
-from ..probes.planning import Probe
+from ...runtime.runner import Tensors
+from ..metrics import distance
+from ..probes.plan import Probe
 from .instruments import PREFIX, add_input, rewrite_nodes, table_lookup
 from .oracle import NoOracleError, Oracle
 from .sensitivity import baseline, nudged_feed, nudged_weights

@@ -7,17 +7,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...decoding.session import GrowingSession
 from ...errors import WorkerError, brief
-from ...formats.running import RemoteRunner, Tensors
 from ...formats.tflite_static.manifest import read_manifest
+from ...generation.session import GrowingSession
 from ...results import Generation, Objection
-from ..compare import typical_magnitude
+from ...runtime.runner import RemoteRunner, Tensors
+from ..context import Trial
 from ..generation import Decoder
+from ..metrics import typical_magnitude
 from ..probes.feeds import sizes_of
-from ..trial import Trial
 from ..verdict import doubt, fault
-from .naming import in_onnx_terms, signature_in
+from .names import in_onnx_terms, signature_in
 from .probes import decoder_probe
 
 _STEPS = 12

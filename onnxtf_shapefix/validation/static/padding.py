@@ -11,20 +11,20 @@ from dataclasses import replace
 
 import numpy as np
 
+from ...analysis.roles import Role, special_ids
 from ...errors import BadInputError, WorkerError
-from ...formats.running import Tensors
+from ...formats.tflite_static.dispatch import choose_signature, has_own_padding, run_encoder
 from ...formats.tflite_static.manifest import Manifest, Port, evaluate, read_manifest
-from ...formats.tflite_static.serving import choose_signature, has_own_padding, run_encoder
-from ...passes.static.text_end import mark_the_end
-from ...shapes.roles import Role, special_ids
-from ..compare import COARSE, compare
-from ..judging import tolerance_for
-from ..probes.planning import Probe, Scenario
+from ...passes.specialise.text_end import mark_the_end
+from ...runtime.runner import Tensors
+from ..comparator import tolerance_for
+from ..context import Trial
+from ..metrics import COARSE, compare
+from ..probes.plan import Probe, Scenario
 from ..quantised.piecewise import quantised_activations
 from ..reference.expectations import Expectations
 from ..reference.oracle import Oracle
-from ..trial import Trial
-from .naming import signature_in
+from .names import signature_in
 
 _HIDING_BIAS = -1e9
 

@@ -7,13 +7,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from ...formats.tflite_static.dispatch import Sizes, choose_signature, has_own_padding
 from ...formats.tflite_static.manifest import Manifest, evaluate, read_manifest
-from ...formats.tflite_static.serving import Sizes, choose_signature, has_own_padding
+from ..context import Trial
 from ..probes.feeds import Padding, sizes_of
-from ..probes.planning import Probe, Scenario
-from ..probes.sizing import Choice
-from ..trial import Trial
-from .naming import in_onnx_terms
+from ..probes.plan import Probe, Scenario
+from ..probes.sizes import Choice
+from .names import in_onnx_terms
 from .padding import settle_padding
 
 _PADDINGS: tuple[Padding, ...] = ("none", "right", "left")

@@ -1,0 +1,115 @@
+"""What onnx itself can say about a node: result types, shapes where we have no rule, and constant values."""
+
+from __future__ import annotations
+
+import warnings
+from functools import cache
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_graphsurgeon as gs
+
+from ...ir.model import numpy_type, onnx_type
+from ...ir.operators import Trait, has
+from ...onnx_io.exporter import node_to_proto
+from .context import NodeContext
+from .expr import Dim
+from .info import MAX_SYMBOLIC_ELEMENTS, Info
+
+# onnx's reference Div and Mod round integers differently from the runtimes.
+_FLOAT_ONLY = {"Div", "Mod"}
+
+
+@cache
+def schema_of(op: str, domain: str | None, opset: int) -> Any:
+    return onnx.defs.get_schema(op, opset) if not domain and onnx.defs.has(op, opset) else None
+
+
+def result_dtype(context: NodeContext, index: int) -> np.dtype | None:
+    source = _dtype_source(context.node.op, context.node.domain, context.opset, index)
+    if isinstance(source, int):
+        return context.info(source).dtype if context.has(source) else None
+    return source
+
+
+@cache
+def _dtype_source(op: str, domain: str | None, opset: int, index: int) -> int | np.dtype | None:
+    """The input whose type an output shares, or the one type that it can have."""
+    if (schema := schema_of(op, domain, opset)) is None:
+        return None
+    output = schema.outputs[min(index, len(schema.outputs) - 1)]
+    for position, formal in enumerate(schema.inputs):
+        if formal.type_str == output.type_str:
+            return position
+    allowed = {c.type_param_str: c.allowed_type_strs for c in schema.type_constraints}
+    name, *others = allowed.get(output.type_str, [output.type_str])
+    if not others and name.startswith("tensor("):
+        return numpy_type(onnx.TensorProto.DataType.Value(name[7:-1].upper()))
+    return None
+
+
+def infer_with_onnx(context: NodeContext) -> list[Info]:
+    """onnx's inference for one node. It is given no dim names to pass through by guesswork but our own."""
+    node, unknown = context.node, [Info() for _ in context.node.outputs]
+    schema = schema_of(node.op, node.domain, context.opset)
+    present = [(tensor.name, info) for tensor, info in zip(node.inputs, context.inputs, strict=True) if info]
+    if schema is None or any(info.dtype is None for _, info in present):
+        return unknown
+    named: dict[str, Dim] = {}
+    types, data = {}, {}
+    for name, info in present:
+        named |= {str(dim): dim for dim in info.shape or ()}
+        dims = None if info.shape is None else [dim if isinstance(dim, int) else str(dim) for dim in info.shape]
+        types[name] = onnx.helper.make_tensor_type_proto(onnx_type(info.dtype), dims)
+        if info.constant is not None and info.constant.size <= MAX_SYMBOLIC_ELEMENTS:
+            data[name] = onnx.numpy_helper.from_array(info.constant, name)
+    try:
+        inferred = onnx.shape_inference.infer_node_outputs(
+            schema,
+            node_to_proto(node, context.opset),
+            types,
+            data,
+            opset_imports=[onnx.helper.make_opsetid("", context.opset)],
+        )
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, KeyError):
+        return unknown
+
+    def read(tensor: gs.Tensor) -> Info:
+        found = inferred.get(tensor.name, onnx.TypeProto()).tensor_type
+        dims = [
+            d.dim_value if d.HasField("dim_value") else named.get(d.dim_param) or context.unknown()
+            for d in found.shape.dim
+        ]
+        return Info(
+            numpy_type(found.elem_type) if found.elem_type else None, tuple(dims) if found.HasField("shape") else None
+        )
+
+    return [read(tensor) for tensor in node.outputs]
+
+
+def fold(context: NodeContext, result: Info) -> np.ndarray | None:
+    """The value of a single-output node whose operands are all constants."""
+    node = context.node
+    if not has(node, Trait.FOLDS) or result.shape is None or result.dtype is None:
+        return None
+    if any(info and info.constant is None for info in context.inputs) or not context.may_fold(
+        result.shape, result.dtype
+    ):
+        return None
+    if result.dtype.kind not in ("f" if node.op in _FLOAT_ONLY else "fiub"):
+        return None
+    from onnx.reference import ReferenceEvaluator  # slow to import, and most graphs never need it
+
+    feed = {tensor.name: info.constant for tensor, info in zip(node.inputs, context.inputs, strict=True) if info}
+    infos = onnx.helper.make_empty_tensor_value_info
+    graph = onnx.helper.make_graph(
+        [node_to_proto(node, context.opset)], "fold", [infos(name) for name in feed], [infos(node.outputs[0].name)]
+    )
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            [values] = ReferenceEvaluator(graph, opsets={"": context.opset}).run(None, feed)
+    except Exception:  # whatever the reference cannot do is left for run time
+        return None
+    return np.asarray(values, result.dtype) if np.shape(values) == result.shape else None

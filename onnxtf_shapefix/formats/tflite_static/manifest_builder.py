@@ -1,0 +1,72 @@
+"""The manifest of an encoder and of a decoder, under the artifact's names."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ...analysis.shapes import expr as ex
+from ...ir.signature import Signature, to_channels_last
+from ...lowering.target import Target
+from ...passes.specialise.decoder import Decoder
+from ...passes.specialise.encoder import Encoder
+from ...passes.specialise.fixed_shapes import refusal
+from ...passes.specialise.step import BATCH, CONTEXT, FRESH, PAST
+from . import CAPABILITIES
+from .manifest import Decoding, Manifest, Port, Requirement, to_size
+
+
+def _port(dtype: Any, shape: Sequence[ex.Dim] | None, is_moved: bool = False) -> Port:
+    if shape is not None and is_moved:
+        shape = [shape[axis] for axis in to_channels_last(len(shape))]
+    carried = Target(CAPABILITIES).interface_dtype(dtype or np.float32)
+    return Port(carried.name, None if shape is None else [to_size(dim) for dim in shape])
+
+
+def describe_encoder(encoder: Encoder, signature: Signature) -> Manifest:
+    """It serves the exact sizes only, until validation has shown that more is right."""
+    graph, inputs, outputs = encoder.model.graph, {}, {}
+    for tensor in graph.inputs:
+        port = _port(tensor.dtype, encoder.shapes[tensor.name], tensor.name in signature.channels_last)
+        port.padding, port.limit = encoder.padding.get(tensor.name, 0), encoder.limits[tensor.name]
+        inputs[signature.inputs[tensor.name]] = port
+    for tensor in graph.outputs:
+        info = encoder.analysis.info(tensor)
+        shape = None if info.shape is None else [ex.substitute(dim, encoder.dependent) for dim in info.shape]
+        outputs[signature.outputs[tensor.name]] = _port(info.dtype, shape, tensor.name in signature.channels_last)
+    requires = [Requirement(to_size(rule.excess), rule.equality, str(rule)) for rule in encoder.rules]
+    return Manifest(inputs, outputs, encoder.sizes, None, requires=requires)
+
+
+def describe_decoder(decoder: Decoder, signature: Signature, last_token_only: bool) -> Manifest:
+    step, plan = decoder.step, decoder.step.plan
+    inputs = {}
+    for name, purpose in plan.purposes.items():
+        port = inputs[signature.inputs[name]] = _port(step.dtypes[name], step.shapes[name])
+        port.purpose, port.usual = purpose, step.usual_value(name) if name in step.made_up else None
+    logits = step.shape(next(tensor for tensor in step.model.graph.outputs if tensor.name == plan.logits))
+    if len(logits) != 3 or not isinstance(logits[2], int):
+        raise refusal(f"its logits are {logits}, not [batch, length, vocabulary]")
+    rows, fresh = step.shapes[step.tokens]
+    shapes = {plan.logits: [rows, 1 if last_token_only else fresh, logits[2]]}
+    shapes |= {
+        output: [ex.substitute(dim, {str(PAST): PAST + fresh}) for dim in step.shapes[name]]
+        for name, output in step.caches.items()
+    }
+    started = {name: plan.continuations[name] for name in plan.names("encoder_cache")} if step.start else {}
+    shapes |= {output: step.shapes[name] for name, output in started.items()}
+    caches, encoder_caches = (
+        {signature.inputs[name]: signature.outputs[output] for name, output in pairs.items()}
+        for pairs in (step.caches, started)
+    )
+    decoding = Decoding(
+        signature.inputs[step.tokens], decoder.positions, signature.outputs[plan.logits], logits[2],
+        decoder.cache_length, caches, encoder_caches, last_token_only,
+    )  # fmt: skip
+    room = {str(CONTEXT): step.context_length} if any(CONTEXT in shape for shape in step.shapes.values()) else {}
+    signatures = {key: {str(FRESH): chunk} | room for key, chunk in ({"decode": 1} | decoder.chunks).items()}
+    outputs = {signature.outputs[name]: _port(np.float32, shape) for name, shape in shapes.items()}
+    batch = str(BATCH) if rows == BATCH else None
+    return Manifest(inputs, outputs, signatures | ({"start": room} if step.start else {}), batch, [*room], [], decoding)

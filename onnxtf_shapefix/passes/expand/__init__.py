@@ -1,0 +1,14 @@
+"""onnxruntime's fused and block-quantised operators, spelled out in standard ONNX.
+
+    before   SkipSimplifiedLayerNormalization(x, skip, gain)    MatMulNBits(x, bytes, scales)
+    after    Add -> Mul, ReduceMean, Sqrt, Div -> Mul           MatMul(x, Transpose(DequantizeLinear(uint4, scales)))
+
+This runs before everything else, so no later stage knows these operators. Each is one function under `@expands`.
+"""
+
+# Importing the expansions registers them.
+from . import activations, attention, grouped_attention, normalisation, standard_attention, weights  # noqa: F401
+from .driver import Expanded, expand_fused
+from .quantised import expose_quantisers
+
+__all__ = ["Expanded", "expand_fused", "expose_quantisers"]

@@ -1,0 +1,65 @@
+"""Insert nodes that depend on the freed dims, and keep the list of what was changed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from ...analysis.shapes.dims import input_dims
+from ...analysis.shapes.expr import Dim
+from ...analysis.shapes.facts import Facts
+from ...ir.model import Builder, Model, all_graphs, onnx_type
+from ...results import FrozenNode
+from ..arithmetic import DimArithmetic, settle_names
+
+
+class Editor:
+    def __init__(self, model: Model) -> None:
+        self.model, self.repaired = model, list[FrozenNode]()
+        self.arithmetic = DimArithmetic(model, input_dims(model.graph), Facts([]))
+        self._sites: dict[str, Site] = {}
+
+    def before(self, node: gs.Node) -> Site:
+        if node.name not in self._sites:
+            self._sites[node.name] = Site(self, node)
+        return self._sites[node.name]
+
+    def finish(self) -> None:
+        for graph in all_graphs(self.model.graph):
+            graph.nodes = [new for node in graph.nodes for new in (*self.before(node).nodes, node)]
+        self.arithmetic.insert()
+        settle_names(self.model)
+
+
+class Site(Builder):
+    """Builds nodes just before one node."""
+
+    def __init__(self, editor: Editor, node: gs.Node) -> None:
+        super().__init__(editor.model, f"{node.name}/freed")
+        self.editor, self.node = editor, node
+
+    def record(self, frozen: str, became: str) -> None:
+        self.editor.repaired.append(FrozenNode(self.node.name, self.node.op, frozen, [became]))
+
+    def size(self, dim: Dim, dtype: Any = np.int64) -> gs.Tensor:
+        return self.editor.arithmetic.tensor([dim], [], dtype)
+
+    def sizes(self, dims: Sequence[Dim]) -> gs.Tensor:
+        return self.editor.arithmetic.vector(dims)
+
+    def cast(self, tensor: gs.Tensor, source: Any, target: Any) -> gs.Tensor:
+        return tensor if np.dtype(source) == target else self.op("Cast", tensor, to=onnx_type(target))
+
+    def positions(self, length: Dim, axis: int = 0, rank: int = 1, dtype: Any = np.int64) -> gs.Tensor:
+        """0, 1, 2, ... along one axis, and 1 long in the others."""
+        steps = self.op("Range", 0, self.size(length), 1)
+        spread = self.op("Unsqueeze", steps, [other for other in range(rank) if other != axis]) if rank > 1 else steps
+        return self.cast(spread, np.int64, dtype)
+
+    def capped(self, tensor: gs.Tensor, dims: Sequence[Dim], axis: int, start: Dim, end: Dim) -> gs.Tensor:
+        """A slice that must come out at `dims`. Past the end a Slice is merely short; the Reshape then raises."""
+        sliced = self.op("Slice", tensor, self.sizes([start]), self.sizes([end]), [axis])
+        return self.op("Reshape", sliced, self.sizes(dims), allowzero=1)

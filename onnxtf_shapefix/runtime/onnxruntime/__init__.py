@@ -1,0 +1,1 @@
+"""onnxruntime, with corrections where the pinned release is wrong or lacks an operator."""

@@ -1,0 +1,1 @@
+"""Decisions that need onnxruntime before anything is written."""

@@ -1,0 +1,1 @@
+"""Read, edit and write the flatbuffer of a .tflite file."""

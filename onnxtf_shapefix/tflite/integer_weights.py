@@ -1,0 +1,157 @@
+"""Put a .tflite model's weights on LiteRT's integer kernels, which take float activations and round them as they go.
+
+before   FULLY_CONNECTED(x, float)    GATHER(float, ids)                       CONV_2D(x, float)
+after    FULLY_CONNECTED(x, int)      EMBEDDING_LOOKUP(flat ids, int) -> RESHAPE    CONV_2D(x, int8)
+
+The kernels have no zero points, so a weight with offsets (see quantise/integers.py) gets a small second term:
+
+         ... + FULLY_CONNECTED(the sum of each block of x, offsets)     ... + GATHER(offsets, ids)
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+
+from ..quantise.integers import IntegerWeight
+from .builder import GraphEditor, Type, options_of
+from .flatbuffer import LiteModel, Operator, SharedQuantization
+
+# The versions of the operators that take a scale for each channel.
+_VERSIONS = {Operator.FULLY_CONNECTED: 12, Operator.CONV_2D: 5, Operator.EMBEDDING_LOOKUP: 4}
+
+
+def weight_operand(lite: LiteModel, graph: Any, operator: Any) -> int | None:
+    """Which operand the operator could take as integers, were it a constant."""
+    kind, shapes = lite.kind(operator), [graph.tensors[index].shape for index in operator.inputs[:2]]
+    if kind == Operator.FULLY_CONNECTED:
+        return 1
+    if kind == Operator.CONV_2D:
+        return 1 if len(shapes[0]) == 4 and shapes[0][3] == shapes[1][3] else None  # not in groups
+    if kind == Operator.GATHER and len(shapes[0]) == 2 and graph.tensors[operator.inputs[1]].hasRank:
+        return 0 if operator.builtinOptions.axis == operator.builtinOptions.batchDims == 0 else None
+    return None
+
+
+def use_integer_kernels(lite: LiteModel, weights: Mapping[int, IntegerWeight]) -> dict[int, IntegerWeight]:
+    """`weights` is by float buffer, each read only through `weight_operand`. The result is by integer buffer."""
+    stored = {index: _Stored(lite, weight) for index, weight in weights.items()}
+    for graph in lite.model.subgraphs:
+        _Rewriter(lite, graph, stored).rewrite()
+    return {entry.codes: entry.weight for entry in stored.values()}
+
+
+class _Stored:
+    """One weight's buffers, which every subgraph shares."""
+
+    def __init__(self, lite: LiteModel, weight: IntegerWeight) -> None:
+        self.weight, scales, offsets = weight, weight.scales, weight.offsets
+        self.by_channel = SharedQuantization()
+        if weight.bits == 8:
+            self.codes = lite.add_buffer(weight.size, weight.read_codes)
+            self.by_channel.scale, self.by_channel.zeroPoint = scales.reshape(-1), np.zeros(len(scales), np.int64)
+        else:
+            self.codes = lite.add_buffer(weight.size // 2, lambda: _nibbles(weight.read_codes()))
+            self.scales = lite.add_buffer(2 * scales.size, lambda: scales.astype(np.float16))
+        if offsets is not None:
+            self.offsets = lite.add_buffer(offsets.nbytes, lambda: offsets)
+
+
+def _nibbles(codes: np.ndarray) -> np.ndarray:
+    """Two to a byte, the first in the low half."""
+    flat = codes.reshape(-1).view(np.uint8)
+    return np.asarray((flat[::2] & 15) | (flat[1::2] << 4))
+
+
+class _Rewriter(GraphEditor):
+    def __init__(self, lite: LiteModel, graph: Any, stored: Mapping[int, _Stored]) -> None:
+        super().__init__(lite, graph)
+        self.stored = {index: stored[t.buffer] for index, t in enumerate(graph.tensors) if t.buffer in stored}
+        self._sums: dict[tuple[int, int], int] = {}
+
+    def rewrite(self) -> None:
+        for index in self.stored:
+            self._retype(index, self.stored[index])
+        for operator in self.take_operators():
+            position = weight_operand(self.lite, self.graph, operator)
+            if position is None or (stored := self.stored.get(operator.inputs[position])) is None:
+                self.graph.operators.append(operator)
+            elif self.lite.kind(operator) == Operator.GATHER:
+                self._look_up(operator, stored)
+            else:
+                self._multiply(operator, stored)
+
+    def _retype(self, index: int, stored: _Stored) -> None:
+        tensor, weight = self.graph.tensors[index], stored.weight
+        tensor.buffer, tensor.type, tensor.quantization = stored.codes, Type.INT8, stored.by_channel
+        if weight.bits == 4:
+            blocks = options_of(
+                schema.BlockwiseQuantizationT,
+                scales=self.tensor(weight.scales.shape, Type.FLOAT16, stored.scales),
+                zeroPoints=-1,
+                blockSize=weight.block,
+            )
+            kind = schema.QuantizationDetails.BlockwiseQuantization
+            tensor.type = Type.INT4
+            tensor.quantization = options_of(schema.QuantizationParametersT, detailsType=kind, details=blocks)
+
+    def _offsets(self, stored: _Stored) -> int:
+        return self.tensor(stored.weight.scales.shape, buffer=stored.offsets)
+
+    def _multiply(self, operator: Any, stored: _Stored) -> None:
+        kind, options = self.lite.kind(operator), operator.builtinOptions
+        operator.opcodeIndex = self.lite.opcode(kind, _VERSIONS[kind])
+        if kind == Operator.FULLY_CONNECTED:
+            options.asymmetricQuantizeInputs = True  # as XNNPACK does, whatever this says
+        self.graph.operators.append(operator)
+        if stored.weight.offsets is None:
+            return
+        [result], (rows, blocks) = operator.outputs, stored.weight.scales.shape
+        product = self.tensor(self.shape(result))
+        adding = options_of(schema.AddOptionsT, fusedActivationFunction=options.fusedActivationFunction)
+        operator.outputs, options.fusedActivationFunction = [product], schema.ActivationFunctionType.NONE
+        sums = self._block_sums(operator.inputs[0], blocks, stored.weight.block)
+        term = self.tensor([self.shape(sums)[0], rows])
+        self.op(Operator.FULLY_CONNECTED, [sums, self._offsets(stored), -1], term, schema.FullyConnectedOptionsT(), 6)
+        if (rank := len(self.shape(result))) != 2:
+            term = self.unflatten(term, product, rank - 1, self.tensor(self.shape(result)))
+        self.op(Operator.ADD, [product, term], result, adding)
+
+    def _block_sums(self, source: int, blocks: int, block: int) -> int:
+        if (source, block) not in self._sums:
+            rows = _count(self.shape(source), blocks * block)
+            self._sums[source, block] = self.reduce(
+                Operator.SUM, self.reshape(source, [rows, blocks, block]), [2], keep=False
+            )
+        return self._sums[source, block]
+
+    def _look_up(self, operator: Any, stored: _Stored) -> None:
+        (table, ids), [result] = operator.inputs, operator.outputs
+        count, columns = _count(self.shape(ids), 1), self.shape(table)[1]
+        flat = ids
+        if self.graph.tensors[ids].type != Type.INT32:
+            flat = self.op(Operator.CAST, [ids], self.tensor(self.shape(ids), Type.INT32))
+        flat = self.reshape(flat, [count])
+        rows, version = self.tensor([count, columns]), _VERSIONS[Operator.EMBEDDING_LOOKUP]
+        self.op(Operator.EMBEDDING_LOOKUP, [flat, table], rows, version=version)
+        if stored.weight.offsets is not None:
+            blocks, block = stored.weight.scales.shape[1], stored.weight.block
+            offsets = self.tensor([count, blocks])
+            self.op(Operator.GATHER, [self._offsets(stored), flat], offsets, copy.copy(operator.builtinOptions))
+            terms = [self.reshape(rows, [count, blocks, block]), self.reshape(offsets, [count, blocks, 1])]
+            total = self.op(Operator.ADD, terms, self.tensor([count, blocks, block]), schema.AddOptionsT())
+            rows = self.reshape(total, [count, columns])
+        # CompiledModel leaves an output empty if it comes straight from a RESHAPE.
+        shaped = self.tensor(self.shape(result)) if result in self.graph.outputs else result
+        self.unflatten(rows, ids, len(self.shape(ids)), shaped)
+        if shaped != result:
+            self.op(Operator.CAST, [shaped], result)
+
+
+def _count(shape: list[int], each: int) -> int:
+    """How many runs of `each` elements a tensor holds, or -1."""
+    return -1 if -1 in shape else int(np.prod(shape, dtype=np.int64)) // each

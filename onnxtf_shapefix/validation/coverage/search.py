@@ -1,0 +1,173 @@
+"""Add probes until every case is reached, as far as inputs can reach them. Only the original is run here."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ...analysis.dataflow import Flow
+from ...errors import WorkerError
+from ...results import OutputCheck
+from ..magnitudes import typical_magnitude
+from ..metrics import FLOAT32
+from ..noise.reach import NoiseReach
+from ..probes.domains import GUESSES
+from ..probes.edge_values import Steering
+from ..probes.plan import Case, Probe, Scenario
+from ..reference.oracle import NoOracleError
+from ..reference.reference_outputs import Answerer
+from ..reference.sensitivity import saturating_outputs
+from .branch_counters import Watcher
+from .branch_points import compared_constants, find_decisions, settled_cases
+from .outputs import output_cases, reached_outputs, says_something
+
+# A steered probe is a copy of the smallest one with this many values: enough to hold a pattern, and quick to run.
+_ENOUGH_REALS, _ENOUGH_INTEGERS = 256, 12
+_SMALL_ANSWER = 1 << 16
+_SILENCED = 6
+_SATURATED_ATOL = 1e-4
+
+
+class Explorer:
+    def __init__(self, flow: Flow, scenarios: Sequence[Scenario], answerer: Answerer) -> None:
+        self.flow, self.scenarios, self.answerer = flow, scenarios, answerer
+        self.decisions = find_decisions(flow)
+        self.cases = [*output_cases(flow), *(case for decision in self.decisions for case in decision.cases)]
+        self.saturating = saturating_outputs(flow)
+        self._watcher = Watcher(answerer.oracle, self.decisions)
+
+    def explore(self, probes: list[Probe], is_plain_float32: bool) -> list[Probe]:
+        """`probes` have their answers, and so have those that are returned."""
+        probes, steerings = self._within_domain(probes), []
+        probes += self._silenced(probes)
+        for scenario in self.scenarios:
+            if base := base_probe([probe for probe in probes if probe.flags == scenario.flags], scenario):
+                steerings.append(Steering(scenario, base, is_plain_float32))
+                probes += self.answerer.answer_all(list(steerings[-1].usual()), like=base)
+        with contextlib.closing(self._watcher):
+            self._watch(probes)
+            for steering in steerings:
+                probes += self._search(steering, probes)
+        return probes
+
+    def watch(self, probes: list[Probe]) -> None:
+        """Fills in what the probes reach, until nothing is missing."""
+        with contextlib.closing(self._watcher):
+            self._watch(probes)
+
+    def _watch(self, probes: list[Probe]) -> None:
+        for scenario in self.scenarios if self.decisions else ():
+            settled = list(settled_cases(scenario.analysis, scenario.analysis.model.graph))
+            for probe in (probe for probe in probes if probe.flags == scenario.flags and probe.expected):
+                probe.reaches = list(dict.fromkeys([*probe.reaches, *settled]))
+        for probe in sorted((probe for probe in probes if probe.expected), key=_answer_size):
+            missing = {case.kind for case in self._missing_decisions(probes)}
+            # A large probe is worth a second run only where its size may be what decides.
+            if missing & {"branch", "loop"} or (missing and (_answer_size(probe) <= _SMALL_ANSWER or probe.steered)):
+                self._look_into(probe)
+
+    def _look_into(self, probe: Probe) -> None:
+        with contextlib.suppress(WorkerError, NoOracleError):  # its cases stay unreached
+            probe.reaches = self._watcher.reached(probe.feed)
+
+    def _missing_decisions(self, probes: Sequence[Probe]) -> set[Case]:
+        reached = {case for probe in probes for case in probe.reaches}
+        return {case for case in self.cases if case.kind != "output"} - reached
+
+    def _missing(self, probes: Sequence[Probe]) -> set[Case]:
+        """Outputs are held to the tolerance that they are likely to get."""
+
+        def likely(name: str, values: np.ndarray) -> OutputCheck:
+            if values.dtype.kind != "f":
+                return OutputCheck(name)
+            atol = FLOAT32.share * (typical_magnitude(values) or 0)
+            return OutputCheck(name, rtol=FLOAT32.rtol, atol=max(atol, _SATURATED_ATOL * (name in self.saturating)))
+
+        answered = sorted((probe for probe in probes if probe.expected), key=_answer_size)
+        missing = {case for case in self.cases if case.kind == "output"}
+        for count in (4, len(answered)):  # a few small probes settle it for most models
+            names = {case.name for case in missing}
+            compared = [
+                (
+                    probe,
+                    {name: likely(name, values) for name, values in (probe.expected or {}).items() if name in names},
+                )
+                for probe in answered[:count]
+            ]
+            missing -= reached_outputs(missing, compared, self.saturating)
+        noisy = {name for probe in answered for name in probe.noisy}
+        return {case for case in missing if case.name not in noisy} | self._missing_decisions(probes)
+
+    def _search(self, steering: Steering, probes: list[Probe]) -> list[Probe]:
+        found, missing = list[Probe](), self._missing(probes)
+        open_decisions = [decision for decision in self.decisions if missing.intersection(decision.cases)]
+        for candidate in steering.further(compared_constants(self.flow, open_decisions)) if missing else ():
+            for probe in self.answerer.answer_all([candidate], like=steering.base):
+                if self._missing_decisions([*probes, *found]):
+                    self._look_into(probe)
+                if (left := self._missing([*probes, *found, probe])) < missing:
+                    found, missing = [*found, probe], left
+            if not missing:
+                break
+        return found
+
+    def _within_domain(self, probes: list[Probe]) -> list[Probe]:
+        """Where the original answers NaN, the inputs are probably outside its domain, and runtimes differ there."""
+        reals = [name for name, role in self.scenarios[0].roles.items() if role.kind == "reals"]
+        hints = self.scenarios[0].options.value_hints
+        reals = [name for name in reals if name not in hints and "*" not in hints]
+        spoilt = [probe for probe in probes if reals and not probe.is_given and _has_nan(probe)]
+        for domain in GUESSES if spoilt else ():
+
+            def moved(probe: Probe) -> Probe:
+                feed = {k: np.asarray(domain(v), v.dtype) if k in reals else v for k, v in probe.feed.items()}  # noqa: B023
+                return self.answerer.answer(replace(probe, feed=feed))
+
+            trial = moved(max(spoilt, key=lambda probe: (_answer_size(probe) <= _SMALL_ANSWER, _answer_size(probe))))
+            if trial.expected and not _has_nan(trial):
+                for scenario in self.scenarios:
+                    scenario.domains |= dict.fromkeys(reals, domain)
+                return [probe if probe.is_given or not probe.expected else moved(probe) for probe in probes]
+        return probes
+
+    def _silenced(self, probes: list[Probe]) -> list[Probe]:
+        reach = NoiseReach(self.flow)
+        if not reach.can_be_silenced():
+            return []
+        usable = sorted((probe for probe in probes if probe.expected and not probe.is_given), key=_answer_size)
+        small = usable[: max(len(usable) * 2 // 3, _SILENCED)]
+        spread = small[:: max(len(small) // _SILENCED, 1)]
+        return self.answerer.answer_all([reach.silenced(probe) for probe in spread])
+
+
+def base_probe(probes: Sequence[Probe], scenario: Scenario) -> Probe | None:
+    """An ordinary probe to vary: small, but with no size of 1 to hide behind, and without padding."""
+    reals = [name for name, role in scenario.roles.items() if role.kind == "reals"]
+
+    def merit(probe: Probe) -> tuple[bool, bool, bool, int]:
+        count = sum(values.size for name, values in probe.feed.items() if name in reals or not reals)
+        is_enough = count >= (_ENOUGH_REALS if reals else _ENOUGH_INTEGERS)
+        is_small = _answer_size(probe) <= 16 * _SMALL_ANSWER
+        return (
+            is_small,
+            min(probe.sizes.values(), default=2) > 1,
+            is_enough,
+            -count if is_enough or not is_small else count,
+        )
+
+    ordinary = [p for p in probes if p.expected and not (p.is_given or p.optional or p.partial or p.past_bound)]
+    unpadded = [probe for probe in ordinary if not probe.is_padded]
+    telling = [p for p in unpadded or ordinary if any(map(says_something, (p.expected or {}).values()))]
+    return max(telling or unpadded or ordinary, key=merit, default=None)
+
+
+def _answer_size(probe: Probe) -> int:
+    return sum(values.size for values in (probe.expected or {}).values())
+
+
+def _has_nan(probe: Probe) -> bool:
+    is_small = not probe.is_padded and _answer_size(probe) <= 16 * _SMALL_ANSWER
+    return is_small and any(v.dtype.kind == "f" and bool(np.isnan(v).any()) for v in (probe.expected or {}).values())

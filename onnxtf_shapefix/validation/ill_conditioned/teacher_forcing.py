@@ -1,0 +1,85 @@
+"""Have the original follow another runtime through the places where rounding errors explode.
+
+before   u = f(x)    y = Sin(u)
+after    u = f(x)    y = Sin(the other runtime's u)        u is an output too, and is compared with the other's
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from functools import partial
+
+import onnx_graphsurgeon as gs
+
+from ...analysis.dataflow import Flow
+from ...ir.model import Builder, Model, producer
+from ...runtime.runner import Tensors
+from ..quantised.piecewise import quantised_activations
+from ..reference.instruments import PREFIX, add_input, rewrite_results
+from ..reference.oracle import Oracle, Rounding
+from ..reference.ties import tie_operands
+
+_ANGLES = {"Sin", "Cos", "Tan", "Atan"}
+# These divide by a spread that may be tiny. Cuts there also keep errors from adding up over a deep model.
+_NORMALISES = {"InstanceNormalization", "LayerNormalization", "GroupNormalization", "ReduceMean"}
+
+
+def _varies(flow: Flow, tensor: gs.Tensor) -> bool:
+    return tensor.name in flow.inexact and tensor.name in flow.measured
+
+
+def _is_square(tensor: gs.Tensor) -> bool:
+    node = producer(tensor)
+    return node is not None and (node.op == "Pow" or (node.op == "Mul" and node.inputs[0] is node.inputs[1]))
+
+
+def computes_angles(flow: Flow) -> bool:
+    """From its data, not from positions. A phase grows without limit, or jumps by a whole turn."""
+    return any(node.op in _ANGLES and _varies(flow, node.inputs[0]) for node in flow.graph.nodes)
+
+
+def find_cuts(flow: Flow, models: Collection[Model]) -> list[str]:
+    """The tensors whose last bits matter, and that all of `models` compute. They are in the graph's order."""
+    jumps, wanted = tie_operands(flow), set(quantised_activations(flow.analysis))
+    for node in flow.graph.nodes:
+        operands = [node.inputs[index] for index in jumps.get(node.outputs[0].name, ())]
+        if node.op in {*_ANGLES, "Exp"}:
+            ratio = producer(node.inputs[0]) if node.op == "Atan" else None
+            operands = list(ratio.inputs) if ratio is not None and ratio.op == "Div" else node.inputs[:1]
+        elif node.op in _NORMALISES:
+            operands = [] if _is_square(node.inputs[0]) else [node.inputs[0]]
+            operands += node.outputs if node.op == "ReduceMean" else []
+        wanted |= {tensor.name for tensor in operands if _varies(flow, tensor)}
+    for model in models:
+        wanted &= {tensor.name for node in model.graph.nodes for tensor in node.outputs}
+    made = (tensor for node in flow.graph.nodes for tensor in node.outputs if tensor.name in wanted)
+    return [tensor.name for tensor in made if flow.analysis.info(tensor).shape is not None]
+
+
+class Follower:
+    def __init__(self, oracle: Oracle, cuts: Sequence[str], rounding: Rounding | None) -> None:
+        self.cuts = cuts
+        self.oracle = oracle.variant(rounding, partial(_follow, oracle.subject.flow, cuts))
+
+    def run(self, feed: Tensors, source: str, theirs: Tensors) -> tuple[Tensors, Tensors]:
+        """Gives the model's outputs, and its own value for each cut."""
+        results = self.oracle.run(feed | {_name("theirs", cut): theirs[cut] for cut in self.cuts}, source)
+        own = {cut: results.pop(_name("own", cut)) for cut in self.cuts}
+        return self.oracle.as_delivered(results), own
+
+    def close(self) -> None:
+        self.oracle.close()
+
+
+def _name(side: str, cut: str) -> str:
+    return f"{PREFIX}/{side}/{cut}"
+
+
+def _follow(flow: Flow, cuts: Sequence[str], model: Model) -> None:
+    def theirs(builder: Builder, tensor: gs.Tensor, cut: str) -> gs.Tensor:
+        info = flow.analysis.infos[cut]
+        own = gs.Variable(_name("own", cut), info.dtype)
+        model.graph.outputs.append(builder.op("Identity", tensor, out=own))
+        return add_input(model, _name("theirs", cut), info.dtype, info.static_shape)
+
+    rewrite_results(model, set(cuts), theirs)

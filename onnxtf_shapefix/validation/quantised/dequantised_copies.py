@@ -1,0 +1,163 @@
+"""Float32 twins of a .tflite file with integer weights. Each is made from that file, so it has the file's faults.
+
+unrounded   each weight is the one that was rounded, once it is shown to be that one rounded
+weights     each weight is what the file's integers and scales say
+simulated   as `weights`, and float operators round the activations as the integer kernels do
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+
+from ...formats.tflite.storage import source_file
+from ...ir.weights import release_pages
+from ...quantise.integers import SCALE_SLACK, SMALLEST_SCALE, best_scales, code_range
+from ...tflite.builder import GraphEditor, Type
+from ...tflite.flatbuffer import LiteModel, Operator
+
+Twin = Literal["unrounded", "weights", "simulated"]
+_CHUNK = 1 << 18
+_OPTIONS = {Operator.SUB: schema.SubOptionsT, Operator.MUL: schema.MulOptionsT, Operator.DIV: schema.DivOptionsT}
+# Room for a scale that was rounded to float16 after its codes were chosen.
+_HALF_STEP = 0.51
+
+
+class WrongWeightError(Exception):
+    """A stored weight is not the rounding of its source."""
+
+
+def check_weights(path: Path, sources: Path) -> float:
+    """Returns the largest error of a weight, as a share of its root mean square."""
+    lite, worst, seen = LiteModel.read(path), 0.0, set()
+    for graph in lite.model.subgraphs:
+        for tensor in _rounded_tensors(graph, sources):
+            codes, scales = _stored(lite, graph, tensor)
+            if (key := (tensor.buffer, hash(scales.tobytes()))) in seen:
+                continue
+            seen.add(key)
+            source = np.load(source_file(sources, tensor.buffer), mmap_mode="r").reshape(codes.shape)
+            try:
+                worst = max(worst, _check_weight(source, codes, scales, tensor.type))
+            except WrongWeightError as error:
+                raise WrongWeightError(
+                    f"the weight {tensor.name.decode()!r} {list(map(int, tensor.shape))} {error}"
+                ) from None
+            release_pages()
+    return worst
+
+
+def _rounded_tensors(graph: Any, sources: Path) -> list[Any]:
+    narrow = (Type.INT4, Type.INT8, Type.FLOAT16)
+    return [t for t in graph.tensors if t.type in narrow and source_file(sources, t.buffer).exists()]
+
+
+def _stored(lite: LiteModel, graph: Any, tensor: Any) -> tuple[np.ndarray, np.ndarray]:
+    """What the file says: the codes, with a row for each scale, and the scales as a column."""
+    if tensor.type == Type.FLOAT16:
+        return lite.contents(tensor, np.float16).reshape(1, -1), np.ones((1, 1), np.float32)
+    codes, parameters = lite.contents(tensor, np.int8), tensor.quantization
+    if tensor.type == Type.INT8:
+        return codes.reshape(len(parameters.scale), -1), parameters.scale[:, None]
+    scales = lite.contents(graph.tensors[parameters.details.scales], np.float16).astype(np.float32)
+    return np.stack([codes << 4 >> 4, codes >> 4], 1).reshape(-1, parameters.details.blockSize), scales[:, None]
+
+
+def _check_weight(source: np.ndarray, codes: np.ndarray, scales: np.ndarray, kind: int) -> float:
+    if kind == Type.FLOAT16:
+        if not np.array_equal(source.astype(np.float16), codes):
+            raise WrongWeightError("is not its source in float16")
+        return 0.0
+    step, error, energy = max(_CHUNK // codes.shape[1], 1), 0.0, 0.0
+    for start in range(0, len(codes), step):
+        wanted, own, scale = (np.asarray(part[start : start + step], np.float32) for part in (source, codes, scales))
+        residue = wanted - own * scale
+        _check_groups(wanted, own, scale, residue, 4 if kind == Type.INT4 else 8, start)
+        error, energy = error + float(np.vdot(residue, residue)), energy + float(np.vdot(wanted, wanted))
+    return (error / energy) ** 0.5 if energy else 0.0
+
+
+def _check_groups(
+    source: np.ndarray, codes: np.ndarray, scales: np.ndarray, residue: np.ndarray, bits: int, first: int
+) -> None:
+    """The two marks of a best rounding: each code is the nearest for its scale, and each scale fits its codes."""
+    low, high = code_range(bits)
+    limit = _HALF_STEP * scales + high * SMALLEST_SCALE
+    too_low, too_high = (residue > limit) & (codes < high), (residue < -limit) & (codes > max(low, -127))
+    fitted = best_scales(source, codes)
+    # Where every code is zero, no scale fits better than another, and there must be nothing to store.
+    misfit = np.where(
+        fitted == 0, np.abs(source).max(1, keepdims=True), np.abs(fitted - scales) - 1.1 * SCALE_SLACK * scales
+    )
+    tests = {
+        "has a code that is not the nearest": (too_low | too_high).any(1),
+        "has a scale that does not fit its codes": ~((misfit <= SMALLEST_SCALE) & (scales > 0)),
+    }
+    for problem, wrong in tests.items():
+        if wrong.any():
+            raise WrongWeightError(f"{problem}, in {'block' if bits == 4 else 'row'} {first + int(wrong.argmax())}")
+
+
+def write_twin(path: Path, sources: Path, kind: Twin, twin: Path) -> None:
+    lite, buffers = LiteModel.read(path), dict[int, int]()
+    for graph in lite.model.subgraphs:
+        if kind == "simulated":
+            _round_activations(lite, graph)
+        for tensor in _rounded_tensors(graph, sources):
+            if tensor.buffer not in buffers:
+                read: Callable[[], np.ndarray] = partial(_real_values, lite, graph, copy.copy(tensor))
+                if kind == "unrounded":
+                    read = partial(np.load, source_file(sources, tensor.buffer))
+                buffers[tensor.buffer] = lite.add_buffer(4 * int(np.prod(tensor.shape, dtype=np.int64)), read)
+            tensor.buffer, tensor.type, tensor.quantization = buffers[tensor.buffer], Type.FLOAT32, None
+        _drop_dequantisers(lite, graph)
+    lite.write(twin)
+
+
+def _real_values(lite: LiteModel, graph: Any, tensor: Any) -> np.ndarray:
+    codes, scales = _stored(lite, graph, tensor)
+    return np.asarray(codes * scales, np.float32)
+
+
+def _drop_dequantisers(lite: LiteModel, graph: Any) -> None:
+    """Those of weights that are float32 now."""
+    editor = GraphEditor(lite, graph)
+    for operator in editor.take_operators():
+        source = graph.tensors[operator.inputs[0]] if lite.kind(operator) == Operator.DEQUANTIZE else None
+        if source is not None and source.type == Type.FLOAT32:
+            graph.tensors[operator.outputs[0]].buffer = source.buffer
+        else:
+            graph.operators.append(operator)
+
+
+def _round_activations(lite: LiteModel, graph: Any) -> None:
+    """To 255 steps over a range that includes zero: that of a row for a product, of an image for a convolution."""
+    editor, rounded = GraphEditor(lite, graph), dict[tuple[int, int], int]()
+
+    def apply(kind: int, *operands: int) -> int:
+        options = _OPTIONS[kind]() if kind in _OPTIONS else None
+        return editor.op(kind, operands, editor.tensor(editor.shape(operands[0])), options)
+
+    def round_over(source: int, axes: list[int]) -> int:
+        zero, steps, tiny = (editor.constant(value, np.float32) for value in (0, 255, 1e-30))
+        high = apply(Operator.MAXIMUM, editor.reduce(Operator.REDUCE_MAX, source, axes, keep=True), zero)
+        low = apply(Operator.MINIMUM, editor.reduce(Operator.REDUCE_MIN, source, axes, keep=True), zero)
+        step = apply(Operator.MAXIMUM, apply(Operator.DIV, apply(Operator.SUB, high, low), steps), tiny)
+        return apply(Operator.MUL, apply(Operator.ROUND, apply(Operator.DIV, source, step)), step)
+
+    for operator in editor.take_operators():
+        kind = lite.kind(operator)
+        is_product = kind in (Operator.FULLY_CONNECTED, Operator.CONV_2D)
+        if is_product and graph.tensors[operator.inputs[1]].type in (Type.INT4, Type.INT8):
+            source = operator.inputs[0]
+            if (source, kind) not in rounded:
+                axes = [1, 2, 3] if kind == Operator.CONV_2D else [len(editor.shape(source)) - 1]
+                rounded[source, kind] = round_over(source, axes)
+            operator.inputs[0] = rounded[source, kind]
+        graph.operators.append(operator)

@@ -1,0 +1,35 @@
+"""A manifest has the artifact's names and axis order, and probes have the ONNX model's."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ...errors import BadInputError
+from ...formats.tflite_static.manifest import Manifest, Port
+from ...ir.signature import Signature, signature_of
+from ..context import Trial
+
+
+def signature_in(trial: Trial) -> Signature:
+    return trial.conversion.signature if trial.conversion else signature_of(trial.validator.analysis.model)
+
+
+def in_onnx_terms(trial: Trial, manifest: Manifest) -> Manifest:
+    """Only the inputs and the outputs are translated."""
+    signature = signature_in(trial)
+    dims = {dim for sizes in manifest.signatures.values() for dim in sizes} if manifest.decoder is None else set()
+    if set(manifest.inputs) != set(signature.inputs.values()) or dims - set(trial.validator.analysis.dims.places):
+        raise BadInputError(
+            f"{trial.artifact.path} has other inputs or dims than this model. "
+            "Give the model that it was made from, with the same -b, -ois and --dynamic."
+        )
+
+    def translated(names: dict[str, str], ports: dict[str, Port]) -> dict[str, Port]:
+        found = {ours: ports[theirs] for ours, theirs in names.items() if theirs in ports}
+        for name in signature.channels_last & set(found):
+            first, *spatial, channels = found[name].shape or []
+            found[name] = replace(found[name], shape=[first, channels, *spatial])
+        return found
+
+    inputs, outputs = translated(signature.inputs, manifest.inputs), translated(signature.outputs, manifest.outputs)
+    return replace(manifest, inputs=inputs, outputs=outputs)

@@ -1,0 +1,105 @@
+"""TFLite files as LiteRT's CompiledModel runs them. scripts/test_newest_litert runs the tests that are skipped here."""
+
+import os
+
+import numpy as np
+import pytest
+from ai_edge_litert.interpreter import Interpreter
+from support import ALBERT, GPT2, GPT2_CACHE, assert_same, command, fixed, in_process, normal, session, tokens, write
+
+from onnxtf_shapefix.formats.tflite.compiled_runner import CompiledRunner
+from onnxtf_shapefix.ir.signature import signature_of
+from onnxtf_shapefix.options import Options
+from onnxtf_shapefix.runtime.runner import NotInstalledError
+
+pytestmark = pytest.mark.older
+
+CNN = """g (float[n, 3, h, w] x) => (float[] y, float[] map) {
+    c = Conv<strides=[2, 2]>(x, kernel) r = Relu(c) map = MaxPool<kernel_shape=[2, 2], strides=[2, 2]>(r)
+    p = GlobalAveragePool(map) f = Flatten(p) y = MatMul(f, classes) }"""
+# The sizes of its outputs are known only as it runs.
+LATE = """g (float[n, seq, 4] x) => (float[] halves, float[] kept, int64[] size) {
+    length = Shape<start=1, end=2>(x) half = Div(length, two) halves = Slice(x, zero, half, one)
+    g = Greater(x, limit) i = NonZero(g) t = Transpose(i) kept = GatherND(x, t) size = Shape(x) }"""
+
+
+def cached(batch, length, past):
+    feed = tokens(batch, length) | {"attention_mask": np.ones((batch, past + length), np.int64)}
+    feed["position_ids"] = np.tile(np.arange(past, past + length), (batch, 1))
+    inputs = fixed(GPT2_CACHE).graph.inputs
+    return {t.name: feed[t.name] if t.name in feed else normal(batch, t.shape[1], past, t.shape[3]) for t in inputs}
+
+
+def case(name, folder):
+    """A model, and feeds that grow and shrink."""
+    if name == "cnn":
+        feeds = [{"x": normal(*shape)} for shape in [(1, 3, 9, 9), (2, 3, 20, 31), (1, 3, 3, 4)]]
+        return write(folder, CNN, kernel=(4, 3, 3, 3), classes=(4, 5)), feeds
+    if name == "late":
+        feeds = [{"x": normal(*shape)} for shape in [(1, 4, 4), (3, 9, 4), (1, 1, 4), (2, 5, 4)]]
+        return write(folder, LATE, zero=[0], one=[1], two=[2], limit=np.float32(0)), feeds
+    if name == "cache":
+        return GPT2_CACHE, [cached(1, 3, 0), cached(2, 1, 5)]
+    feeds = [tokens(1, 4), tokens(2, 30), tokens(1, 1)]
+    if name == "albert":
+        return ALBERT, [feed | {"token_type_ids": feed["attention_mask"] * 0} for feed in feeds]
+    return GPT2, feeds
+
+
+def converted(name, folder):
+    """The file, and each feed with its answers, by the file's names."""
+    path, feeds = case(name, folder)
+    model, oracle = fixed(path), session(path)
+    in_process(model, "tflite", folder)
+    names = signature_of(model)
+    return folder / "model_float32.tflite", [
+        (
+            {new: feed[old] for old, new in names.inputs.items()},
+            {names.outputs[old]: values for old, values in oracle({old: feed[old] for old in names.inputs}).items()},
+        )
+        for feed in feeds
+    ]
+
+
+def compiled(path):
+    try:
+        return CompiledRunner(path, Options())
+    except NotInstalledError as error:
+        (pytest.fail if os.environ.get("SHAPEFIX_NEWEST_LITERT") else pytest.skip)(str(error))
+
+
+@pytest.mark.parametrize("name", ["cnn", "gpt2", "cache", "albert"])
+def test_outputs_have_their_shapes_before_anything_runs(tmp_path, name):
+    path, probes = converted(name, tmp_path)
+    interpreter = Interpreter(str(path))
+    for feed, expected in probes:
+        for detail in interpreter.get_input_details():
+            interpreter.resize_tensor_input(detail["index"], feed[detail["name"]].shape)
+        interpreter.allocate_tensors()
+        shapes = {detail["name"]: tuple(detail["shape"]) for detail in interpreter.get_output_details()}
+        assert shapes == {name: values.shape for name, values in expected.items()}
+
+
+@pytest.fixture(scope="module")
+def can_resize(tmp_path_factory):
+    compiled(converted("cnn", tmp_path_factory.mktemp("cnn"))[0])
+
+
+@pytest.mark.parametrize("name", ["cnn", "gpt2", "cache", "albert", "late"])
+def test_it_fills_the_buffers(can_resize, tmp_path, name):
+    path, probes = converted(name, tmp_path)
+    runner = compiled(path)
+    for feed, expected in probes:
+        assert_same(runner.run(feed), expected)
+
+
+def test_it_refuses_a_size_past_the_bound(can_resize, tmp_path):
+    runner = compiled(converted("gpt2", tmp_path)[0])
+    with pytest.raises(RuntimeError, match="Failed to"):
+        runner.run(tokens(1, 65))
+
+
+def test_the_command_checks_both_ways_of_running(can_resize, tmp_path):
+    done = command("-i", GPT2_CACHE, "-o", tmp_path, "--to", "tflite", "--weights", "float32,float16,int8")
+    assert done.returncode == 0, done.stderr
+    assert (tmp_path / "shapefix_report.json").read_text().count("matched under CompiledModel too") == 3
