@@ -114,6 +114,12 @@ def producer(tensor: gs.Tensor | None, *ops: str) -> gs.Node | None:
     return node if node is not None and (not ops or node.op in ops) else None
 
 
+def replace_uses(old: gs.Tensor, new: gs.Tensor) -> None:
+    """Make the nodes that read one tensor read another."""
+    for consumer in list(old.outputs):
+        consumer.inputs = [new if tensor is old else tensor for tensor in consumer.inputs]
+
+
 def detach(node: gs.Node) -> None:
     node.inputs.clear()
     node.outputs.clear()
