@@ -27,7 +27,7 @@ from .passes.unfreeze.repair import Repair
 from .passes.whole_powers import multiply_out_powers
 from .report.inspection import describe_model
 from .results import Change, Inspection
-from .search.frozen_candidates import repair_by_answers
+from .search.frozen_candidates import repair_with_search
 
 
 @dataclass
@@ -76,7 +76,7 @@ def prepare(path: Path, options: Options) -> Prepared:
     model = clone(original)
     interface_edits.fix_sizes(model, options.batch_size, options.input_shapes, freed)
     expanded = expand_fused(model)
-    model, analysis, repair = repair_by_answers(model, freed, options)
+    model, analysis, repair = repair_with_search(model, freed, options)
     if analysis.contradictions:
         advice = "Check -b and -ois." if options.batch_size or options.input_shapes else "Export the model again."
         if resized:

@@ -72,7 +72,7 @@ def converted(model: PathLike, **options: Any) -> list[Path]:
     digest.update(repr(deciding).encode())
     named = [file for name, value in deciding.items() if (files := DECLARATIONS[name].files) for file in files(value)]
     sources = [*load(Path(model)).files, *map(Path, named)]
-    for path in [*sources, *sorted(Path(__file__).parent.rglob("*.py"))]:
+    for path in [*sources, *_package_files()]:
         with path.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
     cache = Path(os.environ.get(CACHE_VARIABLE) or platformdirs.user_cache_path("onnxtf-shapefix"))
@@ -83,6 +83,12 @@ def converted(model: PathLike, **options: Any) -> list[Path]:
             convert(model, folder, **options | {"validate": False, "html": None})
     names = [Path(entry["path"]).name for entry in json.loads((folder / REPORT_NAME).read_bytes())["artifacts"]]
     return [folder if name == folder.name else folder / name for name in names]
+
+
+def _package_files() -> list[Path]:
+    """The package's source, JavaScript and data: any of them may change what is written."""
+    files = Path(__file__).parent.rglob("*")
+    return sorted(path for path in files if path.is_file() and "__pycache__" not in path.parts)
 
 
 def assert_matches(

@@ -10,7 +10,7 @@ from typing import Any
 from ..errors import BadInputError, brief
 from ..options import DECLARATIONS
 from ..options.option_spec import Declaration
-from .onnx2tf_flags import FLAGS, HARMLESS_VALUES
+from .onnx2tf_flags import FLAGS, HARMLESS_VALUES, Fate
 
 _PARAMETER_TARGETS = ("inputs", "outputs", "attributes", "op")
 _NEEDING_VALIDATION = ("-coto", "-cotof", "-ewo", "--generate", "--lengths")
@@ -18,11 +18,13 @@ _NEEDING_VALIDATION = ("-coto", "-cotof", "-ewo", "--generate", "--lengths")
 
 def options_from(given: Mapping[str, Any]) -> dict[str, Any]:
     refused = [
-        f for f in FLAGS if f.fate == "refused" and f.short in given and given[f.short] != HARMLESS_VALUES.get(f.short)
+        f
+        for f in FLAGS
+        if f.fate is Fate.REFUSED and f.short in given and given[f.short] != HARMLESS_VALUES.get(f.short)
     ]
     if refused:
         raise BadInputError("\n".join(f"{flag.short} ({flag.long}) is not supported: {flag.note}." for flag in refused))
-    passed = [flag for flag in FLAGS if flag.fate == "passed" and flag.short in given]
+    passed = [flag for flag in FLAGS if flag.fate is Fate.PASSED and flag.short in given]
     if passed and given.get("--converter") != "onnx2tf":
         raise BadInputError("\n".join(f"{f.short} ({f.long}) needs --converter onnx2tf. It {f.note}." for f in passed))
     if "--no-validate" in given and (checks := [flag for flag in _NEEDING_VALIDATION if flag in given]):
@@ -51,7 +53,7 @@ def _handler_options(given: Mapping[str, Any]) -> dict[str, Any]:
     names = {"-rtpo": "replace_to_pseudo_operators", "-snms": "switch_nms_version"}
     names |= {"-tb": "tflite_backend"} if given.get("--converter") == "onnx2tf" else {}
     options = {name: given[flag] for flag, name in names.items() if flag in given}
-    for flag in (flag for flag in FLAGS if flag.fate == "passed" and flag.short in given):
+    for flag in (flag for flag in FLAGS if flag.fate is Fate.PASSED and flag.short in given):
         if flag.values and not given[flag.short].isdecimal():
             raise BadInputError(f"{flag.short} takes a whole number, not {given[flag.short]!r}.")
         options[flag.long.removeprefix("--")] = int(given[flag.short]) if flag.values else True

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Literal, NamedTuple
+from enum import StrEnum, auto
+from typing import NamedTuple
 
-# passed: handed to onnx2tf under --converter onnx2tf, and refused without.
-Fate = Literal["honoured", "accepted", "passed", "refused"]
+
+class Fate(StrEnum):
+    HONOURED = auto()
+    ACCEPTED = auto()  # it asks for what is done anyway
+    PASSED = auto()  # handed to onnx2tf under --converter onnx2tf, and refused without
+    REFUSED = auto()
 
 
 class Flag(NamedTuple):
@@ -174,10 +179,10 @@ _REFUSED = [
     ("-dms --disable_model_save", "an artifact is validated from disk; give -o a scratch folder, or use `inspect`"),
 ]
 FLAGS = [
-    *_flags("honoured", _HONOURED),
-    *_flags("accepted", _ACCEPTED),
-    *_flags("passed", _PASSED),
-    *_flags("refused", _REFUSED),
+    *_flags(Fate.HONOURED, _HONOURED),
+    *_flags(Fate.ACCEPTED, _ACCEPTED),
+    *_flags(Fate.PASSED, _PASSED),
+    *_flags(Fate.REFUSED, _REFUSED),
 ]
 # A refused flag is fine when it only spells out what is done anyway.
 HARMLESS_VALUES = {"-qt": "per-channel", "-iqd": "int8", "-oqd": "int8", "-ecm": "auto"}

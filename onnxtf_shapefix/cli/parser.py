@@ -12,7 +12,7 @@ from ..formats import selectable_names
 from ..options import DECLARATIONS
 from ..options.option_spec import Declaration
 from . import generate
-from .onnx2tf_flags import CHOICES, FLAGS
+from .onnx2tf_flags import CHOICES, FLAGS, Fate
 
 COMMANDS = ("inspect", "fix", "validate", "generate")
 _USAGE = {
@@ -51,7 +51,9 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
 
 
 def build_parser(command: str) -> argparse.ArgumentParser:
-    honoured = " ".join(flag.short for flag in FLAGS if flag.fate != "refused" and flag.short not in ("-i", "-o"))
+    honoured = " ".join(
+        flag.short for flag in FLAGS if flag.fate is not Fate.REFUSED and flag.short not in ("-i", "-o")
+    )
     others = f"onnx2tf's flags that work here: {honoured}. Any other is refused with the reason. "
     parser = _Parser(
         "onnxtf-shapefix", _USAGE[command], _DESCRIPTIONS[command], others * (command == "convert") + _EXIT_CODES,
@@ -82,7 +84,7 @@ def build_parser(command: str) -> argparse.ArgumentParser:
 
 
 def _add_options(parser: argparse.ArgumentParser, command: str) -> None:
-    """Each is stored under its flag."""
+    """Add this package's options, each stored under its flag."""
     groups = {title: parser.add_argument_group(title) for title in dict.fromkeys(d.group for d in _taken_by(command))}
     for option in _taken_by(command):
         for flag in (flag for flag in option.flags if flag.startswith("--")):
@@ -101,7 +103,7 @@ def _taken_by(command: str) -> list[Declaration]:
 
 
 def _add_onnx2tf_flags(parser: argparse.ArgumentParser, command: str) -> None:
-    """Each is stored under its short form."""
+    """Add onnx2tf's flags, each stored under its short form."""
     seen: set[str] = set()
     shared = _OF_EVERY_COMMAND.union(*(option.flags for option in _taken_by(command)))
     for flag in FLAGS:

@@ -127,7 +127,7 @@ def _errors(report: Report) -> str:
     first, *others = [spec.name for spec in report.inspection.outputs]
     groups = [(name, [name]) for name in others] if len(others) < _OPEN_CHARTS else [("all other outputs", others)]
     charts = "".join(chart(title, report.artifacts, names) for title, names in [(first, [first]), *groups])
-    return f"<h2>Error, as a share of the tolerance</h2><p>{legend(report.artifacts)}</p>{charts}"
+    return f"<h2>Error, as a fraction of the tolerance</h2><p>{legend(report.artifacts)}</p>{charts}"
 
 
 def _rewrites(report: Report) -> str:

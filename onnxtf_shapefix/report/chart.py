@@ -1,4 +1,4 @@
-"""A chart of error against length, as inline SVG. Error is a share of the tolerance, so one line is the limit."""
+"""A chart of error against length, as inline SVG. Error is a fraction of the tolerance, so one line is the limit."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _LOWEST, _HIGHEST = -4, 3  # powers of ten; a point beyond them sits on the edge
 class _Point:
     artifact: int
     length: int
-    share: float
+    ratio: float  # of the error to the tolerance
     failed: bool
     caption: str
 
@@ -37,7 +37,7 @@ def chart(title: str, artifacts: Sequence[ArtifactCheck], outputs: Sequence[str]
     """The worst of these outputs at each probe. Both axes are logarithmic."""
     points = list(_points(artifacts, outputs))
     right = max([1.0, *(math.log2(point.length) for point in points)])
-    top = max([1, *(math.ceil(_height(point.share)) for point in points)])
+    top = max([1, *(math.ceil(_height(point.ratio)) for point in points)])
 
     def x(power: float) -> float:
         return round(_LEFT + 8 + power / right * (_WIDTH - _LEFT - 28), 1)
@@ -53,7 +53,7 @@ def chart(title: str, artifacts: Sequence[ArtifactCheck], outputs: Sequence[str]
         marks.append(f'<text x="{_LEFT - 4}" y="{y(power) + 4}" text-anchor="end">{label}</text>')
     for power in range(0, int(right) + 1, math.ceil(right / 8)):
         marks.append(f'<text x="{x(power)}" y="{_HEIGHT - _BOTTOM + 16}" text-anchor="middle">{2**power}</text>')
-    marks += [_mark(point, x(math.log2(point.length)), y(_height(point.share))) for point in points]
+    marks += [_mark(point, x(math.log2(point.length)), y(_height(point.ratio))) for point in points]
     frame = f'width="{_WIDTH}" height="{_HEIGHT}" viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img"'
     return f"<figure><figcaption>{escape(title)}</figcaption><svg {frame}>{''.join(marks)}</svg></figure>"
 
@@ -65,15 +65,15 @@ def _points(artifacts: Sequence[ArtifactCheck], outputs: Sequence[str]) -> Itera
             if not checks and probe.status != "crash":
                 continue
             failed = not checks or any(check.problem for check in checks)
-            share = max((check.share for check in checks), default=0.0)
+            ratio = max((check.share for check in checks), default=0.0)
             length = max([1, *(size for name, size in probe.sizes.items() if "batch" not in name.lower())])
-            caption = f"{probe.sizes}: {probe.message or f'{share:.2%} of the tolerance'}"
+            caption = f"{probe.sizes}: {probe.message or f'{ratio:.2%} of the tolerance'}"
             # A crash or a wrong shape has no error to measure, and is drawn above the line.
-            yield _Point(index, length, 10.0 if failed and not share > 1 else share, failed, caption)
+            yield _Point(index, length, 10.0 if failed and not ratio > 1 else ratio, failed, caption)
 
 
-def _height(share: float) -> float:
-    return math.log10(min(max(share, 10.0**_LOWEST), 10.0**_HIGHEST))
+def _height(ratio: float) -> float:
+    return math.log10(min(max(ratio, 10.0**_LOWEST), 10.0**_HIGHEST))
 
 
 def _mark(point: _Point, x: float, y: float) -> str:

@@ -1,7 +1,7 @@
-"""Choose among the readings of a frozen model by the true answers that --feed gives.
+"""Resolve a frozen model's ambiguities by the expected outputs that --feed gives.
 
-One question changes at a time, in every layer at once, and the search goes on from whichever repair came nearest.
-A reading is taken only if no other fits the answers as well and yet differs at some other size.
+One ambiguity changes at a time, in every layer at once, and the search goes on from whichever repair came nearest.
+A candidate is taken only if no other fits the outputs as well and yet differs at some other size.
 """
 
 from __future__ import annotations
@@ -24,8 +24,8 @@ from ..ir.model import Model
 from ..onnx_io.exporter import clone, weight_bytes
 from ..onnx_io.feed_files import FeedFile, read_feed_file
 from ..options import Options
+from ..passes.unfreeze.ambiguities import Ambiguity, Assumed, ChosenBy, Selection
 from ..passes.unfreeze.assumptions import listed
-from ..passes.unfreeze.choices import Guess, Question
 from ..passes.unfreeze.repair import Repair, repair_frozen
 from ..runtime.runner import Tensors
 from ..runtime.worker import Worker
@@ -34,40 +34,40 @@ from ..validation.probes.feeds import sizes_of
 from ..validation.reference.oracle import start_session
 
 Picks = Mapping[str, int]
-# Each trial repairs the model and loads it, so a large one gets fewer.
-_TRIALS, _LARGE_MODEL_TRIALS, _LARGE_BYTES = 300, 60, 64 << 20
+# Each attempt repairs the model and loads it, so a large one gets fewer.
+_ATTEMPTS, _LARGE_MODEL_ATTEMPTS, _LARGE_BYTES = 300, 60, 64 << 20
 _STARTS = 6
 _FEW_NODES = 3
-# Open questions first, then the assumptions that most often fail.
-_ORDER = {kind: rank for rank, kind in enumerate(["", "rotary", "table", "size", "window"])}
+# Undecided ambiguities first, then the assumptions that most often fail.
+_ORDER = {None: 0, Assumed.ROTARY: 1, Assumed.TABLE: 2, Assumed.SIZE: 3, Assumed.WINDOW: 4}
 # What an output counts that has the wrong shape or cannot be computed. One of the right shape counts less than 1.
 _MISSED = 2.0
 
 
 @dataclass(frozen=True)
-class Trial:
+class Attempt:
     picks: Picks
-    questions: Sequence[Question]
-    error: float  # 0 if every answer is met
+    ambiguities: Sequence[Ambiguity]
+    error: float  # 0 if every expected output is met
     first_wrong: int | None = None  # the first position of a freed axis at which an output is wrong
 
 
-def repair_by_answers(
+def repair_with_search(
     model: Model, freed: Mapping[tuple[str, int], str], options: Options
 ) -> tuple[Model, Analysis, Repair]:
     """As `repair_frozen`, but it gives the repaired model, which need not be the one passed."""
-    repair_with = partial(repair_frozen, freed=freed, traced=options.traced, readings=options.readings)
+    free = partial(repair_frozen, freed=freed, traced=options.traced, readings=options.readings)
     files = [file for path in options.feeds if (file := read_feed_file(Path(path), model)).answers]
     if not files:
-        return model, *repair_with(model)
+        return model, *free(model)
 
-    def attempt(guess: Guess | None) -> tuple[Analysis, Repair]:
-        return repair_with(clone(model), guess=guess)
+    def repair_with(selection: Selection | None) -> tuple[Analysis, Repair]:
+        return free(clone(model), selection=selection)
 
-    analysis, repair = attempt(Guess())
-    if repair.traced and (repair.questions or not repair.problem) and all(_fits(file, analysis) for file in files):
+    analysis, repair = repair_with(Selection())
+    if repair.traced and (repair.ambiguities or not repair.problem) and all(_fits(file, analysis) for file in files):
         with tempfile.TemporaryDirectory() as scratch:
-            search = _Search(attempt, analysis, repair.traced, files, options, Worker(Path(scratch)))
+            search = _Search(repair_with, analysis, repair.traced, files, options, Worker(Path(scratch)))
             try:
                 analysis, repair = search.conclude()
             finally:
@@ -76,103 +76,117 @@ def repair_by_answers(
 
 
 def _fits(file: FeedFile, analysis: Analysis) -> bool:
-    """The validator says what is wrong with a feed that does not."""
+    """Whether the feed has the inputs' ranks. If not, the validator says what is wrong with it."""
     return all(file.inputs[name].ndim == len(shape) for name, shape in analysis.dims.shapes.items())
 
 
 class _Search:
     def __init__(
         self,
-        attempt: Callable[[Guess | None], tuple[Analysis, Repair]],
+        repair_with: Callable[[Selection | None], tuple[Analysis, Repair]],
         analysis: Analysis,
         traced: Mapping[str, int],
         files: Sequence[FeedFile],
         options: Options,
         worker: Worker,
     ) -> None:
-        self.attempt, self.traced, self.files, self.options, self.worker = attempt, traced, files, options, worker
+        self.repair_with, self.traced, self.files, self.options, self.worker = (
+            repair_with,
+            traced,
+            files,
+            options,
+            worker,
+        )
         self.shapes = analysis.dims.shapes
         self.sizes = [sizes_of(analysis, {name: v.shape for name, v in file.inputs.items()}) for file in files]
-        self.budget = _TRIALS if weight_bytes(analysis.model) < _LARGE_BYTES else _LARGE_MODEL_TRIALS
+        self.budget = _ATTEMPTS if weight_bytes(analysis.model) < _LARGE_BYTES else _LARGE_MODEL_ATTEMPTS
         is_half = any(info.dtype == np.float16 and info.constant is None for info in analysis.infos.values())
         self.tolerance = FLOAT16 if is_half else FLOAT32
-        self.reaches: list[int] = []
-        self.trials: dict[frozenset[tuple[str, int]], Trial] = {}
+        self.window_sizes: list[int] = []
+        self.attempts: dict[frozenset[tuple[str, int]], Attempt] = {}
 
     def conclude(self) -> tuple[Analysis, Repair]:
         best = self._search()
         if best.error:
-            analysis, repair = self.attempt(None)
-            repair.notes.append(f"none of {len(self.trials)} readings tried gives the true answers of --feed")
-            repair.advice = "No reading that was tried gives the true answers of --feed. Export it with dynamic axes."
+            analysis, repair = self.repair_with(None)
+            repair.notes.append(f"none of {len(self.attempts)} candidates tried gives the expected outputs of --feed")
+            repair.advice = "No candidate gives the expected outputs of --feed. Export it with dynamic axes."
             return analysis, repair
-        doubts = {key: sizes for keys, sizes in self._doubts(best) for key in keys}
-        picks = {q.key: q.taken for q in best.questions if q.taken or not q.kind}
-        analysis, repair = self.attempt(Guess(picks, self.reaches))
-        repair.reopen(doubts)
-        if doubts:
-            telling = listed(next(iter(doubts.values())))
+        unresolved = {key: sizes for keys, sizes in self._unresolved(best) for key in keys}
+        picks = {a.key: a.chosen for a in best.ambiguities if a.chosen or not a.assumed}
+        analysis, repair = self.repair_with(Selection(picks, self.window_sizes))
+        repair.reopen(unresolved)
+        if unresolved:
+            distinguishing = listed(next(iter(unresolved.values())))
             repair.advice = (
-                f"Several readings give the true answers of --feed. Add a file with {telling}, where they differ."
+                f"Several candidates give the outputs of --feed. Add a file with {distinguishing}, where they differ."
             )
         frozen_sizes = ({name: sizes[name] for name in self.traced if name in sizes} for sizes in self.sizes)
         repair.confirmed = [sizes for sizes in frozen_sizes if sizes.items() - self.traced.items()]
         return analysis, repair
 
-    def _search(self) -> Trial:
+    def _search(self) -> Attempt:
         literal = self._try({})
         if not literal.error:
             return literal
-        moving = self._try({question.key: 1 for question in literal.questions if question.is_open})
+        moving = self._try({ambiguity.key: 1 for ambiguity in literal.ambiguities if ambiguity.is_undecided})
         starts, used = sorted((literal, moving), key=_error), list[Picks]()
-        while len(used) < _STARTS and len(self.trials) < self.budget and self._best().error:
-            # After those two, from the nearest miss: it may be a step in the wrong direction away from the answer.
-            fresh = [trial for trial in (*starts, *sorted(self.trials.values(), key=_error)) if trial.picks not in used]
-            if not fresh:
+        while len(used) < _STARTS and len(self.attempts) < self.budget and self._best().error:
+            # After those two, from the nearest miss: it may be a step in the wrong direction away from the solution.
+            untried = [
+                attempt
+                for attempt in (*starts, *sorted(self.attempts.values(), key=_error))
+                if attempt.picks not in used
+            ]
+            if not untried:
                 break
-            used.append(fresh[0].picks)
-            self._descend(fresh[0])
+            used.append(untried[0].picks)
+            self._descend(untried[0])
         return self._best()
 
-    def _best(self) -> Trial:
-        return min(self.trials.values(), key=_error)
+    def _best(self) -> Attempt:
+        return min(self.attempts.values(), key=_error)
 
-    def _descend(self, base: Trial) -> None:
-        """Try each question's readings, and keep the best before going on to the next."""
+    def _descend(self, base: Attempt) -> None:
+        """Try each ambiguity's candidates, and keep the best before going on to the next."""
         done: set[tuple[str, ...]] = set()
         while base.error:
-            if more := [reach for reach in self._likely_reaches(base) if reach not in self.reaches]:
-                self.reaches += more  # at the end, so that the other readings keep their numbers
-                base = replace(base, questions=self.attempt(Guess(base.picks, self.reaches))[1].questions)
-            group = next((group for group in _groups(base.questions) if _keys(group) not in done), None)
+            if more := [size for size in self._likely_window_sizes(base) if size not in self.window_sizes]:
+                self.window_sizes += more  # at the end, so that the other candidates keep their numbers
+                base = replace(
+                    base, ambiguities=self.repair_with(Selection(base.picks, self.window_sizes))[1].ambiguities
+                )
+            group = next((group for group in _groups(base.ambiguities) if _keys(group) not in done), None)
             if group is None:
                 return
             done.add(_keys(group))
             for picks in list(_variations(base, group)):
-                if base.error and len(self.trials) < self.budget:
+                if base.error and len(self.attempts) < self.budget:
                     base = min(base, self._try(picks), key=_error)
 
-    def _likely_reaches(self, nearest: Trial) -> list[int]:
+    def _likely_window_sizes(self, nearest: Attempt) -> list[int]:
         """Under a causal mask, a window shows at the first wrong position. Others tend to be powers of two."""
         shortest = max(self.traced.values())
         longest = max(sizes.get(name, 0) for sizes in self.sizes for name in self.traced)
         seen = [] if nearest.first_wrong is None else [nearest.first_wrong, nearest.first_wrong - 1]
         powers = [2**power + extra for power in range(longest.bit_length()) for extra in (0, 1)]
-        return [reach for reach in dict.fromkeys([*seen, *powers]) if shortest - 1 <= reach < longest]
+        return [size for size in dict.fromkeys([*seen, *powers]) if shortest - 1 <= size < longest]
 
-    def _doubts(self, best: Trial) -> Iterator[tuple[tuple[str, ...], dict[str, int]]]:
-        """The questions that the answers leave open, each with sizes that would settle it."""
+    def _unresolved(self, best: Attempt) -> Iterator[tuple[tuple[str, ...], dict[str, int]]]:
+        """The ambiguities that the expected outputs leave open, each with sizes that would settle it."""
         feeds = list(self._other_feeds())
         own: list[Tensors | None] = []
-        for group in _groups([question for question in best.questions if question.taken or not question.kind]):
+        for group in _groups(
+            [ambiguity for ambiguity in best.ambiguities if ambiguity.chosen or not ambiguity.assumed]
+        ):
             for picks in _variations(best, group):
                 if self._try(picks).error:
                     continue
                 own = own or self._run(best.picks, [feed for _, feed in feeds])[1]
                 rivals = self._run(picks, [feed for _, feed in feeds])[1]
                 pairs = zip(feeds, own, rivals, strict=True)
-                if telling := [sizes for (sizes, _), a, b in pairs if a and b and self._distance(a, b)]:
-                    yield _keys(group), telling[0]
+                if distinguishing := [sizes for (sizes, _), a, b in pairs if a and b and self._distance(a, b)]:
+                    yield _keys(group), distinguishing[0]
                     break
 
     def _other_feeds(self) -> Iterator[tuple[dict[str, int], Tensors]]:
@@ -187,24 +201,24 @@ class _Search:
                         feed[name] = feed[name].take(np.arange(size), axis, mode="wrap")
             yield sizes, feed
 
-    def _try(self, picks: Picks) -> Trial:
+    def _try(self, picks: Picks) -> Attempt:
         key = frozenset((name, pick) for name, pick in picks.items() if pick)
-        if key not in self.trials:
-            self.options.say(f"Trying reading {len(self.trials) + 1} against the true answers")
+        if key not in self.attempts:
+            self.options.say(f"trying candidate {len(self.attempts) + 1} against the outputs of --feed")
             repair, results = self._run(picks, [file.inputs for file in self.files])
             error, wrong = 0.0, list[int]()
             for file, sizes, outputs in zip(self.files, self.sizes, results, strict=True):
                 error += self._distance(outputs or {}, file.answers)
                 wrong += self._wrong_positions(outputs or {}, file.answers, sizes)
-            self.trials[key] = Trial(picks, repair.questions, error, min(wrong, default=None))
-        return self.trials[key]
+            self.attempts[key] = Attempt(picks, repair.ambiguities, error, min(wrong, default=None))
+        return self.attempts[key]
 
     def _run(self, picks: Picks, feeds: Sequence[Tensors]) -> tuple[Repair, list[Tensors | None]]:
-        analysis, repair = self.attempt(Guess(picks, self.reaches))
+        analysis, repair = self.repair_with(Selection(picks, self.window_sizes))
         results: list[Tensors | None] = [None] * len(feeds)
         if repair.problem:
             return repair, results
-        # A reading may give a graph that does not load, or one that cannot take some size.
+        # A candidate may give a graph that does not load, or one that cannot take some size.
         with contextlib.suppress(WorkerError):
             session = start_session(self.worker, analysis.model, self.options)
             for index, feed in enumerate(feeds):
@@ -246,25 +260,25 @@ class _Search:
             )
 
 
-def _error(trial: Trial) -> float:
-    return trial.error
+def _error(attempt: Attempt) -> float:
+    return attempt.error
 
 
-def _keys(group: Sequence[Question]) -> tuple[str, ...]:
-    return tuple(question.key for question in group)
+def _keys(group: Sequence[Ambiguity]) -> tuple[str, ...]:
+    return tuple(ambiguity.key for ambiguity in group)
 
 
-def _groups(questions: Sequence[Question]) -> list[list[Question]]:
-    """The same question in every layer is one. A few such are tried apart too."""
-    groups: dict[object, list[Question]] = {}
-    for question in sorted(questions, key=lambda question: _ORDER.get(question.kind, len(_ORDER))):
-        if question.answered_by != "flag":
-            groups.setdefault(question.wording, []).append(question)
-    apart = [[question] for group in groups.values() if 1 < len(group) <= _FEW_NODES for question in group]
+def _groups(ambiguities: Sequence[Ambiguity]) -> list[list[Ambiguity]]:
+    """Group each ambiguity with its like in the other layers. The members of a small group are also tried alone."""
+    groups: dict[object, list[Ambiguity]] = {}
+    for ambiguity in sorted(ambiguities, key=lambda ambiguity: _ORDER.get(ambiguity.assumed, len(_ORDER))):
+        if ambiguity.chosen_by is not ChosenBy.FLAG:
+            groups.setdefault(ambiguity.signature, []).append(ambiguity)
+    apart = [[ambiguity] for group in groups.values() if 1 < len(group) <= _FEW_NODES for ambiguity in group]
     return [*groups.values(), *apart]
 
 
-def _variations(base: Trial, group: Sequence[Question]) -> Iterator[Picks]:
-    for reading in range(len(group[0].readings)):
-        if any(base.picks.get(question.key, 0) != reading for question in group):
-            yield {**base.picks, **{question.key: reading for question in group}}
+def _variations(base: Attempt, group: Sequence[Ambiguity]) -> Iterator[Picks]:
+    for candidate in range(len(group[0].candidates)):
+        if any(base.picks.get(ambiguity.key, 0) != candidate for ambiguity in group):
+            yield {**base.picks, **{ambiguity.key: candidate for ambiguity in group}}

@@ -6,13 +6,13 @@ import shlex
 from collections.abc import Mapping, Sequence
 
 from ...results import Assumption
-from .choices import Question
+from .ambiguities import Ambiguity, Assumed, ChosenBy
 
 FEED_ADVICE = (
-    "give the source model's answers at a shorter and a much longer size: "
+    "give the source model's outputs at a shorter and a much longer size: "
     "--feed FILE.npz, with arrays named after the inputs and the outputs"
 )
-_SHOWN_READINGS = 2
+_SHOWN_CANDIDATES = 2
 
 
 def listed(sizes: Mapping[str, int]) -> str:
@@ -24,15 +24,15 @@ def reading_flag(key: str, number: int) -> str:
 
 
 def list_assumptions(
-    traced: Mapping[str, int], questions: Sequence[Question], confirmed: Sequence[Mapping[str, int]]
+    traced: Mapping[str, int], ambiguities: Sequence[Ambiguity], confirmed: Sequence[Mapping[str, int]]
 ) -> list[Assumption]:
-    """`confirmed` has the other sizes at which the repair gives the user's true answers."""
-    groups: dict[tuple[object, ...], list[Question]] = {}
-    for question in questions:
-        if question.kind == "number" and not question.answered_by:
-            groups.setdefault(("numbers",), []).append(question)
-        elif not question.is_open:
-            groups.setdefault((question.wording, question.taken, question.answered_by), []).append(question)
+    """One entry for each ambiguity. `confirmed` has the sizes at which the repair gives the outputs of --feed."""
+    groups: dict[tuple[object, ...], list[Ambiguity]] = {}
+    for ambiguity in ambiguities:
+        if ambiguity.assumed is Assumed.NUMBER and not ambiguity.chosen_by:
+            groups.setdefault(("numbers",), []).append(ambiguity)
+        elif not ambiguity.is_undecided:
+            groups.setdefault((ambiguity.signature, ambiguity.chosen, ambiguity.chosen_by), []).append(ambiguity)
     return [*(_of_nodes(group, bool(confirmed)) for group in groups.values()), _of_lengths(traced, confirmed)]
 
 
@@ -42,20 +42,22 @@ def _of_lengths(traced: Mapping[str, int], confirmed: Sequence[Mapping[str, int]
         "the source, or a factor that was folded into weights, leaves no trace"
     )
     if confirmed:
-        return Assumption("lengths", statement, [], "All this agrees with the true answers of --feed.")
+        return Assumption("lengths", statement, [], "All this agrees with the expected outputs of --feed.")
     return Assumption("lengths", statement, [], f"To settle all this, {FEED_ADVICE}.")
 
 
-def _of_nodes(group: list[Question], is_confirmed: bool) -> Assumption:
-    first, nodes = group[0], list(dict.fromkeys(question.node for question in group))
-    statement = f"{first.op}, {first.frozen}: {first.readings[first.taken]}"
-    if first.answered_by == "flag":
+def _of_nodes(group: list[Ambiguity], is_confirmed: bool) -> Assumption:
+    first, nodes = group[0], list(dict.fromkeys(ambiguity.node for ambiguity in group))
+    statement = f"{first.op}, {first.frozen}: {first.candidates[first.chosen]}"
+    if first.chosen_by is ChosenBy.FLAG:
         return Assumption("reading", statement, nodes, "Chosen with --reading.")
-    if first.answered_by == "answers":
-        return Assumption("reading", statement, nodes, "Chosen by the true answers of --feed.")
-    if first.kind == "number":
-        numbers = dict.fromkeys(question.readings[0] for question in group)
+    if first.assumed is None or first.chosen_by:
+        return Assumption("reading", statement, nodes, "Chosen by the expected outputs of --feed.")
+    if first.assumed is Assumed.NUMBER:
+        numbers = dict.fromkeys(ambiguity.candidates[0] for ambiguity in group)
         statement = f"these numbers do not depend on the size: {', '.join(numbers)}"
-    others = list(enumerate(first.readings, 1))[1 : 1 + _SHOWN_READINGS]
+    others = list(enumerate(first.candidates, 1))[1 : 1 + _SHOWN_CANDIDATES]
     flags = "; ".join(f"{reading_flag(first.key, number)} for {text}" for number, text in others)
-    return Assumption(first.kind, statement, nodes, f"Otherwise: {flags}" if flags and not is_confirmed else "")
+    return Assumption(
+        first.assumed.value, statement, nodes, f"Otherwise: {flags}" if flags and not is_confirmed else ""
+    )

@@ -1,6 +1,6 @@
-"""A window or a block that is wider than the traced length masks nothing, so the file does not show it.
+"""Restore an attention window or block. One that is wider than the traced length masks nothing, so the file lacks it.
 
-Softmax(scores[seq, seq])   stays, assumed; or, if true answers say so,
+Softmax(scores[seq, seq])   stays, assumed; or, if expected outputs say so,
                             becomes   Softmax(Where(|row - column| < 16, scores, -inf))
 """
 
@@ -10,12 +10,12 @@ import numpy as np
 
 from ...analysis.shapes.context import NodeContext
 from ...ir.operators import Trait, has
-from .choices import Choices
+from .ambiguities import Assumed, Resolver
 from .equations import Equations
 from .graph_edits import Editor
 
 
-def read_reach(context: NodeContext, equations: Equations, choices: Choices, editor: Editor) -> None:
+def resolve_attention_window(context: NodeContext, equations: Equations, resolver: Resolver, editor: Editor) -> None:
     node, shape = context.node, context.info().shape or ()
     if not has(node, Trait.ATTENDS) or len(shape) < 2:
         return
@@ -26,17 +26,22 @@ def read_reach(context: NodeContext, equations: Equations, choices: Choices, edi
     if not equations.follows_frozen(rows if is_softmax else shape[1] * rows):
         return
     size = equations.value(columns if is_softmax else rows) or 0
-    readings: dict[str, tuple[str, int] | None] = {"no window or block limits them at greater lengths": None}
-    for reach in (reach for reach in choices.guess.reaches if is_softmax and reach >= size):
-        readings |= {f"a {form} of {reach}": (form, reach) for form in ("window", "block")}
-    if not (limit := choices.ask(node, "attention scores", readings, "window")):
+    candidates: dict[str, tuple[str, int] | None] = {"no window or block limits them at greater lengths": None}
+    for window_size in resolver.selection.window_sizes:
+        if is_softmax and window_size >= size:
+            candidates |= {f"a {form} of {window_size}": (form, window_size) for form in ("window", "block")}
+    if not (limit := resolver.choose(node, "attention scores", candidates, Assumed.WINDOW)):
         return
-    (form, reach), site = limit, editor.before(node)
+    form, window_size = limit
+    rewriter = editor.before(node)
     # With a cache, the queries are the last of the keys.
-    queries, keys = site.op("Add", site.positions(rows, 0, 2), site.size(columns - rows)), site.positions(columns, 1, 2)
+    queries, keys = (
+        rewriter.op("Add", rewriter.positions(rows, 0, 2), rewriter.size(columns - rows)),
+        rewriter.positions(columns, 1, 2),
+    )
     if form == "window":
-        inside = site.op("Less", site.op("Abs", site.op("Sub", queries, keys)), reach)
+        inside = rewriter.op("Less", rewriter.op("Abs", rewriter.op("Sub", queries, keys)), window_size)
     else:
-        inside = site.op("Equal", site.op("Div", queries, reach), site.op("Div", keys, reach))
-    node.inputs[0] = site.op("Where", inside, node.inputs[0], np.asarray(-np.inf, context.info().dtype))
-    site.record("no mask", f"a {form} of {reach}")
+        inside = rewriter.op("Equal", rewriter.op("Div", queries, window_size), rewriter.op("Div", keys, window_size))
+    node.inputs[0] = rewriter.op("Where", inside, node.inputs[0], np.asarray(-np.inf, context.info().dtype))
+    rewriter.record("no mask", f"a {form} of {window_size}")

@@ -57,7 +57,7 @@ def _product_of_dims(analysis: Analysis, relation: Constraint, excess: ex.Expr) 
     has_only_symbols = len(ex.atoms(excess)) == len(names)
     if len(names) == 1 or not equals_a_number or not has_only_symbols:
         return {}
-    sizes = _lined_up(analysis, relation)
+    sizes = _sizes_from_reshape(analysis, relation)
     return {name: sizes.get(name) for name in names}
 
 
@@ -77,7 +77,7 @@ def _only_size(excess: ex.Expr, name: str) -> int | None:
     return found[0] if found else None
 
 
-def _lined_up(analysis: Analysis, relation: Constraint) -> dict[str, int]:
+def _sizes_from_reshape(analysis: Analysis, relation: Constraint) -> dict[str, int]:
     """Reshape([batch, seq, 32], [2, 13, 4, 8]) shows which factor of 26 is whose."""
     node = next((node for node in all_nodes(analysis.model.graph) if node.name == relation.node), None)
     if node is None or node.op != "Reshape":
@@ -95,7 +95,7 @@ def _lined_up(analysis: Analysis, relation: Constraint) -> dict[str, int]:
     return {}
 
 
-def is_width(analysis: Analysis, name: str, node_name: str) -> bool:
+def is_feature_dim(analysis: Analysis, name: str, node_name: str) -> bool:
     """Whether a pinned dim counts channels or features: the weights fix those, and nothing was frozen."""
     node = next((node for node in all_nodes(analysis.model.graph) if node.name == node_name), None)
     inputs = {tensor.name: tensor for tensor in analysis.model.graph.inputs}

@@ -52,9 +52,9 @@ class Equations(Facts):
         # For an axis that a Reshape merged: its factors, outermost first.
         self.factors: dict[Dim, list[Dim]] = {}
         self._dependants: dict[str, _Dependants] = {}
-        self._put_off: dict[int, Dim] = {}
+        self._deferred: dict[int, Dim] = {}
         self._numbers = itertools.count()
-        self._woken = deque[int]()
+        self._to_retry = deque[int]()
         self._lengths: dict[Dim, int] = {ex.symbol(name): size for name, size in frozen.items()}
 
     def literal(self, value: int, origin: Origin) -> Dim:
@@ -111,9 +111,9 @@ class Equations(Facts):
 
     def equate(self, a: Dim, b: Dim) -> None:
         self._try(a - b)
-        while self._woken:
-            if (excess := self._put_off.pop(self._woken.popleft(), None)) is not None:
-                self._try(excess)
+        while self._to_retry:
+            if (difference := self._deferred.pop(self._to_retry.popleft(), None)) is not None:
+                self._try(difference)
 
     def keep(self, dim: Dim) -> None:
         """Take whatever is still open in a dim to be the constant that it looks like."""
@@ -125,33 +125,37 @@ class Equations(Facts):
             self.keep(dim)
         return [self.resolve(dim) for dim in dims]
 
-    def _try(self, excess: Dim) -> None:
-        if not self._solve(excess := self.resolve(excess)):
-            self._put_off[number := next(self._numbers)] = excess
-            for name in self.open_names(excess):
+    def _try(self, difference: Dim) -> None:
+        if not self._solve(difference := self.resolve(difference)):
+            self._deferred[number := next(self._numbers)] = difference
+            for name in self.open_names(difference):
                 self._dependants[name].equations.append(number)
 
     def _assign(self, name: str, value: Dim) -> None:
         self.solution[name], dependants = value, self._dependants.pop(name)
-        for heir in map(self._dependants.__getitem__, self.open_names(value)):
-            heir.anchors |= dependants.anchors
-            heir.generated |= dependants.generated
+        for inheritor in map(self._dependants.__getitem__, self.open_names(value)):
+            inheritor.anchors |= dependants.anchors
+            inheritor.generated |= dependants.generated
         for axis in dependants.axes:
             self.note_axis(axis)
-        self._woken += dependants.equations
+        self._to_retry += dependants.equations
 
-    def _solve(self, excess: Dim) -> bool:
+    def _solve(self, difference: Dim) -> bool:
         """Whether the equation is used up."""
-        names = self.open_names(excess)
-        if not names or self.value(excess) != 0:
+        names = self.open_names(difference)
+        if not names or self.value(difference) != 0:
             return True
-        if (factor := ex.common_factor(excess)) != excess and len(ex.terms_of(excess)) > 1 and self.value(factor):
-            excess = ex.exact_quotient(excess, factor) or 0
-            names = self.open_names(excess)
+        if (
+            (factor := ex.common_factor(difference)) != difference
+            and len(ex.terms_of(difference)) > 1
+            and self.value(factor)
+        ):
+            difference = ex.exact_quotient(difference, factor) or 0
+            names = self.open_names(difference)
         newest_first = reversed(names)
         for name in sorted(newest_first, key=self.origins.__getitem__):
-            rest = ex.substitute(excess, {name: 0}) if not self._is_nested(excess, name) else None
-            slope = None if rest is None else ex.exact_quotient(excess - rest, ex.symbol(name))
+            rest = ex.substitute(difference, {name: 0}) if not self._is_nested(difference, name) else None
+            slope = None if rest is None else ex.exact_quotient(difference - rest, ex.symbol(name))
             if rest is None or slope is None or name in ex.symbols(slope) or not self.value(slope):
                 continue
             quotient = ex.exact_quotient(-rest, slope)
@@ -163,10 +167,10 @@ class Equations(Facts):
         return not names
 
     @staticmethod
-    def _is_nested(excess: Dim, name: str) -> bool:
-        return any(name in ex.symbols(arg) for atom in ex.atoms(excess) for arg in atom.args)
+    def _is_nested(difference: Dim, name: str) -> bool:
+        return any(name in ex.symbols(arg) for atom in ex.atoms(difference) for arg in atom.args)
 
-    # The questions and statements of the shape rules, answered at the traced sizes.
+    # The queries and statements of the shape rules, evaluated at the traced sizes.
 
     def at_least(self, a: Dim, b: Dim = 0) -> bool:
         value = self.value(a - b)
@@ -196,11 +200,11 @@ class Equations(Facts):
         if sizes[0] != 1:
             return self.unify(a, b)
         # Both were 1. A constant may stay so, but another input's batch axis follows.
-        ranks = [self._standing(a), self._standing(b)]
+        ranks = [self._origin_rank(a), self._origin_rank(b)]
         if min(ranks) >= Origin.INPUT:
             self.equate(a, b)
         return a if ranks[0] >= ranks[1] else b
 
-    def _standing(self, dim: Dim) -> int:
+    def _origin_rank(self, dim: Dim) -> int:
         names = ex.symbols(self.resolve(dim))
         return max((self.origins.get(name, Origin.INPUT + 1) for name in names), default=-1)

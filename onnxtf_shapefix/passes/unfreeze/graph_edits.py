@@ -20,12 +20,12 @@ class Editor:
     def __init__(self, model: Model) -> None:
         self.model, self.repaired = model, list[FrozenNode]()
         self.arithmetic = DimArithmetic(model, input_dims(model.graph), Facts([]))
-        self._sites: dict[str, Site] = {}
+        self._rewriters: dict[str, NodeRewriter] = {}
 
-    def before(self, node: gs.Node) -> Site:
-        if node.name not in self._sites:
-            self._sites[node.name] = Site(self, node)
-        return self._sites[node.name]
+    def before(self, node: gs.Node) -> NodeRewriter:
+        if node.name not in self._rewriters:
+            self._rewriters[node.name] = NodeRewriter(self, node)
+        return self._rewriters[node.name]
 
     def finish(self) -> None:
         for graph in all_graphs(self.model.graph):
@@ -34,7 +34,7 @@ class Editor:
         settle_names(self.model)
 
 
-class Site(Builder):
+class NodeRewriter(Builder):
     """Builds nodes just before one node."""
 
     def __init__(self, editor: Editor, node: gs.Node) -> None:
@@ -60,6 +60,6 @@ class Site(Builder):
         return self.cast(spread, np.int64, dtype)
 
     def capped(self, tensor: gs.Tensor, dims: Sequence[Dim], axis: int, start: Dim, end: Dim) -> gs.Tensor:
-        """A slice that must come out at `dims`. Past the end a Slice is merely short; the Reshape then raises."""
+        """A slice that raises unless its shape is `dims`. Past the end a Slice is merely short: a Reshape checks it."""
         sliced = self.op("Slice", tensor, self.sizes([start]), self.sizes([end]), [axis])
         return self.op("Reshape", sliced, self.sizes(dims), allowzero=1)

@@ -16,8 +16,8 @@ from ...analysis.shapes.rules.indexing import slice_cuts
 from ...analysis.shapes.rules.reductions import reduced_axes
 from ...ir.model import all_nodes
 from ...ir.operators import Trait, has, operator_of
-from .flows import varying_tensors
 from .scalars import VALUE_OPERANDS
+from .scale_factors import varying_tensors
 
 _SUMS_OF_AN_IMAGE = ("GlobalAveragePool", "GlobalMaxPool", "InstanceNormalization")
 

@@ -1,4 +1,4 @@
-"""The steps of a repair: find what is frozen, follow it, decide, rebuild, and prove that it is free.
+"""Free a frozen model: detect frozen dims, propagate them, resolve ambiguities, rebuild, and check that they are free.
 
     x[1, 13, 32] -> Reshape([1, 13, 4, 8]) -> ... -> Add(mask[13, 13])
 becomes
@@ -17,25 +17,25 @@ from ...ir.interface_edits import unknown_name
 from ...ir.model import Model, all_graphs
 from ...results import Assumption, Change, FrozenNode
 from ..shape_fix import declare_outputs
+from .ambiguities import Ambiguity, Resolver, Selection, UnrepairableError
 from .apply_sizes import rebuild
 from .assumptions import FEED_ADVICE, list_assumptions, listed, reading_flag
-from .choices import Choices, Guess, Question, UnrepairableError
-from .detection import is_width, pinned_dims, sample_sizes
+from .detection import is_feature_dim, pinned_dims, sample_sizes
 from .equations import Equations
 from .graph_edits import Editor
-from .resolve_sizes import Decider
-from .size_propagation import Tracer
+from .resolve_sizes import SizeResolver
+from .size_propagation import SizePropagator
 
 
 @dataclass
 class Repair:
     traced: dict[str, int] = field(default_factory=dict)
     repaired: list[FrozenNode] = field(default_factory=list)
-    questions: list[Question] = field(default_factory=list)
+    ambiguities: list[Ambiguity] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     problem: str = ""
-    confirmed: list[dict[str, int]] = field(default_factory=list)  # other sizes, where it gives the true answers
-    advice: str = f"Or {FEED_ADVICE}."  # for when a question is open
+    confirmed: list[dict[str, int]] = field(default_factory=list)  # other sizes, where it gives the expected outputs
+    advice: str = f"Or {FEED_ADVICE}."  # for when an ambiguity is undecided
 
     @property
     def changes(self) -> list[Change]:
@@ -43,14 +43,16 @@ class Repair:
 
     @property
     def undecided(self) -> list[FrozenNode]:
-        return [FrozenNode(q.key, q.op, q.frozen, list(q.readings)) for q in self.questions if q.is_open]
+        return [FrozenNode(a.key, a.op, a.frozen, list(a.candidates)) for a in self.ambiguities if a.is_undecided]
 
     @property
     def assumptions(self) -> list[Assumption]:
-        return list_assumptions(self.traced, self.questions, self.confirmed) if self.traced and not self.problem else []
+        return (
+            list_assumptions(self.traced, self.ambiguities, self.confirmed) if self.traced and not self.problem else []
+        )
 
     def reopen(self, keys: Container[str]) -> None:
-        self.questions = [replace(q, kind="", answered_by="") if q.key in keys else q for q in self.questions]
+        self.ambiguities = [replace(a, assumed=None, chosen_by=None) if a.key in keys else a for a in self.ambiguities]
 
     def require_settled(self) -> None:
         if undecided := self.undecided:
@@ -70,11 +72,12 @@ def repair_frozen(
     freed: Mapping[tuple[str, int], str],
     traced: Mapping[str, int],
     readings: Mapping[str, int],
-    guess: Guess | None = None,
+    selection: Selection | None = None,
 ) -> tuple[Analysis, Repair]:
     """Repair the model in place. What stands in the way is in the result, not raised, so that `inspect` can show it."""
     declared = {tensor.name: list(tensor.shape or ()) for tensor in model.graph.inputs}
-    repair, choices = Repair(_free_axes(model, freed)), Choices(readings, guess)
+    repair = Repair(_free_axes(model, freed))
+    resolver = Resolver(readings, selection)
     analysis = analyse(model)
     for name in traced.keys() - analysis.dims.places.keys():
         raise unknown_name("dynamic dim", name, analysis.dims.places)
@@ -84,7 +87,7 @@ def repair_frozen(
             repair.problem = (
                 f"node {node!r} freezes {name}, at a size that the graph does not tell. Give it: --traced {name}=SIZE"
             )
-        elif is_width(analysis, name, node):
+        elif is_feature_dim(analysis, name, node):
             _declare(model, analysis, name, size)
             repair.notes.append(f"{name} is declared dynamic, but the weights of {node} fix it at {size}")
         else:
@@ -92,7 +95,7 @@ def repair_frozen(
     analysis = analyse(model) if repair.notes else analysis
     if repair.traced and not repair.problem and not (analysis.contradictions and not freed):
         try:
-            _rebuild(model, analysis, repair, choices)
+            _rebuild(model, analysis, repair, resolver)
         except UnrepairableError as error:
             repair.problem = _cannot_free(repair, str(error))
         analysis = analyse(model)
@@ -102,9 +105,9 @@ def repair_frozen(
             for tensor, axis in places:
                 if isinstance(size := declared[tensor][axis], int):
                     repair.traced[name] = size
-    repair.questions = choices.questions
-    for name in choices.stray_flags if not repair.problem else ():
-        raise unknown_name("undecided node", name, (question.key for question in choices.questions))
+    repair.ambiguities = resolver.ambiguities
+    for name in resolver.unused_flags if not repair.problem else ():
+        raise unknown_name("undecided node", name, (ambiguity.key for ambiguity in resolver.ambiguities))
     return analysis, repair
 
 
@@ -131,17 +134,17 @@ def _declare(model: Model, analysis: Analysis, name: str, size: int) -> None:
         inputs[tensor].shape[axis] = size
 
 
-def _rebuild(model: Model, analysis: Analysis, repair: Repair, choices: Choices) -> None:
+def _rebuild(model: Model, analysis: Analysis, repair: Repair, resolver: Resolver) -> None:
     for name, size in repair.traced.items():
         is_batch = "batch" in name.lower() or all(axis == 0 for _, axis in analysis.dims.places[name])
         if size == 0 or (size == 1 and not is_batch):
             raise UnrepairableError(f"at {name} = {size} masks and positions leave no trace in the graph")
     equations = Equations(sample_sizes(analysis, repair.traced), repair.traced)
-    tracer = Tracer(model, analysis.dims, equations)
-    tracer.trace()
-    Decider(tracer, choices).decide()
+    propagator = SizePropagator(model, analysis.dims, equations)
+    propagator.trace()
+    SizeResolver(propagator, resolver).decide()
     for tensor in model.graph.inputs:
-        for axis, dim in enumerate(tracer.analysis.info(tensor).shape or ()):
+        for axis, dim in enumerate(propagator.analysis.info(tensor).shape or ()):
             if (
                 isinstance(tensor.shape[axis], int)
                 and isinstance(followed := equations.resolve(dim), ex.Expr)
@@ -151,7 +154,7 @@ def _rebuild(model: Model, analysis: Analysis, repair: Repair, choices: Choices)
                 repair.notes.append(f"axis {axis} of {tensor.name} follows: it is {followed}")
     editor = Editor(model)
     try:
-        rebuild(tracer, choices, editor)
+        rebuild(propagator, resolver, editor)
     finally:
         editor.finish()
         model.graph.cleanup()

@@ -1,8 +1,8 @@
 """Account for the numbers that are used as values: any of them may have been computed from the traced length.
 
-Gather(x[seq], 11)                 becomes   a question: 11 or seq - 1
-Div(ReduceSum(x[seq]), 11)         becomes   a question: 11 or seq - 1
-Softmax(Mul(scores, 0.8785))       becomes   a question: 0.8785 or 0.353553 * log(seq)
+Gather(x[seq], 11)                 becomes   ambiguous: 11 or seq - 1
+Div(ReduceSum(x[seq]), 11)         becomes   ambiguous: 11 or seq - 1
+Softmax(Mul(scores, 0.8785))       becomes   ambiguous: 0.8785 or 0.353553 * log(seq)
 Softmax(Mul(scores, 0.1))          stays, assumed
 """
 
@@ -19,12 +19,20 @@ from ...analysis.shapes.context import NodeContext
 from ...analysis.shapes.expr import Dim
 from ...ir.model import is_float, set_operands
 from ...ir.operators import Trait, has, operator_of
-from .choices import Choices, by_text
-from .counts import is_half, read_position, shares
-from .flows import Flows, uniform_number
+from .ambiguities import Assumed, Resolver, by_text
+from .counts import fractions_of, is_half, resolve_position
 from .graph_edits import Editor
-from .scaling_formulas import FLOAT32_ROUNDING, Law, common_laws, explaining, is_plain, is_round, rare_laws
-from .size_propagation import Tracer
+from .scale_factors import ScaleFactors, uniform_number
+from .scaling_formulas import (
+    FLOAT32_ROUNDING,
+    Formula,
+    common_formulas,
+    is_plain,
+    is_round,
+    matching_formulas,
+    rare_formulas,
+)
+from .size_propagation import SizePropagator
 
 # Operands that are numbers, though not data.
 VALUE_OPERANDS = {"Clip": (1, 2), "Trilu": (1,), "OneHot": (1,), "Loop": (0,), "Range": (0, 2), "ReverseSequence": (1,)}
@@ -50,14 +58,16 @@ class Number:
 
 
 class Scalars:
-    """Made before the graph is edited, and rewrites after the constants that carry an axis have been."""
+    """Rewrites the scalars. It is built before the graph is edited, and runs after the constants were rebuilt."""
 
-    def __init__(self, tracer: Tracer, choices: Choices) -> None:
-        self.tracer, self.equations, self.choices = tracer, tracer.equations, choices
-        self.flows, self.lengths = Flows(tracer), self.equations.lengths()
-        self.numbers = [number for context in tracer.contexts for number in self._numbers_of(context)]
-        self._common = [law for length in self.lengths.items() for law in common_laws(*length)]
-        self._laws = self._common + [law for length in self.lengths.items() for law in rare_laws(*length)]
+    def __init__(self, propagator: SizePropagator, resolver: Resolver) -> None:
+        self.propagator, self.equations, self.resolver = propagator, propagator.equations, resolver
+        self.scale_factors, self.lengths = ScaleFactors(propagator), self.equations.lengths()
+        self.numbers = [number for context in propagator.contexts for number in self._numbers_of(context)]
+        self._common = [formula for length in self.lengths.items() for formula in common_formulas(*length)]
+        self._formulas = self._common + [
+            formula for length in self.lengths.items() for formula in rare_formulas(*length)
+        ]
 
     def _numbers_of(self, context: NodeContext) -> Iterator[Number]:
         node, operator = context.node, operator_of(context.node)
@@ -66,7 +76,7 @@ class Scalars:
                 *operator.state_operands,
                 *VALUE_OPERANDS.get(node.op, ()),
             )
-            values = self.tracer.analysis.info(tensor).constant if is_value else None
+            values = self.propagator.analysis.info(tensor).constant if is_value else None
             if values is not None and (value := uniform_number(values)) is not None:
                 yield Number(context, index, value, values.dtype)
         if node.op == "ConstantOfShape" and (fill := context.attr("value")) is not None:
@@ -83,26 +93,28 @@ class Scalars:
                 self._rewrite_float(editor, number)
             else:
                 self._rewrite_integer(editor, number)
-        for context, dims in self.flows.bare_sums:
+        for context, dims in self.scale_factors.bare_sums:
             self._rewrite_sum(editor, context, dims)
 
     def _rewrite_integer(self, editor: Editor, number: Number) -> None:
         node, value = number.context.node, int(number.value)
-        if (meaning := self._read_integer(number)) != value:
-            site = editor.before(node)
+        if (candidate := self._resolve_integer(number)) != value:
+            rewriter = editor.before(node)
             _expose_fill(number, editor)
-            moved = site.op("Add", node.inputs[number.index], site.size(meaning - value, number.dtype))
+            moved = rewriter.op("Add", node.inputs[number.index], rewriter.size(candidate - value, number.dtype))
             set_operands(node, number.index, [moved])
-            site.record(str(value), str(meaning))
+            rewriter.record(str(value), str(candidate))
 
-    def _read_integer(self, number: Number) -> Dim:
+    def _resolve_integer(self, number: Number) -> Dim:
         context, value, equations = number.context, int(number.value), self.equations
         frozen, count, sign = f"the number {value}", abs(value), 1 if value > 0 else -1
         if context.node.op in ("Gather", "GatherElements") and number.index == 1 and context.info().shape:
             length = equations.resolve(context.shape()[context.axis()])
             if equations.follows_frozen(length):
-                return read_position(self.choices, context.node, frozen, length, equations.value(length) or 0, value)
-            if context.node.inputs[0].name in self.flows.varying:
+                return resolve_position(
+                    self.resolver, context.node, frozen, length, equations.value(length) or 0, value
+                )
+            if context.node.inputs[0].name in self.scale_factors.varying:
                 return value  # one of several heads or channels
         likely, possible = list[Dim](), list[Dim]()
         for length, size in self.lengths.items() if count > 2 else ():
@@ -111,84 +123,96 @@ class Scalars:
             elif count in (2 * size - 1, 2 * size):
                 likely.append(length * 2 + count - 2 * size)
             elif count < size:
-                (likely if is_half(size, count) else possible).extend(shares(length, size, count, self.choices))
+                (likely if is_half(size, count) else possible).extend(fractions_of(length, size, count, self.resolver))
                 possible.append(length + count - size)
         acts_on_positions = not self._varies(context) and self._has_freed_axis(context)
         if not likely and not (possible and (acts_on_positions or context.node.op in ("Trilu", "ScatterND"))):
             return value
-        readings = by_text([value, *(meaning * sign for meaning in (*likely, *possible))])
-        return self.choices.ask(context.node, frozen, readings, "" if likely else "number")
+        candidates = by_text([value, *(candidate * sign for candidate in (*likely, *possible))])
+        return self.resolver.choose(context.node, frozen, candidates, None if likely else Assumed.NUMBER)
 
     def _varies(self, context: NodeContext) -> bool:
-        return context.node.outputs[0].name in self.flows.varying
+        return context.node.outputs[0].name in self.scale_factors.varying
 
     def _has_freed_axis(self, context: NodeContext) -> bool:
         return any(map(self.equations.follows_frozen, self._result_shape(context)))
 
     def _result_shape(self, context: NodeContext) -> list[Dim]:
-        return [self.equations.resolve(dim) for dim in self.tracer.analysis.info(context.node.outputs[0]).shape or ()]
+        return [
+            self.equations.resolve(dim) for dim in self.propagator.analysis.info(context.node.outputs[0]).shape or ()
+        ]
 
     def _rewrite_float(self, editor: Editor, number: Number) -> None:
         node, value = number.context.node, number.value
-        if not (suspicion := self._suspect(number)):
+        if not (suspected := self._suspected_formulas(number)):
             return
-        laws, kind = suspicion
-        if self.choices.is_searching or not (laws or kind):
-            laws = [*laws, *self._common]
-        readings = {f"{value:g}": None} | {law.times(value / law.traced): law for law in laws}
-        if law := self.choices.ask(node, f"the number {value:g}", readings, kind):
-            site = editor.before(node)
+        formulas, assumed = suspected
+        if self.resolver.is_searching or not (formulas or assumed):
+            formulas = [*formulas, *self._common]
+        candidates = {f"{value:g}": None} | {formula.times(value / formula.traced): formula for formula in formulas}
+        if formula := self.resolver.choose(node, f"the number {value:g}", candidates, assumed):
+            rewriter = editor.before(node)
             _expose_fill(number, editor)
-            set_operands(node, number.index, [law.rescale(site, node.inputs[number.index], number.dtype)])
-            site.record(f"{value:g}", law.times(value / law.traced))
+            set_operands(node, number.index, [formula.rescale(rewriter, node.inputs[number.index], number.dtype)])
+            rewriter.record(f"{value:g}", formula.times(value / formula.traced))
 
-    def _suspect(self, number: Number) -> tuple[list[Law], str] | None:
-        """The laws that would give the number, and the kind of assumption if it need not be asked about."""
+    def _suspected_formulas(self, number: Number) -> tuple[list[Formula], Assumed | None] | None:
+        """The formulas that would give the number, and whether it may be assumed constant. None if it is constant."""
         context, value, rounding = number.context, abs(number.value), number.rounding
         place = context.node.name, number.index
-        widths = [dim for dim in self._result_shape(context) if isinstance(dim, int) and dim > 1]
-        if summed := self.flows.sum_factors.get(place):
-            return self._laws_of_a_sum(number, summed, widths), ""
+        feature_sizes = [dim for dim in self._result_shape(context) if isinstance(dim, int) and dim > 1]
+        if summed := self.scale_factors.sum_factors.get(place):
+            return self._formulas_for_sum(number, summed, feature_sizes), None
         if _is_among(value, _UNIVERSAL, rounding) or (context.node.op == "Pow" and value == 3):
             return None
-        on_scores = place in self.flows.score_factors or has(context.node, Trait.ATTENDS)
-        if _is_among(value, self._roots(widths), rounding):
-            coinciding = explaining(value, self._common, [1], rounding)
-            return (coinciding, "number") if coinciding or (on_scores and self.choices.is_searching) else None
+        on_scores = place in self.scale_factors.score_factors or has(context.node, Trait.ATTENDS)
+        if _is_among(value, self._roots(feature_sizes), rounding):
+            coinciding = matching_formulas(value, self._common, [1], rounding)
+            return (coinciding, Assumed.NUMBER) if coinciding or (on_scores and self.resolver.is_searching) else None
         on_positions = not self._varies(context) and self._has_freed_axis(context)
-        if is_typed := is_plain(value, rounding) or _is_whole(1 / value, rounding):
-            factors = [*(_factors(self.flows.head_sizes) if on_scores else ()), *([2] if on_positions else ())]
-            found = self._laws_of_a_typed_number(number, widths, factors)
+        if is_round_number := is_plain(value, rounding) or _is_whole(1 / value, rounding):
+            factors = [*(_factors(self.scale_factors.head_sizes) if on_scores else ()), *([2] if on_positions else ())]
+            found = self._formulas_for_round_number(number, feature_sizes, factors)
         else:
-            found = explaining(value, self._laws, _factors([*widths, *self.flows.head_sizes]), rounding)
-            found += [law for law in self._common if _has_round_factor(value / law.traced, rounding)]
+            found = matching_formulas(
+                value, self._formulas, _factors([*feature_sizes, *self.scale_factors.head_sizes]), rounding
+            )
+            found += [formula for formula in self._common if _has_round_factor(value / formula.traced, rounding)]
         if found:
-            return found, ""
+            return found, None
         if on_scores:
             is_a_root = _is_whole(value**2, 2 * rounding) or _is_whole(value**-2, 2 * rounding)
-            return [], "number" if is_typed or is_a_root else ""
-        return ([], "number") if on_positions or not is_typed else None
+            return [], Assumed.NUMBER if is_round_number or is_a_root else None
+        return ([], Assumed.NUMBER) if on_positions or not is_round_number else None
 
-    def _laws_of_a_sum(self, number: Number, summed: list[Dim], widths: list[int]) -> list[Law]:
+    def _formulas_for_sum(self, number: Number, summed: list[Dim], feature_sizes: list[int]) -> list[Formula]:
         value, total = abs(number.value), self._total(summed)
-        sizes = [*widths, *(dim for dim in summed if isinstance(dim, int)), *self.flows.head_sizes]
-        own = explaining(value, [*common_laws(*total), *rare_laws(*total)], [1], number.rounding)
-        return own or explaining(value, self._laws, _factors(sizes), number.rounding)
+        sizes = [*feature_sizes, *(dim for dim in summed if isinstance(dim, int)), *self.scale_factors.head_sizes]
+        own = matching_formulas(value, [*common_formulas(*total), *rare_formulas(*total)], [1], number.rounding)
+        return own or matching_formulas(value, self._formulas, _factors(sizes), number.rounding)
 
-    def _laws_of_a_typed_number(self, number: Number, widths: list[int], factors: list[float]) -> list[Law]:
-        """Given any factor, some law would give every such number, so only a few factors count."""
+    def _formulas_for_round_number(
+        self, number: Number, feature_sizes: list[int], factors: list[float]
+    ) -> list[Formula]:
+        """The formulas that give a round number. With any factor some formula would, so only a few factors count."""
         value, rounding = abs(number.value), number.rounding
-        found = [law for law in explaining(value, self._laws, [1], rounding) if _is_telling(law, value, number.context)]
+        found = [
+            formula
+            for formula in matching_formulas(value, self._formulas, [1], rounding)
+            if _is_evidence(formula, value, number.context)
+        ]
         if not 1 / 16 < value < 16:  # a count of elements
-            factors = [*factors, *widths, *(1 / width for width in widths)]
+            factors = [*factors, *feature_sizes, *(1 / size for size in feature_sizes)]
         if not is_round(value, 1, rounding) and not _is_whole(math.log2(value), rounding):  # 0.12 is seq / 100
             factors = [*factors, *_PER_LONGEST_LENGTH]
-        return found + explaining(value, [law for law in self._common if abs(law.power) == 1], factors, rounding)
+        return found + matching_formulas(
+            value, [formula for formula in self._common if abs(formula.power) == 1], factors, rounding
+        )
 
-    def _roots(self, widths: Sequence[int]) -> list[float]:
+    def _roots(self, feature_sizes: Sequence[int]) -> list[float]:
         """Attention's scale, whole or split between queries and keys, and the scale of an embedding."""
-        roots = [size**power for size in self.flows.head_sizes for power in (0.5, -0.5, 0.25, -0.25)]
-        return roots + [width**power for width in widths[-1:] for power in (0.5, -0.5)]
+        roots = [size**power for size in self.scale_factors.head_sizes for power in (0.5, -0.5, 0.25, -0.25)]
+        return roots + [size**power for size in feature_sizes[-1:] for power in (0.5, -0.5)]
 
     def _total(self, dims: Sequence[Dim]) -> tuple[Dim, int]:
         total = ex.product(dims)
@@ -196,14 +220,18 @@ class Scalars:
 
     def _rewrite_sum(self, editor: Editor, context: NodeContext, dims: list[Dim]) -> None:
         node, (total, size) = context.node, self._total([dim for dim in dims if self.equations.follows_frozen(dim)])
-        laws = [law for law in common_laws(total, size) if law.power < 0 and not law.is_logarithm]
-        if not laws or (dtype := context.info().dtype) is None:
+        formulas = [
+            formula for formula in common_formulas(total, size) if formula.power < 0 and not formula.is_logarithm
+        ]
+        if not formulas or (dtype := context.info().dtype) is None:
             return
-        readings = {"a plain sum": None} | {f"the weights hold a factor of {law}": law for law in laws}
-        if law := self.choices.ask(node, f"a sum over {total}, next to weights", readings):
-            site = editor.before(node)
-            set_operands(node, 0, [law.rescale(site, node.inputs[0], dtype)])
-            site.record("a plain sum", f"a sum times {law.times(1 / law.traced)}")
+        candidates = {"a plain sum": None} | {
+            f"the weights hold a factor of {formula}": formula for formula in formulas
+        }
+        if formula := self.resolver.choose(node, f"a sum over {total}, next to weights", candidates):
+            rewriter = editor.before(node)
+            set_operands(node, 0, [formula.rescale(rewriter, node.inputs[0], dtype)])
+            rewriter.record("a plain sum", f"a sum times {formula.times(1 / formula.traced)}")
 
 
 def _expose_fill(number: Number, editor: Editor) -> None:
@@ -221,9 +249,9 @@ def _is_whole(value: float, rounding: float) -> bool:
     return math.isclose(value, round(value), rel_tol=rounding)
 
 
-def _is_telling(law: Law, value: float, context: NodeContext) -> bool:
-    """The 3 and 6 of ReLU6 and of hard swish are half of some lengths, and the roots of others."""
-    is_direct = abs(law.power) == 1 and not any(atom.kind == "div" for atom in ex.atoms(law.length))
+def _is_evidence(formula: Formula, value: float, context: NodeContext) -> bool:
+    """Whether the match is no coincidence: the 3 and 6 of ReLU6 and hard swish are halves or roots of some lengths."""
+    is_direct = abs(formula.power) == 1 and not any(atom.kind == "div" for atom in ex.atoms(formula.length))
     return is_direct or (context.node.op != "Clip" and (context.node.op, value) != ("Add", 3))
 
 

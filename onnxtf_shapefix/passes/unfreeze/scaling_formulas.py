@@ -11,7 +11,7 @@ import onnx_graphsurgeon as gs
 
 from ...analysis.shapes import expr as ex
 from ...analysis.shapes.expr import Dim
-from .graph_edits import Site
+from .graph_edits import NodeRewriter
 
 FLOAT32_ROUNDING = 5e-7
 
@@ -30,7 +30,7 @@ def is_plain(number: float, rounding: float = FLOAT32_ROUNDING) -> bool:
 
 
 @dataclass(frozen=True)
-class Law:
+class Formula:
     """(length / over) ** power, or its logarithm to that power."""
 
     length: Dim
@@ -62,19 +62,21 @@ class Law:
             return f"{factor:.6g}{str(self).removeprefix('1')}"
         return f"{factor:.6g} * {_bracketed(self)}"
 
-    def rescale(self, site: Site, tensor: gs.Tensor, dtype: np.dtype) -> gs.Tensor:
+    def rescale(self, rewriter: NodeRewriter, tensor: gs.Tensor, dtype: np.dtype) -> gs.Tensor:
         """Take the traced value out of a tensor and put the actual one in. 12 / 12 * seq is exact."""
         exact = np.promote_types(dtype, np.float32)
-        value = site.size(self.length, exact)
+        value = rewriter.size(self.length, exact)
         if self.over != 1:
-            value = site.op("Div", value, site.size(self.over, exact))
+            value = rewriter.op("Div", value, rewriter.size(self.over, exact))
         if self.is_logarithm:
-            value = site.op("Log", value)
+            value = rewriter.op("Log", value)
         if abs(self.power) != 1:
-            value = site.op("Pow", value, np.asarray(abs(self.power), exact))
+            value = rewriter.op("Pow", value, np.asarray(abs(self.power), exact))
         undo, redo = ("Div", "Mul") if self.power > 0 else ("Mul", "Div")
         traced = np.asarray(self.traced if self.power > 0 else 1 / self.traced, exact)
-        return site.cast(site.op(redo, site.op(undo, site.cast(tensor, dtype, exact), traced), value), exact, dtype)
+        return rewriter.cast(
+            rewriter.op(redo, rewriter.op(undo, rewriter.cast(tensor, dtype, exact), traced), value), exact, dtype
+        )
 
 
 def _bracketed(term: object) -> str:
@@ -83,33 +85,39 @@ def _bracketed(term: object) -> str:
     return text if " " not in text and "*" not in text or is_call else f"({text})"
 
 
-def common_laws(length: Dim, size: int) -> list[Law]:
-    """Those that are also looked for with a factor that nothing explains."""
+def common_formulas(length: Dim, size: int) -> list[Formula]:
+    """The usual formulas, which are also matched with an unexplained factor."""
     bases = [(length, size), (length - 1, size - 1)]
-    laws = [Law(base, n, power) for base, n in bases for power in (1.0, -1.0) if n > 1]
+    formulas = [Formula(base, n, power) for base, n in bases for power in (1.0, -1.0) if n > 1]
     if size > 1:
-        laws += [Law(length, size, power) for power in (0.5, -0.5)]
-        laws += [Law(length, size, power, is_logarithm=True) for power in (1.0, -1.0)]
-    return laws
+        formulas += [Formula(length, size, power) for power in (0.5, -0.5)]
+        formulas += [Formula(length, size, power, is_logarithm=True) for power in (1.0, -1.0)]
+    return formulas
 
 
-def rare_laws(length: Dim, size: int) -> list[Law]:
+def rare_formulas(length: Dim, size: int) -> list[Formula]:
     if size <= 2:
         return []
     bases = [(length + 1, size + 1), (length // 2, size // 2), (ex.ceil_div(length, 2), (size + 1) // 2)]
     bases += [(length * (length + step), size * (size + step)) for step in (0, 1, -1)]
-    laws = [Law(base, n, power) for base, n in bases for power in (1.0, -1.0) if n > 1]
-    laws += [Law(length + step, size + step, power) for step in (-1, 1) for power in (0.5, -0.5)]
-    laws += [Law(length, size, power) for power in (0.25, -0.25)]
+    formulas = [Formula(base, n, power) for base, n in bases for power in (1.0, -1.0) if n > 1]
+    formulas += [Formula(length + step, size + step, power) for step in (-1, 1) for power in (0.5, -0.5)]
+    formulas += [Formula(length, size, power) for power in (0.25, -0.25)]
     logarithms = [(0, 0.5), (0, -0.5), (1, 1.0), (1, -1.0)]
-    laws += [Law(length + step, size + step, power, is_logarithm=True) for step, power in logarithms]
+    formulas += [Formula(length + step, size + step, power, is_logarithm=True) for step, power in logarithms]
     for top, bottom in ((0, -1), (-1, 0), (0, 1), (1, 0), (-1, 1)):  # Bessel's correction, a moving average's decay
-        laws += [Law(length + top, size + top, power, False, length + bottom, size + bottom) for power in (1.0, 0.5)]
-    return laws
+        formulas += [
+            Formula(length + top, size + top, power, False, length + bottom, size + bottom) for power in (1.0, 0.5)
+        ]
+    return formulas
 
 
-def explaining(number: float, laws: Iterable[Law], factors: Iterable[float], rounding: float) -> list[Law]:
-    """The laws that give this number when multiplied by one of the factors. Earlier factors come first."""
-    ratios = [(law, abs(number) / law.traced) for law in laws]
-    found = (law for factor in factors for law, ratio in ratios if math.isclose(ratio, factor, rel_tol=rounding))
+def matching_formulas(
+    number: float, formulas: Iterable[Formula], factors: Iterable[float], rounding: float
+) -> list[Formula]:
+    """The formulas that give this number when multiplied by one of the factors. Earlier factors come first."""
+    ratios = [(formula, abs(number) / formula.traced) for formula in formulas]
+    found = (
+        formula for factor in factors for formula, ratio in ratios if math.isclose(ratio, factor, rel_tol=rounding)
+    )
     return list(dict.fromkeys(found))

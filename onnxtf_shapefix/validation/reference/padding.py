@@ -1,4 +1,4 @@
-"""What padding does to the oracle's answers. The question is put to the model itself, by experiment."""
+"""Mark the output positions that left padding leaves undefined. They are found by running the model."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def mark_undefined(scenario: Scenario, probes: list[Probe], oracle: Oracle) -> N
 
 
 def _is_only_summed(scenario: Scenario, mask: str) -> bool:
-    """Such a mask gives lengths, and hides no position from itself."""
+    """Whether the mask only gives lengths, and so hides no position from itself."""
     uses = scenario.flow.uses(find_input(scenario.analysis.model, mask))
     return all(node.op in ("ReduceSum", "Shape") or keeps_values(node, index) for node, index in uses)
 
@@ -48,7 +48,7 @@ def _is_only_summed(scenario: Scenario, mask: str) -> bool:
 def _causal_axes(scenario: Scenario, oracle: Oracle, total: ex.Dim) -> dict[str, int]:
     """The outputs in which no position depends on the last input position, each with its position axis."""
     analysis, planner = scenario.analysis, scenario.planner
-    fresh = total - sum(ex.symbol(name) for name in ex.symbols(total) & planner.caches)
+    new_tokens = total - sum(ex.symbol(name) for name in ex.symbols(total) & planner.caches)
     sizes = planner.nearest(planner.with_companions()) or {}
     first, other = (scenario.probe(Choice(sizes, ""), repeat=repeat) for repeat in (1, 2))
     changed, touched = {name: values.copy() for name, values in first.feed.items()}, False
@@ -56,7 +56,7 @@ def _causal_axes(scenario: Scenario, oracle: Oracle, total: ex.Dim) -> dict[str,
         if (
             scenario.roles[name].kind in ("ids", "reals")
             and len(shape) > 1
-            and ex.substitute(shape[1], planner.dependent) == fresh
+            and ex.substitute(shape[1], planner.dependent) == new_tokens
         ):
             limit, touched = scenario.roles[name].limit, True
             changed[name][:, -1] = (changed[name][:, -1] + 1) % limit if limit else other.feed[name][:, -1]
@@ -67,7 +67,7 @@ def _causal_axes(scenario: Scenario, oracle: Oracle, total: ex.Dim) -> dict[str,
     axes: dict[str, int] = {}
     for tensor in analysis.model.graph.outputs if touched else ():
         dims = [ex.substitute(dim, planner.dependent) for dim in analysis.info(tensor).shape or ()]
-        for axis in (axis for axis, dim in enumerate(dims) if axis and dim in (total, fresh)):
+        for axis in (axis for axis, dim in enumerate(dims) if axis and dim in (total, new_tokens)):
             a, b = (np.moveaxis(outputs[tensor.name], axis, 0) for outputs in (before, after))
             if len(a) > 1 and is_unchanged(a[:-1], b[:-1]) and not is_unchanged(a[-1], b[-1]):
                 axes.setdefault(tensor.name, axis)

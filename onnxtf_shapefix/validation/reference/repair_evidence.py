@@ -1,4 +1,4 @@
-"""Answers at other sizes than the traced ones that still come from the original, not from the repair."""
+"""Expected outputs at other sizes than the traced ones that still come from the original, not from the repair."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def _head(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def padded_evidence(scenario: Scenario, probes: list[Probe], oracle: Oracle) -> list[Probe]:
-    """For a repaired model: answers for shorter inputs, from the original run on them padded to its traced size.
+    """Expected outputs for a repaired model's shorter inputs, from the original run on them with padding.
 
     It is run with two different paddings, and only the outputs that ignore the padding count.
     """
@@ -61,7 +61,7 @@ def padded_evidence(scenario: Scenario, probes: list[Probe], oracle: Oracle) -> 
 
 
 def row_evidence(scenario: Scenario, oracle: Oracle) -> list[Probe]:
-    """For a model traced at a batch of 1: answers for a larger batch, from the original run on each row."""
+    """For a model traced at a batch of 1: expected outputs for a larger batch, from the original run on each row."""
     traced, analysis = oracle.subject.traced, scenario.analysis
     found = []
     for batch in (name for name in scenario.planner.batches if traced.get(name) == 1):

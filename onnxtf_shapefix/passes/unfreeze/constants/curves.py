@@ -14,7 +14,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 from numpy.polynomial import polynomial
 
-from ..graph_edits import Site
+from ..graph_edits import NodeRewriter
 from .forms import rounding_of, rows_of
 
 # A fit needs this many more positions than it has parameters, or anything would fit.
@@ -74,26 +74,28 @@ class Curve:
             )
         return result
 
-    def build(self, site: Site, positions: gs.Tensor, shape: Sequence[int], dtype: np.dtype) -> gs.Tensor:
-        """`shape` is that of one row, with a 1 for the axis of the positions."""
+    def build(self, rewriter: NodeRewriter, positions: gs.Tensor, shape: Sequence[int], dtype: np.dtype) -> gs.Tensor:
+        """The curve as nodes. `shape` is that of one row, with a 1 for the axis of the positions."""
 
         def spread(parameter: np.ndarray) -> np.ndarray:
             return np.broadcast_to(parameter, int(np.prod(shape))).reshape(shape).astype(dtype)
 
         terms = []
         if self.coefficients:
-            value = site.tensor(spread(self.coefficients[-1]))
+            value = rewriter.tensor(spread(self.coefficients[-1]))
             for coefficient in self.coefficients[-2::-1]:
-                value = site.op("Add", site.op("Mul", value, positions), spread(coefficient))
-            value = site.op(self.link.op, value)
-            terms.append(value if self.sign > 0 else site.op("Neg", value))
+                value = rewriter.op("Add", rewriter.op("Mul", value, positions), spread(coefficient))
+            value = rewriter.op(self.link.op, value)
+            terms.append(value if self.sign > 0 else rewriter.op("Neg", value))
         for wave in self.waves:
-            angles = site.op("Mul", positions, spread(wave.frequency))
+            angles = rewriter.op("Mul", positions, spread(wave.frequency))
             parts = (("Sin", wave.sine), ("Cos", wave.cosine))
-            terms += [site.op("Mul", site.op(op, angles), spread(weight)) for op, weight in parts if weight.any()]
+            terms += [
+                rewriter.op("Mul", rewriter.op(op, angles), spread(weight)) for op, weight in parts if weight.any()
+            ]
         total, *rest = terms
         for term in rest:
-            total = site.op("Add", total, term)
+            total = rewriter.op("Add", total, term)
         return total
 
 
@@ -105,7 +107,7 @@ def _fits(curve: Curve, rows: np.ndarray, positions: np.ndarray, rounding: float
 
 
 def fit_curve(values: np.ndarray, axis: int, first: int = 0) -> Curve | None:
-    """`first` is the position of the first row."""
+    """The first curve that fits, if any. `first` is the position of the first row."""
     if values.dtype.kind != "f" or not np.isfinite(values).all():
         return None
     rows = rows_of(values, axis).astype(np.float64)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-# A table is learnt if this share of its columns change direction this often. Fewer rows than these cannot show it.
-_JAGGED_SHARE, _JAGGED_TURNS, _TELLING_ROWS = 0.5, 3, 8
+# A table is learnt if this fraction of its columns change direction this often. Fewer rows than these cannot show it.
+_JAGGED_FRACTION, _JAGGED_TURNS, _FEWEST_ROWS = 0.5, 3, 8
 _FEW_VALUES = 4
 
 
@@ -37,7 +37,7 @@ def is_uniform(values: np.ndarray, axis: int) -> bool:
 
 
 def rounding_of(dtype: np.dtype) -> float:
-    """How far a formula's result may be from the exact one, as a share of its largest value."""
+    """How far a formula's result may be from the exact one, as a fraction of its largest value."""
     if dtype.kind != "f":
         return 0.0
     # A float64 constant was often computed in float32.
@@ -95,9 +95,9 @@ def as_profile(values: np.ndarray) -> np.ndarray | None:
 
 
 def looks_learnt(values: np.ndarray, axis: int) -> bool:
-    """Training leaves noise. What is smooth, symmetric or made of a few values came from a formula."""
+    """Whether the values are noisy, as training leaves them. A formula's are smooth, symmetric or few."""
     rows = rows_of(values, axis)
-    if values.dtype.kind != "f" or len(rows) < _TELLING_ROWS:
+    if values.dtype.kind != "f" or len(rows) < _FEWEST_ROWS:
         return values.dtype.kind == "f" and rows.shape[1] > 1
     mirrored = (np.allclose(np.abs(part), np.abs(part[::-1]), atol=1e-5) for part in (rows, rows[1:]))
     return not any(mirrored) and is_jagged(values, axis)
@@ -109,7 +109,7 @@ def is_jagged(values: np.ndarray, axis: int) -> bool:
         rises = np.sign(np.diff(rows.astype(np.float64), axis=0))
     turns = (rises[1:] * rises[:-1] < 0).sum(axis=0)
     is_varied = len(np.unique(rows[:, turns.argmax()])) > _FEW_VALUES
-    return bool(is_varied and (turns >= _JAGGED_TURNS).mean() >= _JAGGED_SHARE)
+    return bool(is_varied and (turns >= _JAGGED_TURNS).mean() >= _JAGGED_FRACTION)
 
 
 def as_band(values: np.ndarray, axes: Sequence[int]) -> Band | None:

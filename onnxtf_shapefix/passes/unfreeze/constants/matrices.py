@@ -13,7 +13,8 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from ....analysis.shapes.expr import Dim
-from ..counts import is_half, read_count
+from ..ambiguities import Assumed
+from ..counts import is_half, resolve_count
 from ..scaling_formulas import is_plain
 from . import position_mapping
 from .curves import EXPONENTIAL, Curve, fit_curve
@@ -27,24 +28,26 @@ _MASKED_TAIL = 4
 
 
 def build_band(constant: Constant, band: Band, axes: Sequence[int]) -> gs.Tensor:
-    site, shape, dims = constant.site, constant.values.shape, constant.dims
-    offsets = site.op("Sub", constant.positions(axes[1]), constant.positions(axes[0]))
+    rewriter, shape, dims = constant.rewriter, constant.values.shape, constant.dims
+    offsets = rewriter.op("Sub", constant.positions(axes[1]), constant.positions(axes[0]))
     # With a cache the mask is wider than it is high, and its diagonal ends in the lower right corner.
-    excess = shape[axes[1]] - shape[axes[0]]
-    shift = 0 if band.high in (0, -1) and excess else dims[axes[1]] - dims[axes[0]] - excess
+    extra_columns = shape[axes[1]] - shape[axes[0]]
+    shift = 0 if band.high in (0, -1) and extra_columns else dims[axes[1]] - dims[axes[0]] - extra_columns
 
     def edge(offset: int, is_upper: bool) -> gs.Tensor:
-        return site.size(offset + shift if excess else _read_edge(constant, axes[1], offset, is_upper) + shift)
+        return rewriter.size(
+            offset + shift if extra_columns else _resolve_edge(constant, axes[1], offset, is_upper) + shift
+        )
 
-    inside = site.op("LessOrEqual", offsets, edge(band.high or 0, is_upper=True))
+    inside = rewriter.op("LessOrEqual", offsets, edge(band.high or 0, is_upper=True))
     if band.low is not None:
-        inside = site.op("And", inside, site.op("GreaterOrEqual", offsets, edge(band.low, is_upper=False)))
+        inside = rewriter.op("And", inside, rewriter.op("GreaterOrEqual", offsets, edge(band.low, is_upper=False)))
     if band.inside.dtype == bool:
-        return inside if band.inside else site.op("Not", inside)
-    return site.op("Where", inside, band.inside, band.outside)
+        return inside if band.inside else rewriter.op("Not", inside)
+    return rewriter.op("Where", inside, band.inside, band.outside)
 
 
-def _read_edge(constant: Constant, axis: int, offset: int, is_upper: bool) -> Dim:
+def _resolve_edge(constant: Constant, axis: int, offset: int, is_upper: bool) -> Dim:
     """A window of w positions ends at a distance of w or of w - 1, as its author counts."""
     length, size, distance = constant.dims[axis], constant.values.shape[axis], abs(offset)
     is_inwards = (offset < 0) == is_upper  # the edge of what is masked, so one past the window
@@ -52,7 +55,7 @@ def _read_edge(constant: Constant, axis: int, offset: int, is_upper: bool) -> Di
         return offset
     own = 1 if not is_inwards and not is_half(size, distance) else 0
     frozen = f"a window of {distance + own} on an axis of {length}"
-    count = read_count(constant.choices, constant.site.node, frozen, length, size, distance + own)
+    count = resolve_count(constant.resolver, constant.rewriter.node, frozen, length, size, distance + own)
     return (count - own) * (1 if offset > 0 else -1)
 
 
@@ -88,37 +91,41 @@ def _fit_side(values: np.ndarray) -> Side | None:
 
 
 def build_distances(constant: Constant, profile: np.ndarray, sides: tuple[Side, Side]) -> gs.Tensor:
-    site, length, size = constant.site, constant.dims[-1], constant.values.shape[-1]
-    is_usual = all(_owes_nothing_to_length(side, size) for side in sides)
-    readings = {"the same function at any length": position_mapping.Anchoring()}
-    if constant.choices.is_searching or not is_usual:
-        readings |= position_mapping.stretched(length)
-    chosen = constant.choices.ask(site.node, "a function of the distance", readings, "formula" if is_usual else "")
-    offsets = site.op("Range", site.size(1 - length), site.size(length), 1)
-    distances = site.op("Max", site.op("Abs", offsets), 1)
+    rewriter, length, size = constant.rewriter, constant.dims[-1], constant.values.shape[-1]
+    is_usual = all(_is_length_independent(side, size) for side in sides)
+    candidates = {"the same function at any length": position_mapping.PositionMapping()}
+    if constant.resolver.is_searching or not is_usual:
+        candidates |= position_mapping.stretched(length)
+    chosen = constant.resolver.choose(
+        rewriter.node, "a function of the distance", candidates, Assumed.FORMULA if is_usual else None
+    )
+    offsets = rewriter.op("Range", rewriter.size(1 - length), rewriter.size(length), 1)
+    distances = rewriter.op("Max", rewriter.op("Abs", offsets), 1)
 
     def build(side: Side) -> gs.Tensor:
         if side.curve is None:
-            places, count = site.op("Sub", distances, 1), side.listed.shape[-1]
-            places = site.op("Mod", places, count) if side.repeats else site.op("Min", places, count - 1)
-            return site.op("Gather", np.array(side.listed), places, axis=-1)
-        placed = chosen.place(site, site.cast(distances, np.int64, constant.exact), length, size, constant.exact)
-        values = side.curve.build(site, placed, (*profile.shape[:-1], 1), constant.exact)
-        return site.cast(values, constant.exact, profile.dtype)
+            places, count = rewriter.op("Sub", distances, 1), side.listed.shape[-1]
+            places = rewriter.op("Mod", places, count) if side.repeats else rewriter.op("Min", places, count - 1)
+            return rewriter.op("Gather", np.array(side.listed), places, axis=-1)
+        placed = chosen.place(
+            rewriter, rewriter.cast(distances, np.int64, constant.exact), length, size, constant.exact
+        )
+        values = side.curve.build(rewriter, placed, (*profile.shape[:-1], 1), constant.exact)
+        return rewriter.cast(values, constant.exact, profile.dtype)
 
     below, above = map(build, sides)
-    values = site.op("Where", site.op("Greater", offsets, 0), above, np.array(profile[..., size - 1 : size]))
-    return _by_offset(constant, site.op("Where", site.op("Less", offsets, 0), below, values), length - 1)
+    values = rewriter.op("Where", rewriter.op("Greater", offsets, 0), above, np.array(profile[..., size - 1 : size]))
+    return _by_offset(constant, rewriter.op("Where", rewriter.op("Less", offsets, 0), below, values), length - 1)
 
 
-def _owes_nothing_to_length(side: Side, size: int) -> bool:
+def _is_length_independent(side: Side, size: int) -> bool:
     if side.curve is None:
-        reach = side.listed.shape[-1]
+        count_listed = side.listed.shape[-1]
         if side.repeats:
-            return reach == 2
+            return count_listed == 2
         # Masked values between visible ones are a pattern, which may go on past the traced length.
         has_gaps = (side.listed[..., :-1] <= _MASKED).any()
-        return not (has_gaps or is_half(size, reach) or is_half(size, reach - 1))
+        return not (has_gaps or is_half(size, count_listed) or is_half(size, count_listed - 1))
     if side.curve.waves:
         return False
     for power, coefficients in enumerate(side.curve.coefficients):
@@ -134,16 +141,16 @@ def _owes_nothing_to_length(side: Side, size: int) -> bool:
 
 def build_clamped(constant: Constant, profile: np.ndarray) -> gs.Tensor:
     """The outermost values serve for all greater distances."""
-    return _by_offset(constant, constant.site.tensor(profile), profile.shape[-1] // 2, last=profile.shape[-1] - 1)
+    return _by_offset(constant, constant.rewriter.tensor(profile), profile.shape[-1] // 2, last=profile.shape[-1] - 1)
 
 
 def _by_offset(constant: Constant, profile: gs.Tensor, middle: Dim, last: int | None = None) -> gs.Tensor:
-    site, length = constant.site, constant.dims[-1]
-    offsets = site.op("Sub", site.positions(length, 1, 2), site.positions(length, 0, 2))
-    places = site.op("Add", offsets, site.size(middle))
+    rewriter, length = constant.rewriter, constant.dims[-1]
+    offsets = rewriter.op("Sub", rewriter.positions(length, 1, 2), rewriter.positions(length, 0, 2))
+    places = rewriter.op("Add", offsets, rewriter.size(middle))
     if last is not None:
-        places = site.op("Max", site.op("Min", places, last), 0)
-    return site.op("Gather", profile, places, axis=-1)
+        places = rewriter.op("Max", rewriter.op("Min", places, last), 0)
+    return rewriter.op("Gather", profile, places, axis=-1)
 
 
 def under_causal_mask(values: np.ndarray) -> tuple[np.ndarray, int] | None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from enum import Enum, auto
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -15,9 +16,9 @@ import onnx_graphsurgeon as gs
 from ....analysis.shapes import expr as ex
 from ....ir.model import describe, set_operands
 from ....ir.operators import Trait, has, operator_of
-from ..choices import Choices, UnrepairableError
+from ..ambiguities import Assumed, Resolver, UnrepairableError
 from ..graph_edits import Editor
-from ..size_propagation import Carrier, Tracer
+from ..size_propagation import SizedConstant, SizePropagator
 from . import forms, matrices, vectors
 from .curves import Curve, fit_curve, fit_sinusoids
 from .vectors import Constant
@@ -29,52 +30,65 @@ _BY_TUPLES = ("GatherND", "ScatterND")
 _NEARBY = 4
 
 
+class _Rows(Enum):
+    """Which rows of a table another length uses."""
+
+    FIRST = auto()
+    LAST = auto()
+    CLAMPED = auto()
+
+
 class Constants:
-    def __init__(self, tracer: Tracer, choices: Choices, editor: Editor) -> None:
-        self.carriers, self.equations, self.choices, self.editor = tracer.carriers, tracer.equations, choices, editor
+    def __init__(self, propagator: SizePropagator, resolver: Resolver, editor: Editor) -> None:
+        self.constants, self.equations, self.resolver, self.editor = (
+            propagator.constants,
+            propagator.equations,
+            resolver,
+            editor,
+        )
         self._has_folded_causal_mask = False
 
     def rebuild(self) -> None:
         moving = []
-        for carrier in self.carriers:
-            dims = self.equations.settled(carrier.dims)
+        for sized in self.constants:
+            dims = self.equations.settled(sized.dims)
             if any(isinstance(dim, ex.Expr) for dim in dims) and all(map(ex.is_known, dims)):
-                moving.append(replace(carrier, dims=tuple(dims)))
-            elif self._indexes_freed_axis(carrier):
-                self._read_indices(carrier)
+                moving.append(replace(sized, dims=tuple(dims)))
+            elif self._indexes_freed_axis(sized):
+                self._resolve_indices(sized)
         self._has_folded_causal_mask = any(map(_is_causal_mask, moving))
-        for place, carrier in enumerate(moving):
+        for place, sized in enumerate(moving):
             nearby = moving[max(place - _NEARBY, 0) : place + _NEARBY + 1]
-            self._rebuild(carrier, [other.values for other in nearby if other.dims == carrier.dims])
+            self._rebuild(sized, [other.values for other in nearby if other.dims == sized.dims])
 
-    def _indexes_freed_axis(self, carrier: Carrier) -> bool:
-        context, shape = carrier.context, carrier.context.info().shape or ()
-        if carrier.index != 1 or not shape:
+    def _indexes_freed_axis(self, sized: SizedConstant) -> bool:
+        context, shape = sized.context, sized.context.info().shape or ()
+        if sized.index != 1 or not shape:
             return False
         if context.node.op in _BY_TUPLES:
-            return any(map(self.equations.follows_frozen, shape[: carrier.values.shape[-1]]))
+            return any(map(self.equations.follows_frozen, shape[: sized.values.shape[-1]]))
         takes_indices = operator_of(context.node).roles.get(1) == "indices" or context.node.op == "ScatterElements"
         return takes_indices and self.equations.follows_frozen(shape[context.axis()])
 
-    def _read_indices(self, carrier: Carrier) -> None:
-        """A fixed number of positions. If they are all the same one, it is read as a scalar."""
-        indices, context = carrier.values, carrier.context
+    def _resolve_indices(self, sized: SizedConstant) -> None:
+        """Resolve a constant list of positions. If they are all the same one, it counts as a scalar instead."""
+        indices, context = sized.values, sized.context
         if indices.min() == indices.max() or np.abs(indices).max() <= 1:
             return
         shape, frozen = context.shape(), f"indices from {indices.min()} to {indices.max()}"
         lengths = shape[: indices.shape[-1]] if context.node.op in _BY_TUPLES else [shape[context.axis()]]
         shifts = [self.equations.resolve(length) - (self.equations.value(length) or 0) for length in lengths]
-        readings = {"they are fixed": False}
+        candidates = {"they are fixed": False}
         if indices.min() >= 0 and all(ex.symbols(shift) <= self.equations.frozen.keys() for shift in shifts):
-            readings["they count from the end"] = True
-        if self.choices.ask(context.node, frozen, readings):
-            site = self.editor.before(context.node)
-            shift = site.cast(site.sizes(shifts), np.int64, indices.dtype)
-            set_operands(context.node, 1, [site.op("Add", context.node.inputs[1], shift)])
-            site.record(frozen, f"those plus {shifts}")
+            candidates["they count from the end"] = True
+        if self.resolver.choose(context.node, frozen, candidates):
+            rewriter = self.editor.before(context.node)
+            shift = rewriter.cast(rewriter.sizes(shifts), np.int64, indices.dtype)
+            set_operands(context.node, 1, [rewriter.op("Add", context.node.inputs[1], shift)])
+            rewriter.record(frozen, f"those plus {shifts}")
 
-    def _rebuild(self, carrier: Carrier, nearby: list[np.ndarray]) -> None:
-        node, values, dims = carrier.context.node, carrier.values, list(carrier.dims)
+    def _rebuild(self, sized: SizedConstant, nearby: list[np.ndarray]) -> None:
+        node, values, dims = sized.context.node, sized.values, list(sized.dims)
         moving = [axis for axis, dim in enumerate(dims) if isinstance(dim, ex.Expr)]
         varying = [axis for axis in moving if not forms.is_uniform(values, axis)]
         one_of_each = tuple(
@@ -82,21 +96,21 @@ class Constants:
         )
         core = values[one_of_each]
         core_dims = [dim if axis in varying else core.shape[axis] for axis, dim in enumerate(dims)]
-        constant = Constant(site := self.editor.before(node), self.choices, core, core_dims)
+        constant = Constant(rewriter := self.editor.before(node), self.resolver, core, core_dims)
         tensor, form = self._formula(constant, varying, [other[one_of_each] for other in nearby]) or self._table(
-            constant, carrier, varying
+            constant, sized, varying
         )
         if varying != moving or form == "a mask":
-            tensor = site.op("Expand", tensor, site.sizes(dims))
-        set_operands(node, carrier.index, [tensor])
-        site.record(f"a constant {list(values.shape)}", f"{dims}: {form}")
+            tensor = rewriter.op("Expand", tensor, rewriter.sizes(dims))
+        set_operands(node, sized.index, [tensor])
+        rewriter.record(f"a constant {list(values.shape)}", f"{dims}: {form}")
 
     def _formula(
         self, constant: Constant, axes: list[int], nearby: Sequence[np.ndarray]
     ) -> tuple[gs.Tensor, str] | None:
         values = constant.values
         if not axes:
-            return constant.site.tensor(np.array(values)), "a fill"
+            return constant.rewriter.tensor(np.array(values)), "a fill"
         if ramp := forms.as_ramp(values, axes):
             return vectors.build_ramp(constant, ramp), "a range"
         if band := forms.as_band(values, axes):
@@ -117,53 +131,55 @@ class Constants:
     def _sinusoids(self, constant: Constant, curve: Curve, axis: int) -> tuple[gs.Tensor, str]:
         """Decoders with rotary positions often have a sliding window, which a folded causal mask has lost.
 
-        Up to the traced length that cannot matter, so the bound stays until the user or true answers lift it.
+        Up to the traced length that cannot matter, so the bound stays until the user or expected outputs lift it.
         """
-        site, length, size = constant.site, constant.dims[axis], constant.values.shape[axis]
-        if site.node.op == "Mul" and self._has_folded_causal_mask and vectors.is_position_encoding(curve, size):
-            readings = {f"{length} <= {size}, as the mask may have lost a window": False, "any length": True}
-            if not self.choices.ask(site.node, "rotary positions beside a folded causal mask", readings, "rotary"):
-                return _sliced(constant, site.tensor(np.array(constant.values)), [axis], from_end=False)
+        rewriter, length, size = constant.rewriter, constant.dims[axis], constant.values.shape[axis]
+        if rewriter.node.op == "Mul" and self._has_folded_causal_mask and vectors.is_position_encoding(curve, size):
+            candidates = {f"{length} <= {size}, as the mask may have lost a window": False, "any length": True}
+            if not self.resolver.choose(
+                rewriter.node, "rotary positions beside a folded causal mask", candidates, Assumed.ROTARY
+            ):
+                return _sliced(constant, rewriter.tensor(np.array(constant.values)), [axis], from_end=False)
         return vectors.build_curve(constant, curve, axis), curve.name
 
     def _matrix(self, constant: Constant) -> tuple[gs.Tensor, str] | None:
-        values, site = constant.values, constant.site
+        values, rewriter = constant.values, constant.rewriter
         if (profile := forms.as_profile(values)) is not None and (sides := matrices.fit_sides(profile)):
             return matrices.build_distances(constant, profile, sides), "a function of the distance"
         if masked := matrices.under_causal_mask(values):
             vector, axis = masked
             if inner := self._formula(replace(constant, values=vector), [axis], ()):
-                visible = site.op(
+                visible = rewriter.op(
                     "LessOrEqual", constant.positions(values.ndim - 1), constant.positions(values.ndim - 2)
                 )
                 outside = np.array(values[..., :1, 1:2])
-                return site.op("Where", visible, inner[0], outside), f"{inner[1]} under a causal mask"
+                return rewriter.op("Where", visible, inner[0], outside), f"{inner[1]} under a causal mask"
         return None
 
-    def _table(self, constant: Constant, carrier: Carrier, axes: list[int]) -> tuple[gs.Tensor, str]:
-        site, values, node = constant.site, constant.values, constant.site.node
-        self._require_sliceable(constant, carrier, axes)
+    def _table(self, constant: Constant, sized: SizedConstant, axes: list[int]) -> tuple[gs.Tensor, str]:
+        rewriter, values, node = constant.rewriter, constant.values, constant.rewriter.node
+        self._require_sliceable(constant, sized, axes)
         profile = forms.as_profile(values) if _is_square(constant, axes) else None
-        readings = {"its first rows serve a shorter input": "first"}
+        candidates = {"its first rows serve a shorter input": _Rows.FIRST}
         if profile is None:
-            readings["its last rows do"] = "last"
+            candidates["its last rows do"] = _Rows.LAST
             is_learnt = all(forms.looks_learnt(values, axis) for axis in axes)
         else:
-            readings["its outermost values serve all greater distances"] = "clamped"
+            candidates["its outermost values serve all greater distances"] = _Rows.CLAMPED
             is_circular = np.array_equal(profile[..., : values.shape[-1] - 1], profile[..., values.shape[-1] :])
             is_learnt = not is_circular and _is_noisy(profile)
-        frozen = f"{'a table' if is_learnt else 'values of an unknown formula'} {list(carrier.values.shape)}"
-        chosen = self.choices.ask(node, frozen, readings, "table" if is_learnt else "")
-        if profile is not None and chosen == "clamped":
+        frozen = f"{'a table' if is_learnt else 'values of an unknown formula'} {list(sized.values.shape)}"
+        chosen = self.resolver.choose(node, frozen, candidates, Assumed.TABLE if is_learnt else None)
+        if profile is not None and chosen is _Rows.CLAMPED:
             return matrices.build_clamped(constant, profile), "a table of distances, clamped"
-        tensor = node.inputs[carrier.index] if values.shape == carrier.values.shape else site.tensor(np.array(values))
-        return _sliced(constant, tensor, axes, from_end=chosen == "last")
+        tensor = node.inputs[sized.index] if values.shape == sized.values.shape else rewriter.tensor(np.array(values))
+        return _sliced(constant, tensor, axes, from_end=chosen is _Rows.LAST)
 
-    def _require_sliceable(self, constant: Constant, carrier: Carrier, axes: list[int]) -> None:
-        node, dims = constant.site.node, [constant.dims[axis] for axis in axes]
-        readers = node.outputs[0].outputs if node.op == "Transpose" else [node]
-        is_whole = any(has(reader, Trait.CONTRACTS) or reader.op in _NOT_SLICEABLE for reader in readers)
-        if is_whole or self._indexes_freed_axis(carrier) or not all(map(_counts_positions, dims)):
+    def _require_sliceable(self, constant: Constant, sized: SizedConstant, axes: list[int]) -> None:
+        node, dims = constant.rewriter.node, [constant.dims[axis] for axis in axes]
+        consumers = node.outputs[0].outputs if node.op == "Transpose" else [node]
+        is_whole = any(has(consumer, Trait.CONTRACTS) or consumer.op in _NOT_SLICEABLE for consumer in consumers)
+        if is_whole or self._indexes_freed_axis(sized) or not all(map(_counts_positions, dims)):
             raise UnrepairableError(
                 f"{describe(node)} has learnt values for exactly {[constant.values.shape[axis] for axis in axes]} "
                 f"positions along {dims}"
@@ -175,14 +191,14 @@ def _sliced(constant: Constant, table: gs.Tensor, axes: list[int], from_end: boo
     for axis in axes:  # one at a time, so that each gives a plain bound
         shape[axis] = dims[axis]
         start, end = (-dims[axis], sizes[axis]) if from_end else (0, dims[axis])
-        table = constant.site.capped(table, shape, axis, start, end)
+        table = constant.rewriter.capped(table, shape, axis, start, end)
     bounds = dict.fromkeys(f"{dims[axis]} <= {sizes[axis]}" for axis in axes)
     return table, f"a table, sliced, so {' and '.join(bounds)}"
 
 
-def _is_causal_mask(carrier: Carrier) -> bool:
-    axes = [axis for axis, dim in enumerate(carrier.dims) if isinstance(dim, ex.Expr)][-2:]
-    band = forms.as_band(carrier.values, axes)
+def _is_causal_mask(sized: SizedConstant) -> bool:
+    axes = [axis for axis, dim in enumerate(sized.dims) if isinstance(dim, ex.Expr)][-2:]
+    band = forms.as_band(sized.values, axes)
     return band is not None and band.low is None
 
 

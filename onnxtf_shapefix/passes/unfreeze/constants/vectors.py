@@ -1,9 +1,9 @@
 """Constants that are a formula of the position.
 
 [0, 1, ..., 11]            becomes   Range(0, seq)
-linspace(0, 1, 12)         becomes   a question: does the step stay, or is it divided by seq - 1?
-0.9 ** [11, ..., 1, 0]     becomes   a question: does it count from the start, or from the end?
-[0, ..., 0, 1]             becomes   a question: is the 1 at 11, or at seq - 1?
+linspace(0, 1, 12)         becomes   ambiguous: does the step stay, or is it divided by seq - 1?
+0.9 ** [11, ..., 1, 0]     becomes   ambiguous: does it count from the start, or from the end?
+[0, ..., 0, 1]             becomes   ambiguous: is the 1 at 11, or at seq - 1?
 a sinusoidal table         becomes   Sin and Cos of Range(0, seq) * frequencies, assumed
 """
 
@@ -17,9 +17,9 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from ....analysis.shapes.expr import Dim
-from ..choices import Choices
-from ..counts import read_position
-from ..graph_edits import Site
+from ..ambiguities import Assumed, Resolver
+from ..counts import resolve_position
+from ..graph_edits import NodeRewriter
 from ..scaling_formulas import is_plain, is_round
 from . import position_mapping
 from .curves import Curve
@@ -33,8 +33,8 @@ _USUAL_FIRST_POSITIONS = (0, 1, 2)
 class Constant:
     """A constant that is being rebuilt: what it was, and the dims that it is to have."""
 
-    site: Site
-    choices: Choices
+    rewriter: NodeRewriter
+    resolver: Resolver
     values: np.ndarray
     dims: Sequence[Dim]
 
@@ -45,11 +45,11 @@ class Constant:
         return np.promote_types(dtype, np.float32) if dtype.kind == "f" else dtype
 
     def positions(self, axis: int, dtype: np.dtype | type = np.int64) -> gs.Tensor:
-        return self.site.positions(self.dims[axis], axis, self.values.ndim, dtype)
+        return self.rewriter.positions(self.dims[axis], axis, self.values.ndim, dtype)
 
-    def placed(self, axis: int, chosen: position_mapping.Anchoring) -> gs.Tensor:
+    def placed(self, axis: int, chosen: position_mapping.PositionMapping) -> gs.Tensor:
         positions = self.positions(axis, self.exact)
-        return chosen.place(self.site, positions, self.dims[axis], self.values.shape[axis], self.exact)
+        return chosen.place(self.rewriter, positions, self.dims[axis], self.values.shape[axis], self.exact)
 
     def is_normalised(self, axis: int) -> bool:
         sums = self.values.sum(axis, dtype=np.float64)
@@ -58,37 +58,39 @@ class Constant:
 
     def finished(self, tensor: gs.Tensor, axes: Sequence[int]) -> gs.Tensor:
         if len(axes) == 1 and self.is_normalised(axes[0]):
-            readings = {"they are divided by their sum": True, "they add up to 1 by chance": False}
-            if self.choices.ask(self.site.node, "weights that add up to 1", readings, "formula"):
-                tensor = self.site.op("Div", tensor, self.site.op("ReduceSum", tensor, list(axes)))
-        return self.site.cast(tensor, self.exact, self.values.dtype)
+            candidates = {"they are divided by their sum": True, "they add up to 1 by chance": False}
+            if self.resolver.choose(self.rewriter.node, "weights that add up to 1", candidates, Assumed.FORMULA):
+                tensor = self.rewriter.op("Div", tensor, self.rewriter.op("ReduceSum", tensor, list(axes)))
+        return self.rewriter.cast(tensor, self.exact, self.values.dtype)
 
 
 def build_ramp(constant: Constant, ramp: Ramp) -> gs.Tensor:
-    site, terms = constant.site, []
+    rewriter, terms = constant.rewriter, []
     for axis, step in ramp.steps.items():
-        positions = constant.placed(axis, _read_ramp(constant, ramp, axis))
+        positions = constant.placed(axis, _resolve_ramp(constant, ramp, axis))
         terms.append(
-            positions if step.size == 1 and step.item() == 1 else site.op("Mul", positions, step.astype(constant.exact))
+            positions
+            if step.size == 1 and step.item() == 1
+            else rewriter.op("Mul", positions, step.astype(constant.exact))
         )
     result, *rest = terms
     for term in rest:
-        result = site.op("Add", result, term)
+        result = rewriter.op("Add", result, term)
     if len(ramp.steps) == 2 and np.array_equal(
         *(sign * step for sign, step in zip((1, -1), ramp.steps.values(), strict=True))
     ):
         result = _clamp_distances(constant, result, ramp)
     if ramp.start.any():
-        result = site.op("Add", result, ramp.start.astype(constant.exact))
+        result = rewriter.op("Add", result, ramp.start.astype(constant.exact))
     return constant.finished(result, list(ramp.steps))
 
 
-def _read_ramp(constant: Constant, ramp: Ramp, axis: int) -> position_mapping.Anchoring:
+def _resolve_ramp(constant: Constant, ramp: Ramp, axis: int) -> position_mapping.PositionMapping:
     length, size, step, start = constant.dims[axis], constant.values.shape[axis], ramp.steps[axis], ramp.start
     last, is_integer = start + step * (size - 1), constant.values.dtype.kind == "i"
     rounding = max(4 * rounding_of(constant.values.dtype), 1e-9)
     nearly = np.abs(step) * (1 + size * rounding)
-    signs: position_mapping.Readings = {}
+    signs: position_mapping.Candidates = {}
     if start.any() and np.allclose(start, step * size):
         signs |= position_mapping.ahead(length, size)
     elif start.any() and (np.abs(last) <= nearly).all():
@@ -101,15 +103,17 @@ def _read_ramp(constant: Constant, ramp: Ramp, axis: int) -> position_mapping.An
             signs |= position_mapping.stretched_inwards(length)
     if start.any() and (np.abs(start + last) <= nearly).all():
         signs |= position_mapping.centred(length, size, is_integer)
-    is_typed = all(is_plain(float(number), rounding) for number in np.unique([start, step]))
-    is_unexplained = not (is_integer or is_typed) or (size > 3 and (np.abs(step) == size).all())
+    is_round_number = all(is_plain(float(number), rounding) for number in np.unique([start, step]))
+    is_unexplained = not (is_integer or is_round_number) or (size > 3 and (np.abs(step) == size).all())
     if not (signs or is_unexplained) and not start.any() and (np.abs(step) == 1).all():
-        return position_mapping.Anchoring()  # the positions themselves
-    readings = position_mapping.FROM_START | signs
-    if constant.choices.is_searching or (is_unexplained and not signs):
-        readings |= position_mapping.every_anchoring(length, size, is_integer)
+        return position_mapping.PositionMapping()  # the positions themselves
+    candidates = position_mapping.FROM_START | signs
+    if constant.resolver.is_searching or (is_unexplained and not signs):
+        candidates |= position_mapping.every_mapping(length, size, is_integer)
     frozen = f"a range from {start.flat[0]:g} to {last.flat[0]:g}"
-    return constant.choices.ask(constant.site.node, frozen, readings, "" if signs or is_unexplained else "formula")
+    return constant.resolver.choose(
+        constant.rewriter.node, frozen, candidates, None if signs or is_unexplained else Assumed.FORMULA
+    )
 
 
 def _spans_a_round_number(step: np.ndarray, count: int, rounding: float) -> bool:
@@ -121,30 +125,30 @@ def _spans_a_round_number(step: np.ndarray, count: int, rounding: float) -> bool
 
 def _clamp_distances(constant: Constant, distances: gs.Tensor, ramp: Ramp) -> gs.Tensor:
     """Relative positions are often clamped, and a clamp beyond the traced length changed none of them."""
-    readings: dict[str, int | None] = {"they are not clamped at greater lengths": None}
-    readings |= {f"they are clamped at {reach}": reach for reach in constant.choices.guess.reaches}
-    if (reach := constant.choices.ask(constant.site.node, "distances", readings, "window")) is None:
+    candidates: dict[str, int | None] = {"they are not clamped at greater lengths": None}
+    candidates |= {f"they are clamped at {distance}": distance for distance in constant.resolver.selection.window_sizes}
+    if (distance := constant.resolver.choose(constant.rewriter.node, "distances", candidates, Assumed.WINDOW)) is None:
         return distances
-    limit = (np.abs(next(iter(ramp.steps.values()))) * reach).astype(constant.exact)
-    return constant.site.op("Max", constant.site.op("Min", distances, limit), -limit)
+    limit = (np.abs(next(iter(ramp.steps.values()))) * distance).astype(constant.exact)
+    return constant.rewriter.op("Max", constant.rewriter.op("Min", distances, limit), -limit)
 
 
 def build_curve(constant: Constant, curve: Curve, axis: int) -> gs.Tensor:
     length, size = constant.dims[axis], constant.values.shape[axis]
     is_usual = is_position_encoding(curve, size)
-    readings = position_mapping.every_anchoring(length, size)
-    if is_usual and not constant.choices.is_searching:
-        readings = position_mapping.FROM_START
+    candidates = position_mapping.every_mapping(length, size)
+    if is_usual and not constant.resolver.is_searching:
+        candidates = position_mapping.FROM_START
     frozen = f"{curve.name} over {size} positions"
-    chosen = constant.choices.ask(constant.site.node, frozen, readings, "formula" if is_usual else "")
+    chosen = constant.resolver.choose(constant.rewriter.node, frozen, candidates, Assumed.FORMULA if is_usual else None)
     row_shape = constant.values.take([0], axis).shape
     return constant.finished(
-        curve.build(constant.site, constant.placed(axis, chosen), row_shape, constant.exact), [axis]
+        curve.build(constant.rewriter, constant.placed(axis, chosen), row_shape, constant.exact), [axis]
     )
 
 
 def is_position_encoding(curve: Curve, size: int) -> bool:
-    """Its angles start at 0, and its frequencies owe nothing to the length."""
+    """Whether its angles start at 0 and its frequencies are independent of the length."""
     if curve.coefficients:
         return False
     [wave] = curve.waves
@@ -156,21 +160,23 @@ def is_position_encoding(curve: Curve, size: int) -> bool:
 
 
 def build_runs(constant: Constant, starts: list[int], axis: int) -> gs.Tensor:
-    site, length, size = constant.site, constant.dims[axis], constant.values.shape[axis]
-    positions, run = site.positions(length), None
+    rewriter, length, size = constant.rewriter, constant.dims[axis], constant.values.shape[axis]
+    positions, run = rewriter.positions(length), None
     for start in starts:
         frozen = f"values that change at position {start} of {length}"
-        boundary = read_position(constant.choices, site.node, frozen, length, size, start)
-        passed = site.cast(site.op("GreaterOrEqual", positions, site.size(boundary)), bool, np.int64)
-        run = passed if run is None else site.op("Add", run, passed)
-    picked = site.op("Gather", constant.values.take([0, *starts], axis), run, axis=axis)
-    return constant.finished(site.cast(picked, constant.values.dtype, constant.exact), [axis])
+        boundary = resolve_position(constant.resolver, rewriter.node, frozen, length, size, start)
+        passed = rewriter.cast(rewriter.op("GreaterOrEqual", positions, rewriter.size(boundary)), bool, np.int64)
+        run = passed if run is None else rewriter.op("Add", run, passed)
+    picked = rewriter.op("Gather", constant.values.take([0, *starts], axis), run, axis=axis)
+    return constant.finished(rewriter.cast(picked, constant.values.dtype, constant.exact), [axis])
 
 
 def build_repeats(constant: Constant, period: int, axis: int) -> gs.Tensor:
-    site = constant.site
+    rewriter = constant.rewriter
     frozen = f"values that repeat after {period} positions"
-    constant.choices.ask(site.node, frozen, {"they do so at any length": None}, "formula" if period == 2 else "")
-    phases = site.op("Mod", site.positions(constant.dims[axis]), period)
-    picked = site.op("Gather", constant.values.take(range(period), axis), phases, axis=axis)
-    return constant.finished(site.cast(picked, constant.values.dtype, constant.exact), [axis])
+    constant.resolver.choose(
+        rewriter.node, frozen, {"they do so at any length": None}, Assumed.FORMULA if period == 2 else None
+    )
+    phases = rewriter.op("Mod", rewriter.positions(constant.dims[axis]), period)
+    picked = rewriter.op("Gather", constant.values.take(range(period), axis), phases, axis=axis)
+    return constant.finished(rewriter.cast(picked, constant.values.dtype, constant.exact), [axis])

@@ -1,4 +1,4 @@
-"""Where a factor that depends on the length would sit: next to a sum over a freed axis, or on attention's scores.
+"""Find where a length-dependent factor would sit: next to a sum over a freed axis, or on attention's scores.
 
 Linear -> Mul(a) -> ReduceSum over seq -> Div(b)   a and b scale the sum
 Linear -> ReduceSum over seq                       a factor of 1 / seq may have been folded into the weights
@@ -20,7 +20,7 @@ from ...analysis.shapes.expr import Dim
 from ...analysis.shapes.rules.reductions import reduced_axes
 from ...ir.model import is_float, producer, subgraphs
 from ...ir.operators import Trait, has
-from .size_propagation import Tracer
+from .size_propagation import SizePropagator
 
 Place = tuple[str, int]  # a node's name and an operand's index
 _SUMS = {"ReduceSum", "ReduceSumSquare", "ReduceL1", "ReduceL2", "CumSum"}
@@ -39,7 +39,7 @@ class Neighbourhood:
 
 
 def varying_tensors(inputs: Iterable[gs.Tensor], nodes: Iterable[gs.Node]) -> set[str]:
-    """Those that depend on the inputs' values, as opposed to weights and positions."""
+    """The tensors that depend on the inputs' values, as opposed to weights and positions."""
     varying = {tensor.name for tensor in inputs}
     for node in nodes:
         bodies = subgraphs(node)
@@ -84,20 +84,20 @@ def _contracted(context: NodeContext) -> list[Dim]:
     return [dim for letter, dim in dims.items() if (letter not in result if arrow else terms.count(letter) > 1)]
 
 
-class Flows:
-    def __init__(self, tracer: Tracer) -> None:
-        self.analysis, self.equations = tracer.analysis, tracer.equations
-        self.varying = varying_tensors(tracer.model.graph.inputs, (context.node for context in tracer.contexts))
+class ScaleFactors:
+    def __init__(self, propagator: SizePropagator) -> None:
+        self.analysis, self.equations = propagator.analysis, propagator.equations
+        self.varying = varying_tensors(propagator.model.graph.inputs, (context.node for context in propagator.contexts))
         self.sum_factors: dict[Place, list[Dim]] = {}  # each with the axes that are summed over
         self.score_factors: set[Place] = set()
         self.bare_sums: list[tuple[NodeContext, list[Dim]]] = []
         self.head_sizes: set[int] = set()
         self._weights = {
-            (carrier.context.node.name, carrier.index)
-            for carrier in tracer.carriers
-            if not any(map(self.equations.follows_frozen, carrier.dims))
+            (sized.context.node.name, sized.index)
+            for sized in propagator.constants
+            if not any(map(self.equations.follows_frozen, sized.dims))
         }
-        for context in tracer.contexts:
+        for context in propagator.contexts:
             if self._varies(context.node.outputs[0]) and is_float(context.info().dtype):
                 self._visit(context)
 
@@ -107,14 +107,14 @@ class Flows:
     def _visit(self, context: NodeContext) -> None:
         node, dims = context.node, [self.equations.resolve(dim) for dim in summed_dims(context)]
         if self._is_softmax_over_length(node):
-            self._look(scores := Neighbourhood(), node, upstream=True, through_sums=True)
+            self._collect(scores := Neighbourhood(), node, upstream=True, through_sums=True)
             self.score_factors.update(scores.factors)
         if not any(map(self.equations.follows_frozen, dims)):
             if has(node, Trait.CONTRACTS) and all(map(self._varies, node.inputs)):
                 self.head_sizes.update(dim for dim in dims if isinstance(dim, int))
             return
-        self._look(found := Neighbourhood(), node, upstream=True)
-        self._look(found, node, upstream=False)
+        self._collect(found := Neighbourhood(), node, upstream=True)
+        self._collect(found, node, upstream=False)
         if found.is_normalised:
             return
         self.sum_factors |= dict.fromkeys(found.factors, dims)
@@ -125,7 +125,7 @@ class Flows:
         shape = self.analysis.info(node.inputs[0]).shape if node.op == "Softmax" else None
         return shape is not None and self.equations.follows_frozen(shape[node.attrs.get("axis", -1)])
 
-    def _look(self, found: Neighbourhood, origin: gs.Node, upstream: bool, through_sums: bool = False) -> None:
+    def _collect(self, found: Neighbourhood, origin: gs.Node, upstream: bool, through_sums: bool = False) -> None:
         """Walk away from a node for as long as a factor would carry over."""
         queue, seen = deque([origin]), {origin.name}
         while queue and len(seen) < _NEIGHBOURHOOD:
