@@ -1,75 +1,111 @@
-"""Append operators to one subgraph of a .tflite model."""
+"""Append tensors and operators to one subgraph of a .tflite model."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from .flatbuffer import LiteModel, Operator, declared_shape
-
-Type = schema.TensorType
-_TYPES = {"float32": Type.FLOAT32, "int32": Type.INT32}
+from .flatbuffer import LiteModel
+from .graph import Op, Operator, Subgraph, Tensor, record
+from .graph import Type as Type
 
 
 class GraphEditor:
     """Tensors are given by their indices. A shape has -1 for a dynamic dim."""
 
-    def __init__(self, lite: LiteModel, graph: Any) -> None:
-        self.lite, self.graph = lite, graph
+    def __init__(self, lite: LiteModel, graph: Subgraph, prefix: str = "added") -> None:
+        self.lite = lite
+        self.graph = graph
+        self._prefix = prefix  # starts the names of new tensors
         self._constants: dict[tuple[str, tuple[int, ...], bytes], int] = {}
 
-    def take_operators(self) -> list[Any]:
-        """Empties the graph, for the caller to fill again in order."""
-        operators, self.graph.operators = self.graph.operators, []
-        return list(operators)
+    def take_operators(self) -> list[Op]:
+        """Empty the graph, for the caller to fill again in order with `keep` and `op`."""
+        operators = self.graph.operators
+        self.graph.operators = []
+        return operators
+
+    def keep(self, operator: Op) -> None:
+        self.graph.operators.append(operator)
 
     def shape(self, index: int) -> list[int]:
-        return declared_shape(self.graph.tensors[index])
+        return self.graph.tensors[index].dims
+
+    def type(self, index: int) -> int:
+        return self.graph.tensors[index].type
+
+    def is_constant(self, index: int) -> bool:
+        return self.lite.is_constant(self.graph.tensors[index])
 
     def tensor(self, shape: Sequence[int], type: int = Type.FLOAT32, buffer: int = 0) -> int:
-        tensor = schema.TensorT()
-        tensor.name, tensor.type, tensor.buffer = f"added_{len(self.graph.tensors)}".encode(), type, buffer
-        tensor.shape, tensor.hasRank = [1 if dim < 0 else dim for dim in shape], True
+        name = f"{self._prefix}_{len(self.graph.tensors)}".encode()
+        tensor = record(Tensor, name=name, type=type, buffer=buffer, hasRank=True)
+        tensor.shape = [1 if dim < 0 else dim for dim in shape]
         tensor.shapeSignature = list(shape) if -1 in shape else None
-        self.graph.tensors.append(tensor)
-        return len(self.graph.tensors) - 1
+        return self.graph.add(tensor)
 
-    def constant(self, values: Any, dtype: Any = np.int32) -> int:
+    def like(self, index: int) -> int:
+        """Add a tensor of the same shape and type as another."""
+        return self.tensor(self.shape(index), self.type(index))
+
+    def constant(self, values: Any, dtype: Any = np.int32, streamed: bool = False) -> int:
+        """Add a constant, unless this editor has added it already. A `streamed` one is stored after the graph."""
         array = np.asarray(values, dtype)
         key = array.dtype.name, array.shape, array.tobytes()
         if key not in self._constants:
-            buffers = self.lite.model.buffers
-            buffers.append(schema.BufferT())
-            buffers[-1].data = np.frombuffer(array.tobytes(), np.uint8)
-            self._constants[key] = self.tensor(array.shape, _TYPES[array.dtype.name], len(buffers) - 1)
+            buffer = self.lite.add_array(array) if streamed else self.lite.add_inline(array)
+            self._constants[key] = self.tensor(array.shape, getattr(Type, array.dtype.name.upper()), buffer)
         return self._constants[key]
 
     def op(self, kind: int, inputs: Sequence[int], result: int, options: Any = None, version: int = 1) -> int:
-        operator = schema.OperatorT()
-        operator.opcodeIndex, operator.inputs, operator.outputs = self.lite.opcode(kind, version), [*inputs], [result]
-        if options is not None:
-            operator.builtinOptionsType = getattr(schema.BuiltinOptions, type(options).__name__.removesuffix("T"))
-            operator.builtinOptions = options
-        self.graph.operators.append(operator)
+        operator = record(Op, inputs=list(inputs), outputs=[result])
+        self.lite.set_kind(operator, kind, version)
+        operator.set_options(options)
+        self.keep(operator)
         return result
 
+    def elementwise(self, kind: int, *inputs: int) -> int:
+        """Append an operator whose result has the shape and the type of its first operand."""
+        return self.op(kind, inputs, self.like(inputs[0]))
+
+    def copy(self, index: int, kind: int = Operator.CAST) -> int:
+        """Append a Cast, a Bitcast, a Tile or a Pack that changes no value."""
+        tensor = copy.copy(self.graph.tensors[index])
+        tensor.buffer = 0
+        result = self.graph.add(tensor)
+        if kind == Operator.PACK:
+            tensor.shape = [1]
+            tensor.shapeSignature = None
+            return self.op(kind, [index], result, record(schema.PackOptionsT, valuesCount=1))
+        if kind == Operator.TILE:
+            ones = np.ones(len(tensor.dims), np.int32)
+            repeats = record(Tensor, name=f"once_{result}", type=Type.INT32, shape=[ones.size])
+            repeats.buffer = self.lite.add_array(ones)
+            return self.op(kind, [index, self.graph.add(repeats)], result)
+        return self.op(kind, [index], result)
+
     def reshape(self, index: int, shape: Sequence[int]) -> int:
-        """At most one dim may be dynamic."""
+        """Reshape to a shape with at most one dynamic dim."""
         if self.shape(index) == list(shape):
             return index
-        result = self.tensor(shape, self.graph.tensors[index].type)
+        result = self.tensor(shape, self.type(index))
         return self.op(Operator.RESHAPE, [index, self.constant(shape)], result)
+
+    def shape_of(self, index: int) -> int:
+        result = self.tensor([len(self.shape(index))], Type.INT32)
+        return self.op(Operator.SHAPE, [index], result, record(schema.ShapeOptionsT, outType=Type.INT32))
 
     def unflatten(self, rows: int, like: int, rank: int, result: int) -> int:
         """Give a matrix the first `rank` dims of another tensor in place of its first."""
-        leading, columns = self.shape(like)[:rank], self.shape(rows)[-1]
+        leading = self.shape(like)[:rank]
+        columns = self.shape(rows)[-1]
         if leading.count(-1) <= 1:
             return self.op(Operator.RESHAPE, [rows, self.constant([*leading, columns])], result)
-        sizing = options_of(schema.ShapeOptionsT, outType=Type.INT32)
-        dims = self.op(Operator.SHAPE, [like], self.tensor([len(self.shape(like))], Type.INT32), sizing)
+        dims = self.shape_of(like)
         if rank < len(self.shape(like)):
             span = [self.constant([0]), self.constant([rank])]
             dims = self.op(Operator.SLICE, [dims, *span], self.tensor([rank], Type.INT32))
@@ -79,11 +115,18 @@ class GraphEditor:
 
     def reduce(self, kind: int, index: int, axes: Sequence[int], keep: bool) -> int:
         shape = [1 if axis in axes else dim for axis, dim in enumerate(self.shape(index)) if keep or axis not in axes]
-        options = options_of(schema.ReducerOptionsT, keepDims=keep)
+        options = record(schema.ReducerOptionsT, keepDims=keep)
         return self.op(kind, [index, self.constant(axes)], self.tensor(shape), options)
 
+    def add_after(self, operator: Op, term: int, partial_sum: int) -> None:
+        """Make a kept matmul or convolution write to `partial_sum`, and add `term` before its fused activation."""
+        [result], options = operator.outputs, operator.builtinOptions
+        adding = record(schema.AddOptionsT, fusedActivationFunction=options.fusedActivationFunction)
+        options.fusedActivationFunction = schema.ActivationFunctionType.NONE
+        operator.outputs = [partial_sum]
+        self.op(Operator.ADD, [partial_sum, term], result, adding)
 
-def options_of(kind: type, **fields: Any) -> Any:
-    options = kind()
-    vars(options).update(fields)
-    return options
+
+def editors(lite: LiteModel) -> Iterator[GraphEditor]:
+    """Yield an editor for each subgraph."""
+    return (GraphEditor(lite, graph) for graph in lite.subgraphs)

@@ -9,53 +9,53 @@ not, and the first shape that waits puts off all that follow. CompiledModel then
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from .flatbuffer import LiteModel, Operator, declared_shape
+from .builder import GraphEditor
+from .flatbuffer import LiteModel
+from .graph import Op, Operator, Type, operators_named, record
 
-_PICK_FROM_THE_FIRST = {Operator.GATHER, Operator.RESHAPE, Operator.STRIDED_SLICE}
-_COMPUTED_EARLY = {Operator.CONCATENATION, Operator.MUL, *_PICK_FROM_THE_FIRST}
-# A sum is counted out in memory, so a constant term must be small.
+_PICK_FROM_THE_FIRST = operators_named("GATHER RESHAPE STRIDED_SLICE")
+_COMPUTED_EARLY = _PICK_FROM_THE_FIRST | operators_named("CONCATENATION MUL")
+# Shape(Range(-a, b)) allocates a + b elements, so constant terms are capped.
 _LARGEST_TERM = 1 << 16
 
 
 def compute_sizes_early(lite: LiteModel) -> None:
-    """Branches and loops are left alone: what they give is sized late in any case."""
-    _Rewriter(lite, lite.model.subgraphs[0]).run()
+    """Rewrite the main graph only: what a branch or a loop gives is sized late in any case."""
+    _SizeRewriter(lite).run()
 
 
-class _Rewriter:
-    def __init__(self, lite: LiteModel, graph: Any) -> None:
-        self.lite, self.graph = lite, graph
-        self.early = {i for i, tensor in enumerate(graph.tensors) if _holds_sizes(tensor) and lite.is_constant(tensor)}
+class _SizeRewriter(GraphEditor):
+    def __init__(self, lite: LiteModel) -> None:
+        super().__init__(lite, lite.main, "size")
+        self.early = {index for index in range(len(self.graph.tensors)) if self._numbers(index) is not None}
         self.lengths = set(filter(self._is_small_length, self.early))  # early, and never negative
         self.vectors: dict[int, int] = {}  # for a scalar, the same as a vector of one
         self.packed: dict[int, list[int]] = {}  # for an early vector, its scalars
-        self.constants: dict[str, int] = {}
 
     def run(self) -> None:
-        operators, self.graph.operators = self.graph.operators, []
-        for operator in operators:
-            kind = self.lite.kind(operator)
-            if kind == Operator.SLICE and self._takes_a_prefix(*operator.inputs):
-                self._take_prefix(operator.inputs, int(operator.outputs[0]))
-            elif len(operator.outputs) == 1 and _holds_sizes(self.graph.tensors[operator.outputs[0]]):
-                self._compute(operator, kind, operator.inputs, int(operator.outputs[0]))
+        for operator in self.take_operators():
+            if operator.kind == Operator.SLICE and self._takes_a_prefix(*operator.inputs):
+                self._take_prefix(operator)
+            elif len(operator.outputs) == 1 and self._holds_sizes(operator.outputs[0]):
+                self._compute(operator)
             else:
-                self.graph.operators.append(operator)
+                self.keep(operator)
 
-    def _compute(self, operator: Any, kind: int, operands: list[int], result: int) -> None:
-        is_scalar = not declared_shape(self.graph.tensors[result])
+    def _compute(self, operator: Op) -> None:
+        kind, operands, [result] = operator.kind, operator.inputs, operator.outputs
+        is_scalar_sum = kind == Operator.ADD and not self.shape(result) and _has_no_activation(operator)
         if kind == Operator.PACK and self.early.issuperset(operands):
-            self._append(Operator.CONCATENATION, [self._as_vector(index) for index in operands], result)
+            self.op(
+                Operator.CONCATENATION, list(map(self._as_vector, operands)), result, schema.ConcatenationOptionsT()
+            )
             self.packed[result] = operands
-        elif kind == Operator.ADD and is_scalar and self.lengths.issuperset(operands) and _is_plain(operator):
-            self._count_out(operands, result)
+        elif is_scalar_sum and self.lengths.issuperset(operands):
+            self._add_via_range(operands, result)
         else:
-            self.graph.operators.append(operator)
+            self.keep(operator)
             if kind != Operator.SHAPE and not (kind in _COMPUTED_EARLY and self.early.issuperset(operands)):
                 return
         self.early.add(result)
@@ -63,77 +63,48 @@ class _Rewriter:
         if kind == Operator.SHAPE or self.lengths.issuperset(sources):
             self.lengths.add(result)
 
+    def _holds_sizes(self, index: int) -> bool:
+        return self.type(index) == Type.INT32 and len(self.shape(index)) <= 1
+
     def _numbers(self, index: int) -> list[int] | None:
-        tensor = self.graph.tensors[index]
-        is_known = _holds_sizes(tensor) and self.lite.is_constant(tensor)
-        return np.ravel(self.lite.contents(tensor, np.int32)).tolist() if is_known else None
+        if not (self._holds_sizes(index) and self.is_constant(index)):
+            return None
+        return np.ravel(self.lite.contents(self.graph.tensors[index], np.int32)).tolist()
 
     def _is_small_length(self, constant: int) -> bool:
         return all(0 <= number <= _LARGEST_TERM for number in self._numbers(constant) or [-1])
 
     def _takes_a_prefix(self, source: int, begin: int, size: int) -> bool:
-        if -1 not in declared_shape(self.graph.tensors[source]) or size not in self.packed:
-            return False
-        return set(self._numbers(begin) or ()) == {0}
+        return -1 in self.shape(source) and size in self.packed and set(self._numbers(begin) or ()) == {0}
 
-    def _take_prefix(self, operands: list[int], result: int) -> None:
-        """Slice is sized late whenever its input has a dynamic dim. StridedSlice is not."""
-        sizes = self.packed[operands[2]]
-        options = schema.StridedSliceOptionsT()
-        options.endMask = sum(1 << axis for axis, index in enumerate(sizes) if self._numbers(index) == [-1])
-        self._append(Operator.STRIDED_SLICE, [*operands, self._constant([1] * len(sizes))], result)
-        operator = self.graph.operators[-1]
-        operator.builtinOptionsType, operator.builtinOptions = schema.BuiltinOptions.StridedSliceOptions, options
+    def _take_prefix(self, operator: Op) -> None:
+        """Replace a Slice, which is sized late whenever its input has a dynamic dim, with a StridedSlice."""
+        sizes = self.packed[operator.inputs[2]]
+        whole_axes = sum(1 << axis for axis, index in enumerate(sizes) if self._numbers(index) == [-1])
+        operands = [*operator.inputs, self._integer([1] * len(sizes))]
+        options = record(schema.StridedSliceOptionsT, endMask=whole_axes)
+        self.op(Operator.STRIDED_SLICE, operands, operator.outputs[0], options)
 
-    def _count_out(self, terms: list[int], result: int) -> None:
+    def _add_via_range(self, terms: list[int], result: int) -> None:
         first, second = terms
-        start = self._append(Operator.MUL, [first, self._constant(-1)], self._tensor([]))
-        steps = self._append(Operator.RANGE, [start, second, self._constant(1)], self._tensor([1]))
-        self.graph.tensors[steps].shapeSignature = [-1]
-        self.vectors[result] = self._append(Operator.SHAPE, [steps], self._tensor([1]))
-        self._append(Operator.GATHER, [self.vectors[result], self._constant(0)], result)
+        start = self.op(Operator.MUL, [first, self._integer(-1)], self.tensor([], Type.INT32))
+        steps = self.op(Operator.RANGE, [start, second, self._integer(1)], self.tensor([-1], Type.INT32))
+        self.vectors[result] = self.shape_of(steps)
+        self.op(Operator.GATHER, [self.vectors[result], self._integer(0)], result)
 
     def _as_vector(self, scalar: int) -> int:
         if scalar not in self.vectors:
-            source = self.graph.tensors[scalar]
-            if self.lite.is_constant(source):
-                self.vectors[scalar] = self._tensor([1], source.buffer)
+            if self.is_constant(scalar):
+                self.vectors[scalar] = self.tensor([1], Type.INT32, self.graph.tensors[scalar].buffer)
             else:
-                self.vectors[scalar] = self._append(Operator.RESHAPE, [scalar, self._constant([1])], self._tensor([1]))
+                operands = [scalar, self._integer([1])]
+                self.vectors[scalar] = self.op(Operator.RESHAPE, operands, self.tensor([1], Type.INT32))
         return self.vectors[scalar]
 
-    def _append(self, kind: int, operands: list[int], result: int) -> int:
-        self.lite.append_operator(self.graph, kind, operands[0], result)
-        operator = self.graph.operators[-1]
-        operator.inputs = operands
-        if kind == Operator.CONCATENATION:
-            operator.builtinOptionsType = schema.BuiltinOptions.ConcatenationOptions
-            operator.builtinOptions = schema.ConcatenationOptionsT()
-        elif kind == Operator.SHAPE:
-            operator.builtinOptionsType = schema.BuiltinOptions.ShapeOptions
-            operator.builtinOptions = schema.ShapeOptionsT()
-            operator.builtinOptions.outType = schema.TensorType.INT32
-        return result
-
-    def _constant(self, values: int | list[int]) -> int:
-        if (key := str(values)) not in self.constants:
-            array = np.array(values, np.int32)
-            buffer = self.lite.add_buffer(array.nbytes, lambda: array.reshape(-1))
-            self.constants[key] = self._tensor(list(array.shape), buffer)
-        return self.constants[key]
-
-    def _tensor(self, shape: list[int], buffer: int = 0) -> int:
-        tensor = schema.TensorT()
-        tensor.type, tensor.shape, tensor.buffer = schema.TensorType.INT32, shape, buffer
-        tensor.name, tensor.hasRank = f"size_{len(self.graph.tensors)}", True
-        self.graph.tensors.append(tensor)
-        return len(self.graph.tensors) - 1
+    def _integer(self, values: int | list[int]) -> int:
+        return self.constant(values, streamed=True)
 
 
-def _holds_sizes(tensor: Any) -> bool:
-    return bool(tensor.type == schema.TensorType.INT32 and len(declared_shape(tensor)) <= 1)
-
-
-def _is_plain(addition: Any) -> bool:
-    options = addition.builtinOptions
+def _has_no_activation(operator: Op) -> bool:
+    options = operator.builtinOptions
     return options is None or bool(options.fusedActivationFunction == schema.ActivationFunctionType.NONE)

@@ -15,17 +15,11 @@ from ai_edge_litert import schema_py_generated as schema
 from ..ir.limits import WEIGHT_BYTES
 from ..ir.weights import map_file, release_pages
 from ..quantise.precision import contiguous
+from .graph import OPERATOR_NAMES as OPERATOR_NAMES
+from .graph import Op, Subgraph, Tensor, record, typed_subgraph
+from .graph import Operator as Operator
 from .versions import OFFSET_BUFFERS, RUNTIME_VERSION_KEY, least_runtime
 
-Operator = schema.BuiltinOperator
-BINARY = {getattr(Operator, name) for name in "ADD SUB MUL DIV MAXIMUM MINIMUM SQUARED_DIFFERENCE PRELU".split()}
-# XNNPACK runs these on floats, and they write into the memory that they are given.
-DELEGATED = BINARY | {
-    getattr(Operator, name)
-    for name in """BATCH_MATMUL CONCATENATION CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED LOGISTIC RELU SOFTMAX TANH
-    TRANSPOSE""".split()
-}
-OPERATOR_NAMES = {code: name for name, code in vars(Operator).items() if isinstance(code, int)}
 _ALIGNMENT = 64
 _INLINE_ALIGNMENT = 16  # the schema asks for it, and its Python classes forget it
 _FLATBUFFER_LIMIT = 2**31 - 2**20
@@ -54,14 +48,8 @@ class LiteModel:
     def __init__(self, content: Any) -> None:
         self.model = schema.ModelT.InitFromPackedBuf(content, 0)
         self.model.metadata = [entry for entry in self.model.metadata or [] if entry.name == RUNTIME_VERSION_KEY]
-        for graph in self.model.subgraphs:
-            graph.inputs, graph.outputs, graph.operators = (
-                _ints(graph.inputs),
-                _ints(graph.outputs),
-                graph.operators or [],
-            )
-            for operator in graph.operators:
-                operator.inputs = _ints(operator.inputs)
+        kinds = [max(code.builtinCode, code.deprecatedBuiltinCode) for code in self.model.operatorCodes or []]
+        self.model.subgraphs = [typed_subgraph(graph, kinds) for graph in self.model.subgraphs]
         # buffer index: its size, and a function that gives its contents
         self.streamed: dict[int, tuple[int, Callable[[], Any]]] = {}
         for index, buffer in enumerate(self.model.buffers):
@@ -73,11 +61,19 @@ class LiteModel:
 
     @classmethod
     def read(cls, path: Path) -> LiteModel:
-        """The weights stay in the file."""
+        """Read the graph. The weights stay in the file."""
         return cls(map_file(path))
 
+    @property
+    def subgraphs(self) -> list[Subgraph]:
+        return list(self.model.subgraphs)
+
+    @property
+    def main(self) -> Subgraph:
+        return self.subgraphs[0]
+
     def copy(self) -> LiteModel:
-        """Edits to the copy leave this one as it is. The weights are shared."""
+        """Copy the graph, so that it can be edited apart. The weights are shared."""
         other, model = copy.copy(self), copy.copy(self.model)
         other.model, other.streamed = model, dict(self.streamed)
         model.buffers, model.operatorCodes = list(model.buffers), list(model.operatorCodes)
@@ -89,11 +85,11 @@ class LiteModel:
                 operator.inputs, operator.builtinOptions = list(operator.inputs), copy.copy(operator.builtinOptions)
         return other
 
-    def is_constant(self, tensor: Any) -> bool:
+    def is_constant(self, tensor: Tensor) -> bool:
         inline = self.model.buffers[tensor.buffer].data
         return tensor.buffer in self.streamed or (inline is not None and len(inline) > 0)
 
-    def contents(self, tensor: Any, dtype: Any) -> Any:
+    def contents(self, tensor: Tensor, dtype: Any) -> Any:
         """A constant's elements: a PackedWeight, or an array that is flat if it came from a file."""
         if tensor.buffer not in self.streamed:
             return self.model.buffers[tensor.buffer].data.view(dtype)
@@ -112,9 +108,23 @@ class LiteModel:
         self.streamed[len(self.model.buffers) - 1] = size, contents
         return len(self.model.buffers) - 1
 
-    def kind(self, operator: Any) -> int:
-        code = self.model.operatorCodes[operator.opcodeIndex]
-        return int(max(code.builtinCode, code.deprecatedBuiltinCode))
+    def add_array(self, array: np.ndarray) -> int:
+        return self.add_buffer(array.nbytes, lambda: array.reshape(-1))
+
+    def add_inline(self, array: np.ndarray) -> int:
+        """Add a small buffer, which is stored within the graph."""
+        self.model.buffers.append(record(schema.BufferT, data=np.frombuffer(array.tobytes(), np.uint8)))
+        return len(self.model.buffers) - 1
+
+    def kind(self, operator: Op) -> int:
+        return operator.kind
+
+    def version(self, operator: Op) -> int:
+        return int(self.model.operatorCodes[operator.opcodeIndex].version)
+
+    def set_kind(self, operator: Op, kind: int, version: int = 1) -> None:
+        operator.kind = kind
+        operator.opcodeIndex = self.opcode(kind, version)
 
     def opcode(self, kind: int, version: int) -> int:
         for index, code in enumerate(self.model.operatorCodes):
@@ -125,36 +135,20 @@ class LiteModel:
         self.model.operatorCodes.append(code)
         return len(self.model.operatorCodes) - 1
 
-    def append_operator(self, graph: Any, kind: int, source: int, result: int) -> None:
-        operator = schema.OperatorT()
-        operator.opcodeIndex, operator.inputs, operator.outputs = self.opcode(kind, 1), [source], [result]
-        graph.operators.append(operator)
-
-    def makers(self, graph: Any) -> dict[int, int]:
-        """The kind of operator that makes each tensor."""
-        return {int(index): self.kind(operator) for operator in graph.operators for index in operator.outputs}
-
-    def copy_tensor(self, graph: Any, index: int, kind: int) -> int:
-        """Append a Cast, a Tile or the like that changes nothing, and return its result."""
-        graph.tensors.append(copy.copy(graph.tensors[index]))
-        result, graph.tensors[-1].buffer = len(graph.tensors) - 1, 0
-        self.append_operator(graph, kind, index, result)
-        if kind == Operator.TILE:
-            ones = np.ones(len(_ints(graph.tensors[index].shape)), np.int32)
-            repeats = schema.TensorT()
-            repeats.type, repeats.shape, repeats.name = schema.TensorType.INT32, [ones.size], f"once_{result}"
-            repeats.buffer = self.add_buffer(ones.nbytes, lambda: ones) if ones.size else 0
-            graph.tensors.append(repeats)
-            graph.operators[-1].inputs.append(result + 1)
+    def copy_tensor(self, graph: Subgraph, index: int, kind: int) -> int:
+        result = graph.add(copy.copy(graph.tensors[index]))
+        graph.tensors[result].buffer = 0
+        graph.operators.append(record(Op, inputs=[index], outputs=[result]))
+        self.set_kind(graph.operators[-1], kind)
         return result
 
     def make_constant(self, graph_index: int, position: int, buffer: int) -> None:
         """Turn a subgraph's input into a constant, and likewise in the branches that it is passed to."""
-        graph = self.model.subgraphs[graph_index]
+        graph = self.subgraphs[graph_index]
         index = graph.inputs.pop(position)
         graph.tensors[index].buffer, graph.tensors[index].shapeSignature = buffer, None
         for operator in graph.operators:
-            while self.kind(operator) == Operator.IF and index in operator.inputs[1:]:
+            while operator.kind == Operator.IF and index in operator.inputs[1:]:
                 operand = operator.inputs.index(index, 1)
                 del operator.inputs[operand]
                 for branch in {operator.builtinOptions.thenSubgraphIndex, operator.builtinOptions.elseSubgraphIndex}:
@@ -163,23 +157,24 @@ class LiteModel:
     def set_signature(
         self, inputs: list[str], outputs: list[str], key: str = "serving_default", graph: int = 0
     ) -> None:
-        """A file may have one for each subgraph. They share the weights, whose buffers belong to the file."""
-        main, signature = self.model.subgraphs[graph], schema.SignatureDefT()
-        signature.signatureKey, signature.subgraphIndex = key, graph
+        """Name a subgraph's inputs and outputs. A file may have a signature for each subgraph."""
+        main = self.subgraphs[graph]
 
         def entries(names: list[str], indices: list[int]) -> list[Any]:
             made = []
             for name, index in zip(names, indices, strict=True):
-                made.append(schema.TensorMapT())
-                made[-1].name, made[-1].tensorIndex, main.tensors[index].name = name, index, name
+                main.tensors[index].name = name.encode()
+                made.append(record(schema.TensorMapT, name=name, tensorIndex=index))
             return made
 
-        signature.outputs, signature.inputs = entries(outputs, main.outputs), entries(inputs, main.inputs)
+        signature = record(schema.SignatureDefT, signatureKey=key, subgraphIndex=graph)
+        signature.outputs = entries(outputs, main.outputs)
+        signature.inputs = entries(inputs, main.inputs)
         others = [other for other in self.model.signatureDefs or [] if other.subgraphIndex != graph]
         self.model.signatureDefs = [*others, signature]
 
     def write(self, path: Path) -> None:
-        """Past 2 GB a buffer is an offset into the file; below, an ordinary vector, which old runtimes read too."""
+        """Write the file. Past 2 GB its buffers are offsets; below, vectors, which old runtimes read too."""
         by_offset = sum(size + _ALIGNMENT for size, _ in self.streamed.values()) > _FLATBUFFER_LIMIT
         model = copy.copy(self.model)
         model.buffers = [_AlignedBuffer(buffer.data) for buffer in model.buffers]
@@ -210,10 +205,5 @@ class LiteModel:
             file.write(head)
 
 
-def declared_shape(tensor: Any) -> list[int]:
-    """With -1 for a dynamic dim."""
-    return _ints(tensor.shape if tensor.shapeSignature is None else tensor.shapeSignature)
-
-
-def _ints(values: Any) -> list[int]:
-    return [] if values is None else [int(value) for value in values]
+def declared_shape(tensor: Tensor) -> list[int]:
+    return tensor.dims

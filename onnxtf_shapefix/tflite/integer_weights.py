@@ -12,22 +12,22 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from ..quantise.integers import IntegerWeight
-from .builder import GraphEditor, Type, options_of
-from .flatbuffer import LiteModel, Operator, SharedQuantization
+from .builder import GraphEditor
+from .flatbuffer import LiteModel, SharedQuantization
+from .graph import Op, Operator, Subgraph, Type, record
 
 # The versions of the operators that take a scale for each channel.
 _VERSIONS = {Operator.FULLY_CONNECTED: 12, Operator.CONV_2D: 5, Operator.EMBEDDING_LOOKUP: 4}
 
 
-def weight_operand(lite: LiteModel, graph: Any, operator: Any) -> int | None:
+def weight_operand(graph: Subgraph, operator: Op) -> int | None:
     """Which operand the operator could take as integers, were it a constant."""
-    kind, shapes = lite.kind(operator), [graph.tensors[index].shape for index in operator.inputs[:2]]
+    kind, shapes = operator.kind, [graph.tensors[index].shape for index in operator.inputs[:2]]
     if kind == Operator.FULLY_CONNECTED:
         return 1
     if kind == Operator.CONV_2D:
@@ -40,8 +40,8 @@ def weight_operand(lite: LiteModel, graph: Any, operator: Any) -> int | None:
 def use_integer_kernels(lite: LiteModel, weights: Mapping[int, IntegerWeight]) -> dict[int, IntegerWeight]:
     """`weights` is by float buffer, each read only through `weight_operand`. The result is by integer buffer."""
     stored = {index: _Stored(lite, weight) for index, weight in weights.items()}
-    for graph in lite.model.subgraphs:
-        _Rewriter(lite, graph, stored).rewrite()
+    for graph in lite.subgraphs:
+        _IntegerRewriter(lite, graph, stored).rewrite()
     return {entry.codes: entry.weight for entry in stored.values()}
 
 
@@ -67,8 +67,8 @@ def _nibbles(codes: np.ndarray) -> np.ndarray:
     return np.asarray((flat[::2] & 15) | (flat[1::2] << 4))
 
 
-class _Rewriter(GraphEditor):
-    def __init__(self, lite: LiteModel, graph: Any, stored: Mapping[int, _Stored]) -> None:
+class _IntegerRewriter(GraphEditor):
+    def __init__(self, lite: LiteModel, graph: Subgraph, stored: Mapping[int, _Stored]) -> None:
         super().__init__(lite, graph)
         self.stored = {index: stored[t.buffer] for index, t in enumerate(graph.tensors) if t.buffer in stored}
         self._sums: dict[tuple[int, int], int] = {}
@@ -77,10 +77,10 @@ class _Rewriter(GraphEditor):
         for index in self.stored:
             self._retype(index, self.stored[index])
         for operator in self.take_operators():
-            position = weight_operand(self.lite, self.graph, operator)
+            position = weight_operand(self.graph, operator)
             if position is None or (stored := self.stored.get(operator.inputs[position])) is None:
-                self.graph.operators.append(operator)
-            elif self.lite.kind(operator) == Operator.GATHER:
+                self.keep(operator)
+            elif operator.kind == Operator.GATHER:
                 self._look_up(operator, stored)
             else:
                 self._multiply(operator, stored)
@@ -89,7 +89,7 @@ class _Rewriter(GraphEditor):
         tensor, weight = self.graph.tensors[index], stored.weight
         tensor.buffer, tensor.type, tensor.quantization = stored.codes, Type.INT8, stored.by_channel
         if weight.bits == 4:
-            blocks = options_of(
+            blocks = record(
                 schema.BlockwiseQuantizationT,
                 scales=self.tensor(weight.scales.shape, Type.FLOAT16, stored.scales),
                 zeroPoints=-1,
@@ -97,29 +97,27 @@ class _Rewriter(GraphEditor):
             )
             kind = schema.QuantizationDetails.BlockwiseQuantization
             tensor.type = Type.INT4
-            tensor.quantization = options_of(schema.QuantizationParametersT, detailsType=kind, details=blocks)
+            tensor.quantization = record(schema.QuantizationParametersT, detailsType=kind, details=blocks)
 
     def _offsets(self, stored: _Stored) -> int:
         return self.tensor(stored.weight.scales.shape, buffer=stored.offsets)
 
-    def _multiply(self, operator: Any, stored: _Stored) -> None:
-        kind, options = self.lite.kind(operator), operator.builtinOptions
-        operator.opcodeIndex = self.lite.opcode(kind, _VERSIONS[kind])
+    def _multiply(self, operator: Op, stored: _Stored) -> None:
+        kind, options = operator.kind, operator.builtinOptions
+        self.lite.set_kind(operator, kind, _VERSIONS[kind])
         if kind == Operator.FULLY_CONNECTED:
             options.asymmetricQuantizeInputs = True  # as XNNPACK does, whatever this says
-        self.graph.operators.append(operator)
+        self.keep(operator)
         if stored.weight.offsets is None:
             return
         [result], (rows, blocks) = operator.outputs, stored.weight.scales.shape
         product = self.tensor(self.shape(result))
-        adding = options_of(schema.AddOptionsT, fusedActivationFunction=options.fusedActivationFunction)
-        operator.outputs, options.fusedActivationFunction = [product], schema.ActivationFunctionType.NONE
         sums = self._block_sums(operator.inputs[0], blocks, stored.weight.block)
         term = self.tensor([self.shape(sums)[0], rows])
         self.op(Operator.FULLY_CONNECTED, [sums, self._offsets(stored), -1], term, schema.FullyConnectedOptionsT(), 6)
         if (rank := len(self.shape(result))) != 2:
             term = self.unflatten(term, product, rank - 1, self.tensor(self.shape(result)))
-        self.op(Operator.ADD, [product, term], result, adding)
+        self.add_after(operator, term, product)
 
     def _block_sums(self, source: int, blocks: int, block: int) -> int:
         if (source, block) not in self._sums:
@@ -129,7 +127,7 @@ class _Rewriter(GraphEditor):
             )
         return self._sums[source, block]
 
-    def _look_up(self, operator: Any, stored: _Stored) -> None:
+    def _look_up(self, operator: Op, stored: _Stored) -> None:
         (table, ids), [result] = operator.inputs, operator.outputs
         count, columns = _count(self.shape(ids), 1), self.shape(table)[1]
         flat = ids

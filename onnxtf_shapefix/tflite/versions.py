@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from ai_edge_litert import schema_py_generated as schema
+from .graph import OPERATOR_NAMES
 
 RUNTIME_VERSION_KEY = b"min_runtime_version"
 OFFSET_BUFFERS = "2.14.0"
@@ -24,12 +24,11 @@ _OLDEST = "1.15.0"
 
 
 def least_runtime(model: Any, also: Iterable[str]) -> str:
-    releases = {(getattr(schema.BuiltinOperator, name), number): r for (name, number), r in _FIRST_RELEASE.items()}
     needed = {_OLDEST, *filter(None, also)}
     for graph in model.subgraphs:
         for operator in graph.operators:
-            code = model.operatorCodes[operator.opcodeIndex]
-            needed.add(releases.get((max(code.builtinCode, code.deprecatedBuiltinCode), code.version), _OLDEST))
+            version = model.operatorCodes[operator.opcodeIndex].version
+            needed.add(_FIRST_RELEASE.get((OPERATOR_NAMES[operator.kind], version), _OLDEST))
         if any(tensor.quantization and tensor.quantization.details for tensor in graph.tensors):
             needed.add(_BLOCKWISE_SCALES)
     return max(needed, key=lambda version: [int(part) for part in version.split(".") if part.isdigit()])

@@ -11,8 +11,8 @@ from ..ir.packed import PackedWeight
 from ..ir.weights import release_pages
 from ..quantise.integers import INT4_BLOCK, IntegerWeight, from_floats, from_grid, from_packed, kept_block
 from ..quantise.precision import is_reducible
-from .builder import Type
-from .flatbuffer import LiteModel, Operator
+from .flatbuffer import LiteModel
+from .graph import Operator, Subgraph, Tensor, Type
 from .integer_weights import weight_operand
 
 _FEWEST_ELEMENTS = 1024
@@ -27,13 +27,9 @@ _VOCABULARY = 1000  # a last layer with this many rows gives logits
 
 @dataclass
 class _Candidate:
-    tensor: Any
+    tensor: Tensor
     readers: set[int | None] = field(default_factory=set)  # kinds of operator; None for one that needs floats
     is_last: bool = False  # its product is an output
-
-    @property
-    def size(self) -> int:
-        return int(np.prod(self.tensor.shape, dtype=np.int64))
 
 
 @dataclass
@@ -46,7 +42,7 @@ class Choice:
 
 def choose(lite: LiteModel, bits: int, was_quantised: bool) -> Choice:
     candidates, choice = _candidates(lite), Choice()
-    total = sum(candidate.size for candidate in candidates.values())
+    total = sum(candidate.tensor.size for candidate in candidates.values())
     for index, candidate in candidates.items():
         weight, rows = lite.contents(candidate.tensor, np.float32), int(candidate.tensor.shape[0])
         is_packed = isinstance(weight, PackedWeight)
@@ -69,7 +65,7 @@ def choose(lite: LiteModel, bits: int, was_quantised: bool) -> Choice:
 
 def _is_worth_it(candidate: _Candidate, values: np.ndarray, total: int) -> bool:
     matrix = values.reshape(candidate.tensor.shape[0], -1)
-    is_small_table = candidate.readers == {Operator.GATHER} and candidate.size < _SMALL_TABLE * total
+    is_small_table = candidate.readers == {Operator.GATHER} and candidate.tensor.size < _SMALL_TABLE * total
     return matrix.shape[1] >= _SHORTEST_ROW and not is_small_table and is_reducible(matrix)
 
 
@@ -102,14 +98,14 @@ def _rounded(values: Any, rows: int, widths: list[int]) -> IntegerWeight | None:
 def _candidates(lite: LiteModel) -> dict[int, _Candidate]:
     """The large float constants, by buffer."""
     found: dict[int, _Candidate] = {}
-    for graph in lite.model.subgraphs:
+    for graph in lite.subgraphs:
         uses: list[tuple[int, int | None]] = [(index, None) for index in graph.outputs]
         for operator in graph.operators:
-            place, kind = weight_operand(lite, graph, operator), lite.kind(operator)
+            place, kind = weight_operand(graph, operator), operator.kind
             uses += [(index, kind if at == place else None) for at, index in enumerate(operator.inputs) if index >= 0]
         for index, reader in uses:
             tensor = graph.tensors[index]
-            if tensor.type == Type.FLOAT32 and lite.is_constant(tensor) and _Candidate(tensor).size >= _FEWEST_ELEMENTS:
+            if tensor.type == Type.FLOAT32 and lite.is_constant(tensor) and tensor.size >= _FEWEST_ELEMENTS:
                 candidate = found.setdefault(tensor.buffer, _Candidate(tensor))
                 same_shape = list(tensor.shape) == list(candidate.tensor.shape)  # equal bytes share a buffer
                 candidate.readers.add(reader if same_shape else None)
@@ -118,13 +114,13 @@ def _candidates(lite: LiteModel) -> dict[int, _Candidate]:
     return found
 
 
-def _last_weights(lite: LiteModel, graph: Any) -> set[int]:
+def _last_weights(lite: LiteModel, graph: Subgraph) -> set[int]:
     """The buffers of the products that reach an output through nothing but a bias and a change of shape."""
     ends, buffers = set(graph.outputs), set()
     for operator in reversed(graph.operators):
         if ends.isdisjoint(operator.outputs):
             continue
-        kind, operands = lite.kind(operator), [graph.tensors[index] for index in operator.inputs[:2]]
+        kind, operands = operator.kind, [graph.tensors[index] for index in operator.inputs[:2]]
         if kind == Operator.FULLY_CONNECTED:
             buffers.add(operands[1].buffer)
         elif kind in (Operator.RESHAPE, Operator.CAST):

@@ -11,13 +11,12 @@ import numpy as np
 import tensorflow as tf
 
 from ...errors import ConversionError, brief
-from ...tflite.builder import Type
-from ...tflite.flatbuffer import OPERATOR_NAMES, LiteModel, Operator
-from ...tflite.workarounds import finished
+from ...tflite.flatbuffer import LiteModel
+from ...tflite.graph import OPERATOR_NAMES, Operator, Type
 from ..job import Artifact, Job
 from ..tracing import trace
 from . import CAPABILITIES
-from .converter import convert
+from .converter import convert, finish_dynamic
 
 
 def write_calibrated(job: Job) -> list[Artifact]:
@@ -33,9 +32,8 @@ def write_calibrated(job: Job) -> list[Artifact]:
         settings |= {"inference_input_type": interface, "inference_output_type": interface}
         lite = convert(traced, optimizations=[tf.lite.Optimize.DEFAULT], representative_dataset=samples, **settings)
         notes = _float_operators(lite)
-        finished(lite, list(traced.inputs), list(traced.outputs), traced.model.graph.outputs).write(
-            path := job.folder / f"{job.stem}_{ending}.tflite"
-        )
+        path = job.folder / f"{job.stem}_{ending}.tflite"
+        finish_dynamic(lite, traced).write(path)
         return Artifact("tflite", path, (path,), unquantised, notes=notes)
 
     artifacts = [write("integer_quant", tf.float32), write("full_integer_quant", tf.int8)]
@@ -55,10 +53,10 @@ def write_calibrated(job: Job) -> list[Artifact]:
 
 def _float_operators(lite: LiteModel) -> tuple[str, ...]:
     kinds = Counter(
-        OPERATOR_NAMES[lite.kind(operator)]
-        for graph in lite.model.subgraphs
+        OPERATOR_NAMES[operator.kind]
+        for graph in lite.subgraphs
         for operator in graph.operators
-        if lite.kind(operator) not in (Operator.QUANTIZE, Operator.DEQUANTIZE)
+        if operator.kind not in (Operator.QUANTIZE, Operator.DEQUANTIZE)
         if any(
             graph.tensors[index].type == Type.FLOAT32 for index in (*operator.inputs, *operator.outputs) if index >= 0
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
@@ -10,6 +11,8 @@ from ...errors import ConversionError, InternalError, brief
 from ...ir.model import all_nodes, describe
 from ...lowering.dispatch import node_number
 from ...tflite.flatbuffer import LiteModel
+from ...tflite.fully_connected import use_fully_connected
+from ...tflite.passes import dynamic_passes, run_passes
 from ..tracing import Trace
 from .traced_converter import TracedConverter
 
@@ -29,6 +32,26 @@ def convert(traced: Trace, **settings: Any) -> LiteModel:
     except Exception as error:
         raise _explained(traced, error) from error
     return LiteModel(content)
+
+
+def convert_with_weights(traced: Trace) -> LiteModel:
+    """Convert a graph whose large weights are inputs, and make them constants in the result."""
+    lite = convert(traced)
+    for values in traced.weights.values():
+        lite.make_constant(0, len(traced.inputs), lite.add_buffer(values.nbytes, partial(_same, values)))
+    use_fully_connected(lite)
+    return lite
+
+
+def _same(values: Any) -> Any:
+    return values
+
+
+def finish_dynamic(lite: LiteModel, traced: Trace) -> LiteModel:
+    """Run the passes for a file with dynamic dims, and name its inputs and outputs."""
+    run_passes(lite, dynamic_passes(traced.model.graph.outputs))
+    lite.set_signature(list(traced.inputs), list(traced.outputs))
+    return lite
 
 
 def _explained(traced: Trace, error: Exception) -> ConversionError:

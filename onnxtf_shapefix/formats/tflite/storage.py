@@ -15,10 +15,10 @@ from ...ir.weights import release_pages
 from ...quantise.integers import SMALLEST_SCALE
 from ...quantise.precision import contiguous, fingerprint, is_reducible
 from ...tflite.flatbuffer import LiteModel
-from ...tflite.float16_weights import halve_weights
+from ...tflite.float16_weights import store_as_float16
 from ...tflite.integer_weights import use_integer_kernels
+from ...tflite.passes import XNNPACK_PASSES, run_passes
 from ...tflite.weight_selection import Choice, choose
-from ...tflite.workarounds import keep_xnnpack_right
 from ..job import Artifact, Job
 from .precisions import INTEGER_BITS, quantised_width
 
@@ -34,10 +34,10 @@ def write_at_width(job: Job, lite: LiteModel, width: str, path: Path) -> Artifac
     elif width in INTEGER_BITS:
         choice = choose(lite, INTEGER_BITS[width], bool(quantised_width(job)))
         sources = {index: weight.read_floats for index, weight in use_integer_kernels(lite, choice.weights).items()}
-        sources |= halve_weights(
+        sources |= store_as_float16(
             lite, lambda values: values.nbytes >= WEIGHT_BYTES and is_reducible(np.asarray(values))
         )
-        keep_xnnpack_right(lite)  # a lookup now ends in a Reshape, which XNNPACK takes
+        run_passes(lite, XNNPACK_PASSES)  # a lookup now ends in a Reshape, which XNNPACK takes
         notes = _describe(choice, width)
         folder = _save_sources(job, sources) if sources and job.options.validate else None
     lite.drop_unused_buffers()
@@ -57,7 +57,7 @@ def _store_float16(job: Job, lite: LiteModel) -> list[str]:
             inexact.append(not np.abs(floats.astype(np.float16) - floats).max() <= SMALLEST_SCALE)
         return not inexact[-1]
 
-    halve_weights(lite, wanted)
+    store_as_float16(lite, wanted)
     return [f"{sum(inexact)} weights in blocks stay float32, as float16 would round them again"] * any(inexact)
 
 

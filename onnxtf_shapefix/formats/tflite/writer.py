@@ -9,13 +9,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from ...tflite.flatbuffer import LiteModel
-from ...tflite.workarounds import finished
 from ..job import Artifact, Job
 from ..tracing import trace
 from . import CAPABILITIES
 from .calibrated import write_calibrated
-from .converter import convert
-from .fully_connected import use_fully_connected
+from .converter import convert_with_weights, finish_dynamic
 from .precisions import job_for_width, requested_widths
 from .storage import write_at_width
 
@@ -57,8 +55,4 @@ def write_integer(job: Job) -> list[Artifact]:
 
 def _float_model(job: Job) -> LiteModel:
     traced = trace(job, CAPABILITIES)
-    lite = convert(traced)
-    for values in traced.weights.values():
-        lite.make_constant(0, len(traced.inputs), lite.add_buffer(values.nbytes, lambda values=values: values))  # type: ignore[misc]
-    use_fully_connected(lite)
-    return finished(lite, list(traced.inputs), list(traced.outputs), traced.model.graph.outputs)
+    return finish_dynamic(convert_with_weights(traced), traced)
