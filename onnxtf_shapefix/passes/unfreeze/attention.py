@@ -36,8 +36,8 @@ def resolve_attention_window(context: NodeContext, equations: Equations, resolve
     rewriter = editor.before(node)
     # With a cache, the queries are the last of the keys.
     queries, keys = (
-        rewriter.op("Add", rewriter.positions(rows, 0, 2), rewriter.size(columns - rows)),
-        rewriter.positions(columns, 1, 2),
+        rewriter.op("Add", rewriter.indices(rows, 0, 2), rewriter.dim(columns - rows)),
+        rewriter.indices(columns, 1, 2),
     )
     if form == "window":
         inside = rewriter.op("Less", rewriter.op("Abs", rewriter.op("Sub", queries, keys)), window_size)

@@ -11,7 +11,9 @@ import onnx_graphsurgeon as gs
 from ...analysis.shapes.dims import input_dims
 from ...analysis.shapes.expr import Dim
 from ...analysis.shapes.facts import Facts
-from ...ir.model import Builder, Model, all_graphs, onnx_type
+from ...ir.builder import Builder
+from ...ir.model import Model, onnx_type
+from ...ir.rewrite import rewrite_nodes
 from ...results import FrozenNode
 from ..arithmetic import DimArithmetic, settle_names
 
@@ -28,8 +30,7 @@ class Editor:
         return self._rewriters[node.name]
 
     def finish(self) -> None:
-        for graph in all_graphs(self.model.graph):
-            graph.nodes = [new for node in graph.nodes for new in (*self.before(node).nodes, node)]
+        rewrite_nodes(self.model, lambda builder, node: builder.keep(*self.before(node).nodes))
         self.arithmetic.insert()
         settle_names(self.model)
 
@@ -44,22 +45,22 @@ class NodeRewriter(Builder):
     def record(self, frozen: str, became: str) -> None:
         self.editor.repaired.append(FrozenNode(self.node.name, self.node.op, frozen, [became]))
 
-    def size(self, dim: Dim, dtype: Any = np.int64) -> gs.Tensor:
+    def dim(self, dim: Dim, dtype: Any = np.int64) -> gs.Tensor:
         return self.editor.arithmetic.tensor([dim], [], dtype)
 
-    def sizes(self, dims: Sequence[Dim]) -> gs.Tensor:
+    def dims(self, dims: Sequence[Dim]) -> gs.Tensor:
         return self.editor.arithmetic.vector(dims)
 
-    def cast(self, tensor: gs.Tensor, source: Any, target: Any) -> gs.Tensor:
+    def convert(self, tensor: gs.Tensor, source: Any, target: Any) -> gs.Tensor:
         return tensor if np.dtype(source) == target else self.op("Cast", tensor, to=onnx_type(target))
 
-    def positions(self, length: Dim, axis: int = 0, rank: int = 1, dtype: Any = np.int64) -> gs.Tensor:
+    def indices(self, length: Dim, axis: int = 0, rank: int = 1, dtype: Any = np.int64) -> gs.Tensor:
         """0, 1, 2, ... along one axis, and 1 long in the others."""
-        steps = self.op("Range", 0, self.size(length), 1)
+        steps = self.op("Range", 0, self.dim(length), 1)
         spread = self.op("Unsqueeze", steps, [other for other in range(rank) if other != axis]) if rank > 1 else steps
-        return self.cast(spread, np.int64, dtype)
+        return self.convert(spread, np.int64, dtype)
 
     def capped(self, tensor: gs.Tensor, dims: Sequence[Dim], axis: int, start: Dim, end: Dim) -> gs.Tensor:
         """A slice that raises unless its shape is `dims`. Past the end a Slice is merely short: a Reshape checks it."""
-        sliced = self.op("Slice", tensor, self.sizes([start]), self.sizes([end]), [axis])
-        return self.op("Reshape", sliced, self.sizes(dims), allowzero=1)
+        sliced = self.op("Slice", tensor, self.dims([start]), self.dims([end]), [axis])
+        return self.op("Reshape", sliced, self.dims(dims), allowzero=1)

@@ -75,7 +75,7 @@ def pool_adaptively(rewriter: NodeRewriter, pool: Pool, length: Dim) -> None:
     if pool.parts > 1:
         node.inputs[0] = _pool_parts(rewriter, pool, length, rank)
     else:
-        node.inputs[0] = _reduce(rewriter, str(POOLS[node.op]), node.inputs[0], pool.axis, keep=True)
+        node.inputs[0] = rewriter.reduce(str(POOLS[node.op]), node.inputs[0], [pool.axis]).tensor
     for name in ("kernel_shape", "strides"):
         sizes = node.attrs.get(name) or [1] * (rank - 2)
         node.attrs[name] = [1 if axis == pool.axis else size for axis, size in enumerate(sizes, 2)]
@@ -84,29 +84,25 @@ def pool_adaptively(rewriter: NodeRewriter, pool: Pool, length: Dim) -> None:
         node.op, node.attrs, node.outputs = "Identity", {}, node.outputs[:1]
 
 
-def _reduce(rewriter: NodeRewriter, op: str, tensor: gs.Tensor, axis: int, keep: bool) -> gs.Tensor:
-    if rewriter.model.opset >= 18:
-        return rewriter.op(op, tensor, [axis], keepdims=int(keep))
-    return rewriter.op(op, tensor, axes=[axis], keepdims=int(keep))
-
-
 def _pool_parts(rewriter: NodeRewriter, pool: Pool, length: Dim, rank: int) -> gs.Tensor:
     """As in PyTorch, part p of n covers floor(p * length / n) up to ceil((p + 1) * length / n)."""
     dtype, count = pool.context.info().dtype, pool.parts
-    scaled = rewriter.op("Mul", rewriter.positions(length, 0, 2), count)
-    starts, ends = (rewriter.op("Mul", np.arange(count) + offset, rewriter.size(length)) for offset in (0, 1))
+    scaled = rewriter.op("Mul", rewriter.indices(length, 0, 2), count)
+    starts, ends = (rewriter.op("Mul", np.arange(count) + offset, rewriter.dim(length)) for offset in (0, 1))
     inside = rewriter.op(
         "And", rewriter.op("Greater", rewriter.op("Add", scaled, count), starts), rewriter.op("Less", scaled, ends)
     )
     order = [*(axis for axis in range(rank) if axis != pool.axis), pool.axis]
     data = rewriter.op("Transpose", rewriter.node.inputs[0], perm=order)
     if rewriter.node.op == "AveragePool":
-        members = rewriter.cast(inside, bool, dtype)
+        members = rewriter.convert(inside, bool, dtype)
         pooled = rewriter.op(
             "Div", rewriter.op("MatMul", data, members), rewriter.op("ReduceSum", members, [0], keepdims=0)
         )
     else:
         spread = rewriter.op("Unsqueeze", data, [rank])
-        lowest = _reduce(rewriter, "ReduceMin", spread, rank - 1, keep=True)
-        pooled = _reduce(rewriter, "ReduceMax", rewriter.op("Where", inside, spread, lowest), rank - 1, keep=False)
+        lowest = rewriter.reduce("ReduceMin", spread, [rank - 1])
+        pooled = rewriter.reduce(
+            "ReduceMax", rewriter.op("Where", inside, spread, lowest), [rank - 1], keep=False
+        ).tensor
     return rewriter.op("Transpose", pooled, perm=np.argsort(order).tolist())

@@ -101,7 +101,7 @@ class Scalars:
         if (candidate := self._resolve_integer(number)) != value:
             rewriter = editor.before(node)
             _expose_fill(number, editor)
-            moved = rewriter.op("Add", node.inputs[number.index], rewriter.size(candidate - value, number.dtype))
+            moved = rewriter.op("Add", node.inputs[number.index], rewriter.dim(candidate - value, number.dtype))
             set_operands(node, number.index, [moved])
             rewriter.record(str(value), str(candidate))
 

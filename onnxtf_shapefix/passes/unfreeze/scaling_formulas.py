@@ -65,17 +65,17 @@ class Formula:
     def rescale(self, rewriter: NodeRewriter, tensor: gs.Tensor, dtype: np.dtype) -> gs.Tensor:
         """Take the traced value out of a tensor and put the actual one in. 12 / 12 * seq is exact."""
         exact = np.promote_types(dtype, np.float32)
-        value = rewriter.size(self.length, exact)
+        value = rewriter.dim(self.length, exact)
         if self.over != 1:
-            value = rewriter.op("Div", value, rewriter.size(self.over, exact))
+            value = rewriter.op("Div", value, rewriter.dim(self.over, exact))
         if self.is_logarithm:
             value = rewriter.op("Log", value)
         if abs(self.power) != 1:
             value = rewriter.op("Pow", value, np.asarray(abs(self.power), exact))
         undo, redo = ("Div", "Mul") if self.power > 0 else ("Mul", "Div")
         traced = np.asarray(self.traced if self.power > 0 else 1 / self.traced, exact)
-        return rewriter.cast(
-            rewriter.op(redo, rewriter.op(undo, rewriter.cast(tensor, dtype, exact), traced), value), exact, dtype
+        return rewriter.convert(
+            rewriter.op(redo, rewriter.op(undo, rewriter.convert(tensor, dtype, exact), traced), value), exact, dtype
         )
 
 

@@ -35,7 +35,7 @@ def build_band(constant: Constant, band: Band, axes: Sequence[int]) -> gs.Tensor
     shift = 0 if band.high in (0, -1) and extra_columns else dims[axes[1]] - dims[axes[0]] - extra_columns
 
     def edge(offset: int, is_upper: bool) -> gs.Tensor:
-        return rewriter.size(
+        return rewriter.dim(
             offset + shift if extra_columns else _resolve_edge(constant, axes[1], offset, is_upper) + shift
         )
 
@@ -99,7 +99,7 @@ def build_distances(constant: Constant, profile: np.ndarray, sides: tuple[Side, 
     chosen = constant.resolver.choose(
         rewriter.node, "a function of the distance", candidates, Assumed.FORMULA if is_usual else None
     )
-    offsets = rewriter.op("Range", rewriter.size(1 - length), rewriter.size(length), 1)
+    offsets = rewriter.op("Range", rewriter.dim(1 - length), rewriter.dim(length), 1)
     distances = rewriter.op("Max", rewriter.op("Abs", offsets), 1)
 
     def build(side: Side) -> gs.Tensor:
@@ -108,10 +108,10 @@ def build_distances(constant: Constant, profile: np.ndarray, sides: tuple[Side, 
             places = rewriter.op("Mod", places, count) if side.repeats else rewriter.op("Min", places, count - 1)
             return rewriter.op("Gather", np.array(side.listed), places, axis=-1)
         placed = chosen.place(
-            rewriter, rewriter.cast(distances, np.int64, constant.exact), length, size, constant.exact
+            rewriter, rewriter.convert(distances, np.int64, constant.exact), length, size, constant.exact
         )
         values = side.curve.build(rewriter, placed, (*profile.shape[:-1], 1), constant.exact)
-        return rewriter.cast(values, constant.exact, profile.dtype)
+        return rewriter.convert(values, constant.exact, profile.dtype)
 
     below, above = map(build, sides)
     values = rewriter.op("Where", rewriter.op("Greater", offsets, 0), above, np.array(profile[..., size - 1 : size]))
@@ -146,8 +146,8 @@ def build_clamped(constant: Constant, profile: np.ndarray) -> gs.Tensor:
 
 def _by_offset(constant: Constant, profile: gs.Tensor, middle: Dim, last: int | None = None) -> gs.Tensor:
     rewriter, length = constant.rewriter, constant.dims[-1]
-    offsets = rewriter.op("Sub", rewriter.positions(length, 1, 2), rewriter.positions(length, 0, 2))
-    places = rewriter.op("Add", offsets, rewriter.size(middle))
+    offsets = rewriter.op("Sub", rewriter.indices(length, 1, 2), rewriter.indices(length, 0, 2))
+    places = rewriter.op("Add", offsets, rewriter.dim(middle))
     if last is not None:
         places = rewriter.op("Max", rewriter.op("Min", places, last), 0)
     return rewriter.op("Gather", profile, places, axis=-1)

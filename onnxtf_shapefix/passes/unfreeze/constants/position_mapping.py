@@ -31,7 +31,7 @@ class PositionMapping:
 
     def place(self, rewriter: NodeRewriter, positions: gs.Tensor, length: Dim, size: int, dtype: np.dtype) -> gs.Tensor:
         if self.is_stretched:
-            steps = rewriter.op("Max", rewriter.size(length - self.spare, dtype), np.asarray(1, dtype))
+            steps = rewriter.op("Max", rewriter.dim(length - self.spare, dtype), np.asarray(1, dtype))
             scale, lead = rewriter.op("Div", np.asarray(size - self.spare, dtype), steps), np.asarray(self.lead, dtype)
             if not self.lead:
                 return rewriter.op("Mul", positions, scale)
@@ -39,9 +39,9 @@ class PositionMapping:
         if self.shift == 0:
             return positions
         if (whole := ex.exact_quotient(self.shift, 2)) is not None:
-            return rewriter.op("Add", positions, rewriter.size(whole, dtype))
+            return rewriter.op("Add", positions, rewriter.dim(whole, dtype))
         return rewriter.op(
-            "Add", positions, rewriter.op("Mul", rewriter.size(self.shift, dtype), np.asarray(0.5, dtype))
+            "Add", positions, rewriter.op("Mul", rewriter.dim(self.shift, dtype), np.asarray(0.5, dtype))
         )
 
 

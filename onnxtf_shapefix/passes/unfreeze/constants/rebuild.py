@@ -83,7 +83,7 @@ class Constants:
             candidates["they count from the end"] = True
         if self.resolver.choose(context.node, frozen, candidates):
             rewriter = self.editor.before(context.node)
-            shift = rewriter.cast(rewriter.sizes(shifts), np.int64, indices.dtype)
+            shift = rewriter.convert(rewriter.dims(shifts), np.int64, indices.dtype)
             set_operands(context.node, 1, [rewriter.op("Add", context.node.inputs[1], shift)])
             rewriter.record(frozen, f"those plus {shifts}")
 
@@ -101,7 +101,7 @@ class Constants:
             constant, sized, varying
         )
         if varying != moving or form == "a mask":
-            tensor = rewriter.op("Expand", tensor, rewriter.sizes(dims))
+            tensor = rewriter.op("Expand", tensor, rewriter.dims(dims))
         set_operands(node, sized.index, [tensor])
         rewriter.record(f"a constant {list(values.shape)}", f"{dims}: {form}")
 

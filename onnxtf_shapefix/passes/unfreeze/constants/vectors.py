@@ -45,7 +45,7 @@ class Constant:
         return np.promote_types(dtype, np.float32) if dtype.kind == "f" else dtype
 
     def positions(self, axis: int, dtype: np.dtype | type = np.int64) -> gs.Tensor:
-        return self.rewriter.positions(self.dims[axis], axis, self.values.ndim, dtype)
+        return self.rewriter.indices(self.dims[axis], axis, self.values.ndim, dtype)
 
     def placed(self, axis: int, chosen: position_mapping.PositionMapping) -> gs.Tensor:
         positions = self.positions(axis, self.exact)
@@ -61,7 +61,7 @@ class Constant:
             candidates = {"they are divided by their sum": True, "they add up to 1 by chance": False}
             if self.resolver.choose(self.rewriter.node, "weights that add up to 1", candidates, Assumed.FORMULA):
                 tensor = self.rewriter.op("Div", tensor, self.rewriter.op("ReduceSum", tensor, list(axes)))
-        return self.rewriter.cast(tensor, self.exact, self.values.dtype)
+        return self.rewriter.convert(tensor, self.exact, self.values.dtype)
 
 
 def build_ramp(constant: Constant, ramp: Ramp) -> gs.Tensor:
@@ -161,14 +161,14 @@ def is_position_encoding(curve: Curve, size: int) -> bool:
 
 def build_runs(constant: Constant, starts: list[int], axis: int) -> gs.Tensor:
     rewriter, length, size = constant.rewriter, constant.dims[axis], constant.values.shape[axis]
-    positions, run = rewriter.positions(length), None
+    positions, run = rewriter.indices(length), None
     for start in starts:
         frozen = f"values that change at position {start} of {length}"
         boundary = resolve_position(constant.resolver, rewriter.node, frozen, length, size, start)
-        passed = rewriter.cast(rewriter.op("GreaterOrEqual", positions, rewriter.size(boundary)), bool, np.int64)
+        passed = rewriter.convert(rewriter.op("GreaterOrEqual", positions, rewriter.dim(boundary)), bool, np.int64)
         run = passed if run is None else rewriter.op("Add", run, passed)
     picked = rewriter.op("Gather", constant.values.take([0, *starts], axis), run, axis=axis)
-    return constant.finished(rewriter.cast(picked, constant.values.dtype, constant.exact), [axis])
+    return constant.finished(rewriter.convert(picked, constant.values.dtype, constant.exact), [axis])
 
 
 def build_repeats(constant: Constant, period: int, axis: int) -> gs.Tensor:
@@ -177,6 +177,6 @@ def build_repeats(constant: Constant, period: int, axis: int) -> gs.Tensor:
     constant.resolver.choose(
         rewriter.node, frozen, {"they do so at any length": None}, Assumed.FORMULA if period == 2 else None
     )
-    phases = rewriter.op("Mod", rewriter.positions(constant.dims[axis]), period)
+    phases = rewriter.op("Mod", rewriter.indices(constant.dims[axis]), period)
     picked = rewriter.op("Gather", constant.values.take(range(period), axis), phases, axis=axis)
-    return constant.finished(rewriter.cast(picked, constant.values.dtype, constant.exact), [axis])
+    return constant.finished(rewriter.convert(picked, constant.values.dtype, constant.exact), [axis])
