@@ -1,16 +1,18 @@
-"""manifest.json, a stored format: which signature serves which sizes, and how. docs/formats.md has its fields."""
+"""manifest.json, a stored format: which signature takes which sizes, and how. docs/manifest.md has its fields."""
 
 from __future__ import annotations
 
+import inspect
 import json
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from ...analysis.shapes import expr as ex
 from ...errors import BadInputError, brief
+from ...ir.decoder import DecoderSpec, Purpose, decoder_spec
 
 MANIFEST_VERSION = 1
 MANIFEST_FILE, MODEL_FILE = "manifest.json", "model.tflite"
@@ -19,15 +21,19 @@ Size = Any
 _OPERATORS: Mapping[str, Any] = {
     "+": sum, "*": math.prod, "div": lambda pair: pair[0] // pair[1], "min": min, "broadcast": max,
 }  # fmt: skip
+_Record = TypeVar("_Record")
 
 
 @dataclass
 class Port:
+    """An input or an output, as the ONNX model has it."""
+
     dtype: str  # float32, int32, or bool, which the signatures take and give as int32
     shape: list[Size] | None
-    purpose: str = "other"  # a decoder's inputs have those of ir.decoder
+    purpose: str = Purpose.OTHER
     padding: float = 0  # what an input is padded with
-    usual: int | None = None  # the one value that it may hold: in a decoder, or in an encoder's padded row
+    usual: int | None = None  # the value that every element must have: in a decoder, or in an encoder's padded row
+    shown: int | None = None  # the value that at least one element must have, in an encoder's padded row
     limit: int | None = None  # for an encoder's ids: how many rows their table has
 
 
@@ -40,7 +46,9 @@ class Requirement:
 
 @dataclass
 class Decoding:
-    tokens: str
+    """How to call a decoder's signatures."""
+
+    tokens: str | None  # None if it takes only embeddings
     positions: str  # the signatures' own input: the position of each token
     logits: str
     vocabulary: int
@@ -48,6 +56,18 @@ class Decoding:
     caches: dict[str, str]  # from an input to the output that is its next value
     encoder_caches: dict[str, str]  # from an input to the output of the signature "start" that gives it
     last_token_only: bool
+    states: dict[str, str] = field(default_factory=dict)  # as `caches`, for state that is replaced
+    embeddings: str | None = None  # beside `tokens`, it is read where an id is -1
+    padding_position: int | None = None  # the position of a chunk's padding; None means that it counts on
+    other_outputs: list[str] = field(default_factory=list)  # what "decode" gives besides logits and state
+
+
+@dataclass
+class Check:
+    """Every signature copies this input, a float32[1], to this output, unless an index was out of range."""
+
+    input: str
+    output: str
 
 
 @dataclass
@@ -59,9 +79,24 @@ class Manifest:
     padded: list[str] = field(default_factory=list)  # the dims that may be padded
     requires: list[Requirement] = field(default_factory=list)
     decoder: Decoding | None = None
+    states: dict[str, str] = field(default_factory=dict)  # of a streaming model: from an input to its next value
+    check: Check | None = None
+    gpu: str = "unchecked"  # the least precision in which a GPU may run it: float16, float32 or unchecked
     weights: str = "float32"
     bytes: int = 0  # of the model's file
     version: int = MANIFEST_VERSION
+
+    @property
+    def decoder_spec(self) -> DecoderSpec | None:
+        if self.decoder is None:
+            return None
+        pairs = self.decoder.caches | self.decoder.states | self.decoder.encoder_caches
+        return decoder_spec([self.decoder.logits], {name: port.purpose for name, port in self.inputs.items()}, pairs)
+
+    @property
+    def chunks(self) -> list[int]:
+        """How many tokens each of a decoder's prefill signatures takes."""
+        return [sizes["fresh"] for sizes in self.signatures.values() if sizes.get("fresh", 1) > 1]
 
     def write(self, folder: Path) -> Path:
         path = folder / MANIFEST_FILE
@@ -78,14 +113,21 @@ def read_manifest(folder: Path) -> Manifest:
                 f"{path} has version {stored['version']}, and this release reads {MANIFEST_VERSION}. Upgrade it."
             )
         for side in ("inputs", "outputs"):
-            stored[side] = {name: Port(**port) for name, port in stored[side].items()}
-        stored["requires"] = [Requirement(**rule) for rule in stored["requires"]]
-        stored["decoder"] = stored["decoder"] and Decoding(**stored["decoder"])
-        return Manifest(**stored)
+            stored[side] = {name: _record(Port, port) for name, port in stored[side].items()}
+        stored["requires"] = [_record(Requirement, rule) for rule in stored["requires"]]
+        stored["decoder"] = stored["decoder"] and _record(Decoding, stored["decoder"])
+        stored["check"] = stored.get("check") and _record(Check, stored["check"])
+        return _record(Manifest, stored)
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise BadInputError(
             f"{path} is not a manifest of this tool: {brief(error)}. Convert the model again."
         ) from None
+
+
+def _record(kind: type[_Record], stored: Mapping[str, Any]) -> _Record:
+    """Build a record from its stored fields, and ignore those that a later release added."""
+    known = inspect.signature(kind).parameters
+    return kind(**{name: value for name, value in stored.items() if name in known})
 
 
 def to_size(dim: ex.Dim) -> Size:

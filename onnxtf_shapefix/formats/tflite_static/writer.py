@@ -75,7 +75,7 @@ def _width(job: Job, fastest: str | None) -> str:
 
 def _plan(job: Job) -> tuple[Manifest, Iterator[tuple[str, Model]], list[str]]:
     model, options = unpack(job.model), job.options
-    if job.decoder and job.decoder.names("cache"):
+    if job.decoder and job.decoder.names("cache") and not job.decoder.takes_embeddings:
         opener = partial(_in_onnxruntime, job.folder)
         decoder = Decoder(model, job.decoder, options.static_lengths, options.cache_length, opener)
         manifest = describe_decoder(decoder, job.signature, options.last_token_logits)

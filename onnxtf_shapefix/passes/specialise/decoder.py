@@ -17,7 +17,7 @@ import onnx_graphsurgeon as gs
 
 from ...analysis.shapes import expr as ex
 from ...analysis.shapes.rules.fixed_cache import OWN_DOMAIN
-from ...ir.decoder import DecoderPlan
+from ...ir.decoder import DecoderSpec
 from ...ir.model import Builder, Model, describe, detach, subgraphs
 from ...ir.operators import Trait, has
 from ...onnx_io.exporter import clone
@@ -33,7 +33,7 @@ _HIDDEN = -1e9
 
 class Decoder:
     def __init__(
-        self, model: Model, plan: DecoderPlan, chunks: Sequence[int], cache_length: int | None, open_model: Opener
+        self, model: Model, plan: DecoderSpec, chunks: Sequence[int], cache_length: int | None, open_model: Opener
     ) -> None:
         wanted = cache_length or DEFAULT_CACHE_LENGTH
         self.step = step = Step(model, plan, wanted)

@@ -17,7 +17,7 @@ import onnx_graphsurgeon as gs
 from ...analysis.shapes import expr as ex
 from ...analysis.shapes.analysis import Analysis, analyse
 from ...errors import BadInputError
-from ...ir.decoder import DecoderPlan
+from ...ir.decoder import DecoderSpec
 from ...ir.model import Model, all_nodes, is_float, producer, subgraphs
 from ...onnx_io.exporter import clone
 from ..expand.cache import append_plainly
@@ -31,7 +31,7 @@ TOTAL = PAST + FRESH
 
 
 class Step:
-    def __init__(self, model: Model, plan: DecoderPlan, context_length: int) -> None:
+    def __init__(self, model: Model, plan: DecoderSpec, context_length: int) -> None:
         self.plan, [self.tokens] = plan, plan.names("tokens")
         self.dtypes = {tensor.name: tensor.dtype for tensor in model.graph.inputs}
         self.model = _along_path(model, plan, uses_cache=True)
@@ -159,7 +159,7 @@ def operands(node: gs.Node) -> list[gs.Tensor]:
     return [*node.inputs, *(t for graph in subgraphs(node) for inner in all_nodes(graph) for t in inner.inputs)]
 
 
-def _along_path(merged: Model, plan: DecoderPlan, uses_cache: bool) -> Model:
+def _along_path(merged: Model, plan: DecoderSpec, uses_cache: bool) -> Model:
     model = clone(merged)
     switches = [tensor for tensor in model.graph.inputs if plan.purposes[tensor.name] == "use_cache"]
     if switches:
@@ -169,7 +169,7 @@ def _along_path(merged: Model, plan: DecoderPlan, uses_cache: bool) -> Model:
     return model
 
 
-def _in_our_dims(analysis: Analysis, plan: DecoderPlan) -> dict[str, list[ex.Dim]]:
+def _in_our_dims(analysis: Analysis, plan: DecoderSpec) -> dict[str, list[ex.Dim]]:
     """Exporters name dims loosely, so each dynamic axis is named after its input's purpose and its place."""
     dependent, shapes = analysis.dependent_dims(), {}
     tokens = resolved(analysis, plan.names("tokens")[0], dependent)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 
@@ -43,10 +42,6 @@ def check(trial: Trial) -> list[Objection]:
         for name, port in manifest.inputs.items()
         if port.purpose in _OF_THE_ENCODER and port.usual is None and not (started and port.purpose == "encoder_cache")
     }
-    # The probes have shown which output holds each cache, where the plan may have gone by their order.
-    inputs, outputs = ({new: old for old, new in side.items()} for side in (signature.inputs, signature.outputs))
-    pairs = {inputs[name]: outputs[source] for name, source in manifest.decoder.caches.items()}
-    plan = replace(decoder.plan, continuations={**decoder.plan.continuations, **pairs})
     trial.say(f"decoding {steps} tokens after a prompt of {len(prompt)}")
     oracle = trial.standard.oracle
 
@@ -62,7 +57,7 @@ def check(trial: Trial) -> list[Objection]:
         renamed = {signature.inputs[name]: values for name, values in given.items()}
         tokens = runner.runner.call("generate", prompt, renamed, steps)
         # Integer kernels choose tokens of their own. Their single runs were checked, so the loop is held to those.
-        session = GrowingSession(plan, decoder.ports, run_original if oracle else runner.run, given)
+        session = GrowingSession(decoder.plan, decoder.ports, run_original if oracle else runner.run, given)
         generation = _judged(trial, session.read, prompt, tokens)
     except WorkerError as error:
         return [fault("decoding", f"it failed while decoding: {brief(error)}")]
