@@ -20,7 +20,7 @@ __all__ = [
 _HOMES = {
     **dict.fromkeys(["convert", "fix", "inspect", "validate"], "api"),
     **dict.fromkeys(["FixResult", "Inspection", "Report"], "results"),
-    "Generator": "decoding.generator",
+    "Generator": "generation.generator",
 }
 
 

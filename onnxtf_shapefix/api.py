@@ -46,6 +46,7 @@ def validate(model: PathLike, artifact: PathLike, **options: Any) -> Report:
     from .output_folder import clear_errors, write_html
     from .pipeline import make_validator
     from .runtime.worker import Worker
+    from .validation.quantised.rounding import read_precision
 
     settings = make_options(options)
     if not settings.validate:
@@ -59,7 +60,7 @@ def validate(model: PathLike, artifact: PathLike, **options: Any) -> Report:
         validator, worker = make_validator(prepared, settings, Path(scratch)), Worker(Path(scratch), settings.verbose)
         stack.callback(worker.stop)
         worker.start(format.runner)
-        check = validator.check(Artifact(format.name, path, ()), worker)
+        check = validator.check(Artifact(format.name, path, (), precision=read_precision(format, path)), worker)
         report = Report(prepared.inspection, [check], seed=settings.seed)
         write_html(report, settings)
     return report

@@ -29,6 +29,7 @@ from .results import ArtifactCheck, Report, Stage
 from .runtime.runner import Port, RemoteRunner, Tensors
 from .runtime.worker import Worker
 from .system.atomic_output import Staging, staging_in
+from .validation.baseline import Baseline
 from .validation.io_mapping import AdaptedRunner
 from .validation.locate import Opener
 from .validation.reference.oracle import Subject
@@ -45,7 +46,7 @@ def make_validator(prepared: Prepared, options: Options, scratch: Path, samples:
     if options.dynamic:  # a freed axis is not fixed by -ois, but probed at that size
         whole = {name: shape for name, shape in options.input_shapes.items() if min(shape, default=0) > 0}
         options = replace(options, shape_hints={**whole, **options.shape_hints})
-    return Validator(subject, prepared.analysis, options, scratch, samples)
+    return Validator(Baseline(subject, prepared.analysis, options, scratch, samples))
 
 
 class Pipeline:
@@ -139,8 +140,8 @@ class Pipeline:
             if self.in_tensorflow:
                 self.worker.submit(write_all, job, self.in_tensorflow)
                 is_small = weight_bytes(fixed) < _OVERLAP_BYTES
-                if validator and is_small and not all(format.own_probes for format in self.formats):
-                    validator.consult_oracle()
+                if validator and is_small and not all(format.has_fixed_shapes for format in self.formats):
+                    _ = validator.baseline.expectations  # onnxruntime runs while TensorFlow converts
                     options.say(f"writing {names}")
                 artifacts += self.worker.result()
                 if not (is_small and self.formats[0].runs_in_tensorflow):

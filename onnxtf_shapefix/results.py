@@ -186,6 +186,18 @@ class Fault:
 
 
 @dataclass
+class CheckResult:
+    """The outcome of one of the comparisons or other checks that an artifact went through."""
+
+    name: str
+    strategy: str  # empty for the checks that follow every strategy
+    verdict: Verdict
+    reason: str
+    superseded: bool  # values differed and another strategy took over, so it does not count
+    probes: list[ProbeCheck]  # empty where they are the artifact's own
+
+
+@dataclass
 class ArtifactCheck:
     format: str
     path: str
@@ -200,6 +212,7 @@ class ArtifactCheck:
     usage: str = ""  # code that calls it
     objections: list[Objection] = field(default_factory=list)  # all that the verdict rests on
     coverage: list[Coverage] = field(default_factory=list)
+    checks: list[CheckResult] = field(default_factory=list)
 
 
 @dataclass

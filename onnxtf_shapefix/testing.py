@@ -13,6 +13,7 @@ import hashlib
 import json
 import os
 import tempfile
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -34,14 +35,14 @@ from .report.text import as_text, format_artifact
 from .results import REPORT_NAME, ArtifactCheck
 from .runtime.worker import Worker
 from .system.atomic_output import write_file
-from .validation.comparator import Standard, tolerance_for
-from .validation.coverage.summary import as_coverage, coverage_doubts, missing_cases
+from .validation.comparator import run_comparison, tolerance_for
+from .validation.comparison import Comparison, Result, StoredCandidate
+from .validation.coverage.summary import as_coverage, coverage_objections, missing_goals
 from .validation.reference.golden import load_golden, save_golden
-from .validation.reference.oracle import Oracle
 from .validation.reference.sensitivity import measure_sensitivity
 from .validation.reference.ties import measure_ties
-from .validation.runners import Candidate
-from .validation.verdict import at_length, decide
+from .validation.summary import summarise
+from .validation.verdict import at_length
 
 __all__ = ["assert_matches", "assert_matches_golden", "converted", "each_length", "write_golden"]
 
@@ -121,11 +122,11 @@ def write_golden(model: PathLike, golden: PathLike, **options: Any) -> None:
     prepared.repair.require_settled()
     prepared.require_other_file(Path(golden), "the golden file")
     with clear_errors(), tempfile.TemporaryDirectory() as scratch:
-        validator = make_validator(prepared, settings, Path(scratch))
-        if (expectations := validator.expectations).problem:
+        baseline = make_validator(prepared, settings, Path(scratch)).baseline
+        if (expectations := baseline.expectations).problem:
             raise ValidationError(expectations.problem)
-        measure_sensitivity(expectations.probes, Oracle(validator.subject, Path(scratch), settings))
-        measure_ties(expectations.probes, Oracle(validator.subject, Path(scratch), settings))
+        measure_sensitivity(expectations.probes, baseline.oracle())
+        measure_ties(expectations.probes, baseline.oracle())
         write_file(Path(golden), lambda path: save_golden(expectations, path))
 
 
@@ -134,16 +135,17 @@ def assert_matches_golden(golden: PathLike, artifact: PathLike, **options: Any) 
     __tracebackhide__ = True
     settings, expectations = make_options(options), load_golden(Path(golden))
     format, path = detect_format(Path(artifact))
-    check = ArtifactCheck(format.name, str(path), "failed")
     with tempfile.TemporaryDirectory() as scratch:
         worker = Worker(Path(scratch), settings.verbose)
+        candidate = StoredCandidate(format, path, None, worker, settings, format.runner)
+        tolerance = tolerance_for(expectations, settings)
         try:
-            standard = Standard(expectations, tolerance_for(expectations, settings))
-            objections = Candidate(format, path, None, worker, settings).judge(check, standard)
+            result = run_comparison(Comparison("against the golden file", candidate, expectations, tolerance))
         finally:
             worker.stop()
-    coverage = as_coverage(expectations.cases, missing_cases(expectations, check.probes))
-    _require_passed([decide(check, objections + coverage_doubts(coverage, has_twin=True))])
+    coverage = as_coverage(expectations.cases, missing_goals(expectations, result.probes))
+    uncovered = Result("coverage", coverage_objections(coverage, can_instrument=True))
+    _require_passed([summarise(format.name, path, [replace(result, is_main=True), uncovered])])
 
 
 def _require_passed(checks: list[ArtifactCheck]) -> None:

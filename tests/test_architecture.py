@@ -19,9 +19,6 @@ MAY_IMPORT = {
     "onnxruntime": {"runtime/onnxruntime"},
 }
 
-
-# A format's record names its own check of an artifact, which is run by the validator and so may build on it.
-HOOK_KEYWORDS = {"own_probes", "own_answers", "own_checks"}
 # Elsewhere a module is named by `Deferred`, where this test can read it.
 MAY_COMPUTE_IMPORTS = {
     "__init__.py", "system/deferred.py", "runtime/worker.py", "formats/__init__.py",
@@ -32,15 +29,13 @@ MAY_COMPUTE_IMPORTS = {
 def imports_of(relative):
     """(whether it is ours, the top-level name) of each import: plain, by `import_module`, or by `Deferred`."""
     tree = ast.parse((PACKAGE / relative).read_text())
-    hooks = [node for node in ast.walk(tree) if isinstance(node, ast.keyword) and node.arg in HOOK_KEYWORDS]
-    hooked = {node for hook in hooks for node in ast.walk(hook)}
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from ((False, alias.name.split(".")[0]) for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and node.level in (0, len(relative.parts)):
             names = [node.module] if node.module else [alias.name for alias in node.names]
             yield from ((bool(node.level), name.split(".")[0]) for name in names)
-        elif isinstance(node, ast.Call) and node not in hooked:
+        elif isinstance(node, ast.Call):
             function = ast.unparse(node.func).rpartition(".")[2]
             if function not in ("Deferred", "import_module", "__import__"):
                 continue

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +30,16 @@ class Job:
     decoder: DecoderPlan | None = None
 
 
+class Precision(Enum):
+    """How an artifact's numbers differ from the ONNX model's. It selects the validation strategy."""
+
+    EXACT = auto()
+    ROUNDED_WEIGHTS = auto()  # stored in fewer bits, and computed with in floats
+    INTEGER_WEIGHTS = auto()  # on kernels that round activations as they run
+    CALIBRATED = auto()  # activations are integers too, with fixed ranges
+    UNKNOWN_INTEGERS = auto()  # integer kernels in a file that this run did not write
+
+
 @dataclass(frozen=True)
 class Artifact:
     format: str
@@ -37,6 +48,7 @@ class Artifact:
     unquantised: Path | None = None  # for a file whose activations are rounded too: the same graph before that
     source_weights: Path | None = None  # for a file with integer weights: a folder of the floats that they stand for
     notes: tuple[str, ...] = ()  # what the writer has to tell the user
+    precision: Precision = Precision.EXACT
 
 
 def write_all(job: Job, writers: list[Deferred]) -> list[Artifact]:

@@ -48,10 +48,7 @@ class Format:
     has_integer_kernels: Deferred | None = None  # from an artifact's path to whether it rounds activations too
     stand_in: str | None = None  # the format with its kernels that runs pieces of a model, if it cannot itself
     open_decoder: Deferred | None = None  # from a path to a decoder with reset(inputs) and feed(ids), if it has its own
-    # These are given a validation.trial.Trial.
-    own_probes: Deferred | None = None  # gives the probes to judge it on, if it serves only some sizes
-    own_answers: Deferred | None = None  # given the Expectations too, fits them to what it promises
-    own_checks: Sequence[Deferred] = ()  # each gives Objections, once the artifact's outputs have matched
+    has_fixed_shapes: bool = False  # so it takes only the sizes that its manifest lists
     files: Sequence[str] = ()  # globs in the output folder, if an artifact is several files
     onnx2tf_writes_it: bool = False  # so a file in its place is likely onnx2tf's, and is moved aside
 

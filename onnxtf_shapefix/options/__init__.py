@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
 
 from ..errors import BadInputError, brief
+from ..results import Stage
 from .kinds import (
     ANYTHING,
     FUNCTION,
@@ -26,6 +28,7 @@ from .kinds import (
 )  # fmt: skip
 from .option_spec import CHECKING_COMMANDS, EVERY_COMMAND, Declaration, Rule, group, one_of
 
+_PROGRESS = logging.getLogger("onnxtf_shapefix.progress")
 PathLike = str | os.PathLike[str]
 WIDTHS = ("float32", "float16", "int8", "int4")
 
@@ -92,9 +95,11 @@ class Options:
         None, INTEGER, "--cache-length N", "how many tokens a static decoder holds",
         Rule(lambda length: length >= 2, "must be at least 2"),
     )  # fmt: skip
-    gpu_delegate: bool = _output(
-        False, SWITCH, "-ofgd", "also write a static file, in forms that the GPU delegate takes"
-    )
+    gpu_delegate: bool = _output(False, SWITCH, "-ofgd", "also write a static file, which is fit for GPUs")
+    gpu: Literal["float16", "float32", "off"] | None = _output(
+        None, TEXT, "--gpu TYPE", "what a static file must run in on a GPU: float16, float32 or off "
+        "(default: float16 if the model allows it)", one_of("float16", "float32", "off"),
+    )  # fmt: skip
     check_gpu_delegate: bool = _output(
         False, SWITCH, "-cgdc", "list the operators that the GPU delegate would not take"
     )
@@ -151,6 +156,8 @@ class Options:
     verbose: bool = _check(False, SWITCH, "", "show TensorFlow's log, as -v debug does")
 
     def say(self, message: str) -> None:
+        """Log a progress message, and pass it to the caller's function if there is one."""
+        _PROGRESS.log(logging.INFO if isinstance(message, Stage) else logging.DEBUG, "%s", message)
         if self.progress:
             self.progress(message)
 

@@ -1,4 +1,4 @@
-"""Compare a probe's outputs, allowing for what is known of the original's own rounding; and measure that on a miss."""
+"""Extra tolerance for what the original shows to be rounding: amplified errors and near ties. Measured on a miss."""
 
 from __future__ import annotations
 
@@ -11,71 +11,74 @@ from ..ir.weights import release_pages
 from ..results import OutputCheck, ProbeCheck
 from ..runtime.runner import Tensors
 from .magnitudes import typical_magnitude
-from .metrics import FLOAT32, Leeway, Tolerance, compare
+from .metrics import FLOAT32, Allowance, Tolerance, compare
 from .probes.plan import Probe
 from .reference.expectations import Expectations
 from .reference.oracle import Oracle
 from .reference.sensitivity import measure_sensitivity
 from .reference.ties import measure_ties
 
-# Each sum rounds many times, where a trial changes each term once. LiteRT was measured at up to 10 times a trial.
+# Each sum rounds many times, where a perturbation changes each term once. LiteRT was measured at 10 times.
 MULTIPLE = 16
-# Whatever the trials say, the atol stays under this share of the magnitude, so that a 1% error is always caught.
-MOST_SHARE = 4e-3
-# Or under this, for a saturated output. One that is never a hundred times larger is checked before it saturates.
+# Cap on atol as a fraction of the output's magnitude, so that a 1% error is always caught.
+MOST_FRACTION = 4e-3
+# Cap on atol for outputs of saturating functions, such as Sigmoid. If such an output stays near 0 on all inputs,
+# coverage compares its pre-activation instead.
 MOST_SATURATED_ATOL = 1e-4
 _FEW_TIES = 8
 _MOST_TIED = 1 / 3
 
 
-def first_look(probe: Probe, name: str, actual: np.ndarray, known: Expectations, tolerance: Tolerance) -> OutputCheck:
-    return _compare(probe, name, actual, known, tolerance, _plain_leeway(name, known))
+def compare_output(
+    probe: Probe, name: str, actual: np.ndarray, known: Expectations, tolerance: Tolerance
+) -> OutputCheck:
+    return _compare(probe, name, actual, known, tolerance, _plain_allowance(name, known))
 
 
-def _plain_leeway(name: str, known: Expectations) -> Leeway:
-    return Leeway(known.lowest_scales.get(name, known.scales.get(name, 0)))
+def _plain_allowance(name: str, known: Expectations) -> Allowance:
+    return Allowance(known.lowest_scales.get(name, known.scales.get(name, 0)))
 
 
 def _compare(
-    probe: Probe, name: str, actual: np.ndarray, known: Expectations, tolerance: Tolerance, leeway: Leeway
+    probe: Probe, name: str, actual: np.ndarray, known: Expectations, tolerance: Tolerance, allowance: Allowance
 ) -> OutputCheck:
     assert probe.expected
     expected = probe.expected[name]
-    if tolerance != FLOAT32 and leeway.ties is None:
+    if tolerance != FLOAT32 and allowance.ties is None:
         return compare(name, actual, expected, tolerance, known.scales.get(name, 0), probe.undefined.get(name))
-    leeway = leeway if tolerance == FLOAT32 else Leeway(np.inf, quiet_atol=np.inf, ties=leeway.ties)
-    return compare(name, actual, expected, tolerance, known.scales.get(name, 0), probe.undefined.get(name), leeway)
+    allowance = allowance if tolerance == FLOAT32 else Allowance(np.inf, small_atol=np.inf, ties=allowance.ties)
+    return compare(name, actual, expected, tolerance, known.scales.get(name, 0), probe.undefined.get(name), allowance)
 
 
 def _most_atol(probe: Probe, name: str, known: Expectations) -> float:
     assert probe.expected
     magnitude = max(typical_magnitude(probe.expected[name]) or 0, known.scales.get(name, 0))
-    return max(MOST_SHARE * magnitude, MOST_SATURATED_ATOL * (name in known.saturating))
+    return max(MOST_FRACTION * magnitude, MOST_SATURATED_ATOL * (name in known.saturating))
 
 
-def is_swamped(probe: Probe, known: Expectations) -> bool:
-    """Whether the original moves by more than any allowance. The probe's sensitivity has been measured."""
+def noise_exceeds_tolerance(probe: Probe, known: Expectations) -> bool:
+    """True if 16 times the probe's measured sensitivity is above the largest permitted atol."""
     return any(MULTIPLE * moved > _most_atol(probe, name, known) for name, moved in probe.sensitivity.items())
 
 
 def _may_be_amplified(probe: Probe, output: OutputCheck, known: Expectations, tolerance: Tolerance) -> bool:
     if tolerance != FLOAT32 or output.mismatch != "values" or not output.rtol:
         return False
-    return probe.may_be_swamped or output.passing_atol <= _most_atol(probe, output.name, known)
+    return probe.may_be_ill_conditioned or output.passing_atol <= _most_atol(probe, output.name, known)
 
 
 def _may_be_tied(output: OutputCheck, known: Expectations, tolerance: Tolerance) -> bool:
     return output.name in known.tied and output.mismatch in ("values", "shape", "overall") and not tolerance.is_coarse
 
 
-def deserves_second_look(probe: Probe, result: ProbeCheck, known: Expectations, tolerance: Tolerance) -> bool:
+def needs_recheck(probe: Probe, result: ProbeCheck, known: Expectations, tolerance: Tolerance) -> bool:
     wrong = [output for output in result.outputs if output.problem]
     return bool(wrong) and all(
         _may_be_amplified(probe, output, known, tolerance) or _may_be_tied(output, known, tolerance) for output in wrong
     )
 
 
-def look_again(
+def recheck(
     misses: Mapping[int, Tensors],
     results: Sequence[ProbeCheck],
     known: Expectations,
@@ -83,7 +86,7 @@ def look_again(
     oracle: Oracle | None,
     say: Callable[[str], None],
 ) -> list[str]:
-    """Mends the results of the probes that rounding explains, and returns notes. `misses` has their outputs."""
+    """Correct the results of the probes that rounding explains, and return notes. `misses` has their outputs."""
 
     def still(test: Callable[[Probe, OutputCheck], bool]) -> list[int]:
         left = [index for index in misses if results[index].status == "mismatch"]
@@ -100,7 +103,7 @@ def look_again(
             _judge_again(known.probes[index], results[index], misses[index], known, tolerance, with_ties=False)
         if count := sum(results[index].status == "match" for index in amplified):
             notes.append(
-                f"at {count} of the probes the original itself moves when its weights change in their last bit, "
+                f"at {count} of the probes a 1-ULP change of its weights moves the original's own outputs, "
                 f"so atol there is up to {MULTIPLE} times that movement"
             )
     if tied := still(lambda probe, output: _may_be_tied(output, known, tolerance)):
@@ -122,18 +125,22 @@ def _judge_again(
         name, check = first.name, first
         if first.problem:
             noise = MULTIPLE * probe.sensitivity.get(name, 0)
-            quiet_noise = MULTIPLE * probe.quiet_sensitivity.get(name, probe.sensitivity.get(name, 0))
-            leeway = replace(
-                _plain_leeway(name, known), atol=min(noise, _most_atol(probe, name, known)), quiet_atol=quiet_noise,
+            small_noise = MULTIPLE * probe.quiet_sensitivity.get(name, probe.sensitivity.get(name, 0))
+            allowance = replace(
+                _plain_allowance(name, known), atol=min(noise, _most_atol(probe, name, known)), small_atol=small_noise,
                 ties=_tie_room(probe, name) if with_ties else None,
             )  # fmt: skip
-            check = _compare(probe, name, outputs[name], known, tolerance, leeway)
+            check = _compare(probe, name, outputs[name], known, tolerance, allowance)
             if with_ties and _rests_on_ties(probe, check, outputs[name]):
-                check, unsettled = OutputCheck(name), f"{name} hangs on near ties in the original"
+                check, unsettled = OutputCheck(name), f"{name} depends on near ties in the original"
             elif check.ties > _most_ties(probe, name, outputs[name]):
                 check = first
-            elif probe.may_be_swamped and check.mismatch == "values" and leeway.atol < check.passing_atol <= noise:
-                check, unsettled = OutputCheck(name), f"the original's own rounding errors swamp {name} here"
+            elif (
+                probe.may_be_ill_conditioned
+                and check.mismatch == "values"
+                and allowance.atol < check.passing_atol <= noise
+            ):
+                check, unsettled = OutputCheck(name), f"{name} is below the original's own noise floor here"
         checks.append(check)
         release_pages()
     result.outputs = checks

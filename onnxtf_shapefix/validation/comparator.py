@@ -1,10 +1,9 @@
-"""Run the probes on one artifact in one runner, and object to what differs."""
+"""Run a comparison: each probe in the candidate, and each output against the expected one."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Protocol
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,42 +13,24 @@ from ..options import Options
 from ..results import Objection, OutputCheck, ProbeCheck, Quality
 from ..runtime.runner import RemoteRunner, Tensors
 from ..system.resources import return_freed_memory
-from .allowances import deserves_second_look, first_look, look_again
+from .allowances import compare_output, needs_recheck, recheck
+from .comparison import Comparison, Result, Runnable
 from .coverage.outputs import says_something
-from .metrics import FLOAT16, FLOAT32, Tolerance, compare_kinds, quality
+from .io_mapping import InterfaceError
+from .metrics import FLOAT16, FLOAT32, Tolerance, compare_kinds
 from .probes.plan import Probe
+from .quantised.quality import OutputPair, measure_quality
 from .reference.expectations import GIVEN, Expectations
-from .reference.oracle import Oracle
-from .verdict import SIZES, doubt, fault
+from .verdict import SIZES, failure, inconclusive
 
 _STATIC_EVIDENCE = 2
 _MOST_CRASHES = 2
 _CALLED_TWICE = 3
 _QUALITY_ELEMENTS = 1 << 22
-
-
-class Runnable(Protocol):
-    def run(self, feed: Tensors) -> Tensors: ...
-
-
-@dataclass(frozen=True)
-class Standard:
-    """What an artifact is held to."""
-
-    expectations: Expectations
-    tolerance: Tolerance
-    oracle: Oracle | None = None  # the one that gave the expectations; it is asked whether rounding explains a miss
-    exact: Expectations | None = None  # the full-precision answers, against which a loss of quality is measured
-    # Takes the tolerance's place, from a probe, an output's name and the artifact's values.
-    own_comparison: Callable[[Probe, str, np.ndarray], OutputCheck] | None = None
-
-
-@dataclass
-class Judgement:
-    probes: list[ProbeCheck] = field(default_factory=list)  # one for each of the standard's
-    quality: Quality | None = None
-    notes: list[str] = field(default_factory=list)
-    objections: list[Objection] = field(default_factory=list)
+_QUALITY_ROWS = 64
+# A repeated comparison takes the probes with outputs up to this size, and at least this many.
+_REPEATED_BYTES = 8 << 20
+_LEAST_REPEATED = 6
 
 
 def tolerance_for(expectations: Expectations, options: Options) -> Tolerance:
@@ -61,47 +42,101 @@ def tolerance_for(expectations: Expectations, options: Options) -> Tolerance:
     )
 
 
-def judge(
-    runner: Runnable, standard: Standard, say: Callable[[str], None] = lambda message: None, narrow: bool = False
-) -> Judgement:
-    """A `narrow` runner has 32 bits for every integer."""
-    expectations, exact, judgement = standard.expectations, standard.exact, Judgement()
-    logits = next((name for name, port in expectations.outputs.items() if port.dtype.startswith("float")), None)
-    reference = {_key(probe): probe.expected for probe in (exact.probes if exact else ()) if probe.expected}
-    pairs, deaths, misses = [], list[WorkerDiedError](), dict[int, Tensors]()
-    growing = _first_to_grow(expectations.probes)
-    for number, probe in enumerate(expectations.probes, 1):
-        say(f"probe {number} of {len(expectations.probes)}")
-        if len(deaths) == _MOST_CRASHES:
-            probe = replace(probe, skipped="the artifact kept crashing or hanging")
-        elif probe.steered and standard.tolerance.is_coarse:
-            probe = replace(probe, skipped="quantised activations are not meant for such values")
-        elif narrow and probe.steered and _needs_64_bits(probe):
-            probe = replace(probe, skipped="the format has no 64-bit integers")
-        result, outputs = _run_probe(runner, probe, standard, deaths)
-        if number - 1 in growing and result.status == "match":
-            result, outputs = _run_probe(runner, probe, standard, deaths)
+def run_comparison(
+    comparison: Comparison, say: Callable[[str], None] = lambda message: None, runner_name: str = ""
+) -> Result:
+    """`runner_name` names the runtime in the results, where it is not the format's usual one."""
+    expectations = comparison.expectations
+    try:
+        runner = comparison.candidate.open(expectations)
+    except (WorkerError, InterfaceError) as error:
+        place = f" under {runner_name}" if runner_name else ""
+        objection = failure("loading", f"it cannot be used{place}: {brief(error, 600)}")
+        return Result(comparison.name, [objection], comparison=comparison)
+    results: list[ProbeCheck] = []
+    misses: dict[int, Tensors] = {}
+    deaths: list[WorkerDiedError] = []
+    loss, growing = _LossOnProbes(comparison), _first_to_grow(expectations.probes)
+    for index, probe in enumerate(expectations.probes):
+        say(f"probe {index + 1} of {len(expectations.probes)}")
+        probe = replace(probe, skipped=_reason_to_skip(probe, comparison, len(deaths)))
+        result, outputs = _run_probe(runner, probe, comparison, deaths)
+        if index in growing and result.status == "match":
+            result, outputs = _run_probe(runner, probe, comparison, deaths)
             result.message = result.message and f"in a second call, {result.message}"
-        judgement.probes.append(result)
-        if not standard.own_comparison and deserves_second_look(probe, result, expectations, standard.tolerance):
-            misses[number - 1] = outputs
-        is_ordinary = not (probe.undefined or probe.steered or probe.noisy)
-        if logits in outputs and logits in reference.get(_key(probe), ()) and is_ordinary:
-            if outputs[logits].size <= _QUALITY_ELEMENTS:
-                pairs.append((outputs[logits], reference[_key(probe)][logits]))
+        result.runner = runner_name
+        results.append(result)
+        if not comparison.metric and needs_recheck(probe, result, expectations, comparison.tolerance):
+            misses[index] = outputs
+        loss.add(probe, outputs)
         release_pages()
         return_freed_memory()
-    judgement.quality = quality(logits, pairs) if logits else None
-    if misses and standard.oracle and (remote := _remote(runner)):
+    if misses and comparison.oracle and (remote := _remote(runner)):
         remote.worker.stop()  # the oracle needs its memory
-    judgement.notes = look_again(misses, judgement.probes, expectations, standard.tolerance, standard.oracle, say)
-    judgement.objections = [*probe_faults(judgement.probes), *_doubts(judgement.probes, expectations)]
-    judgement.objections += _refused_feeds(judgement.probes, expectations.probes)
-    return judgement
+    notes = [*expectations.notes, *getattr(runner, "notes", ())]
+    notes += recheck(misses, results, expectations, comparison.tolerance, comparison.oracle, say)
+    objections = [
+        *_probe_failures(results),
+        *_too_little_evidence(results, expectations),
+        *_refused_feeds(results, expectations.probes),
+    ]
+    return Result(comparison.name, objections, notes, comparison, results, quality=loss.quality())
+
+
+def has_other_values(result: ProbeCheck) -> bool:
+    """True if the probe's outputs are of the right kind, and differ in their values alone."""
+    kinds = {output.mismatch for output in result.outputs if output.problem}
+    return bool(kinds) and kinds <= {"values", "overall"}
+
+
+def cheaper_probes(probes: list[Probe]) -> list[Probe]:
+    """The probes with small outputs. They keep their order, since a runtime may keep something between calls."""
+
+    def output_bytes(probe: Probe) -> int:
+        return sum(values.nbytes for values in (probe.expected or {}).values())
+
+    smallest = sorted(output_bytes(probe) for probe in probes if probe.expected)[:_LEAST_REPEATED]
+    return [probe for probe in probes if output_bytes(probe) <= max([_REPEATED_BYTES, *smallest])]
+
+
+def with_cheaper_probes(comparison: Comparison, probes: list[Probe] | None = None) -> Comparison:
+    """The comparison to repeat in another runtime, now that the usual one has checked the arithmetic at every size."""
+    chosen = cheaper_probes(comparison.expectations.probes if probes is None else probes)
+    return replace(comparison, expectations=replace(comparison.expectations, probes=chosen), exact=None)
+
+
+class _LossOnProbes:
+    """Collects the first float output of each ordinary probe, beside the exact original's."""
+
+    def __init__(self, comparison: Comparison) -> None:
+        ports = comparison.expectations.outputs
+        self.name = next((name for name, port in ports.items() if port.dtype.startswith("float")), "")
+        exact = comparison.exact.probes if comparison.exact else ()
+        self.exact = {_key(probe): probe.expected for probe in exact if probe.expected}
+        self.pairs: list[OutputPair] = []
+
+    def add(self, probe: Probe, outputs: Tensors) -> None:
+        actual, expected = outputs.get(self.name), self.exact.get(_key(probe), {}).get(self.name)
+        is_ordinary = not (probe.undefined or probe.edge_inputs or probe.noisy)
+        if actual is not None and expected is not None and is_ordinary and actual.size <= _QUALITY_ELEMENTS:
+            self.pairs.append(OutputPair(actual, expected))
+
+    def quality(self) -> Quality | None:
+        return measure_quality(self.name, self.pairs, are_logits=True, most_rows=_QUALITY_ROWS)
+
+
+def _reason_to_skip(probe: Probe, comparison: Comparison, deaths: int) -> str:
+    if deaths == _MOST_CRASHES:
+        return "the artifact kept crashing or hanging"
+    if probe.edge_inputs and comparison.tolerance.is_coarse:
+        return "quantised activations are not meant for such values"
+    if probe.edge_inputs and comparison.candidate.narrows_types and _needs_64_bits(probe):
+        return "the format has no 64-bit integers"
+    return probe.skipped
 
 
 def _first_to_grow(probes: Sequence[Probe]) -> list[int]:
-    """The first few that are larger than any before. A runtime moves its memory for each, but not for a repeat."""
+    """The first few probes that are larger than any before. A runtime reallocates for each, not for a repeat."""
     largest, growing = 0, list[int]()
     for index, probe in enumerate(probes):
         if probe.expected and probe.volume > largest:
@@ -119,7 +154,7 @@ def _key(probe: Probe) -> tuple[object, ...]:
 
 
 def _run_probe(
-    runner: Runnable, probe: Probe, standard: Standard, deaths: list[WorkerDiedError]
+    runner: Runnable, probe: Probe, comparison: Comparison, deaths: list[WorkerDiedError]
 ) -> tuple[ProbeCheck, Tensors]:
     shapes = {name: list(values.shape) for name, values in probe.feed.items()}
     result = ProbeCheck(probe.sizes, probe.label, shapes, probe.evidence, "match", length=probe.length)
@@ -141,10 +176,12 @@ def _run_probe(
     for name, expected in probe.expected.items():
         if name in outputs and name in probe.noisy:
             result.outputs.append(compare_kinds(name, outputs[name], expected, shape_varies=probe.noisy[name]))
-        elif name in outputs and standard.own_comparison:
-            result.outputs.append(standard.own_comparison(probe, name, outputs[name]))
+        elif name in outputs and comparison.metric:
+            result.outputs.append(comparison.metric(probe, name, outputs[name]))
         elif name in outputs:
-            result.outputs.append(first_look(probe, name, outputs[name], standard.expectations, standard.tolerance))
+            result.outputs.append(
+                compare_output(probe, name, outputs[name], comparison.expectations, comparison.tolerance)
+            )
         else:
             result.outputs.append(OutputCheck(name, "it is missing", mismatch="missing"))
         release_pages_after(expected)
@@ -170,27 +207,28 @@ def describe_probe(probe: ProbeCheck) -> str:
     return f"{place}, under {probe.runner}" if probe.runner else place
 
 
-def probe_faults(results: Sequence[ProbeCheck], first: int = 0) -> list[Objection]:
-    """`first` is the index of the first of these among the artifact's probes."""
+def _probe_failures(results: Sequence[ProbeCheck]) -> list[Objection]:
     return [
-        fault("outputs", f"at {describe_probe(result)}: {result.message}", index)
-        for index, result in enumerate(results, first)
+        failure("outputs", f"at {describe_probe(result)}: {result.message}", index)
+        for index, result in enumerate(results)
         if result.status in ("mismatch", "crash")
     ]
 
 
 def _refused_feeds(results: Sequence[ProbeCheck], probes: Sequence[Probe]) -> list[Objection]:
-    """The user asked for these by name, so other probes cannot stand in for them."""
+    """Object to each --feed that was not compared: the user asked for it, so no other probe can stand in."""
     return [
-        doubt("feeds", f"the feed {probe.label} could not be compared: {result.message}. Check its values.", index)
+        inconclusive(
+            "feeds", f"the feed {probe.label} could not be compared: {result.message}. Check its values.", index
+        )
         for index, (probe, result) in enumerate(zip(probes, results, strict=True))
         if probe.is_given and result.status == "refused"
     ]
 
 
-def _doubts(results: Sequence[ProbeCheck], expectations: Expectations) -> list[Objection]:
+def _too_little_evidence(results: Sequence[ProbeCheck], expectations: Expectations) -> list[Objection]:
     if expectations.problem:
-        return [doubt("oracle", expectations.problem)]
+        return [inconclusive("oracle", expectations.problem)]
     pairs = zip(expectations.probes, results, strict=True)
     compared = [probe for probe, result in pairs if result.status in ("match", "mismatch", "crash")]
     unvaried = [name for name in expectations.dims if len({probe.sizes.get(name) for probe in compared}) < 2]
@@ -200,10 +238,10 @@ def _doubts(results: Sequence[ProbeCheck], expectations: Expectations) -> list[O
     refusal = next((f" The original said: {result.message}" for result in results if result.status == "refused"), "")
     advice = f"Give inputs that the model accepts, with --lengths, --dim or --feed.{refusal}"
     if unvaried:
-        return [doubt(SIZES, f"{', '.join(unvaried)} could not be tried at two sizes. {advice}")]
+        return [inconclusive(SIZES, f"{', '.join(unvaried)} could not be tried at two sizes. {advice}")]
     if len(compared) < _STATIC_EVIDENCE or untried:
         setting = f" with {untried[0]}" if untried else ""
-        return [doubt(SIZES, f"too few inputs could be compared{setting}. {advice}")]
+        return [inconclusive(SIZES, f"too few inputs could be compared{setting}. {advice}")]
     if not any(probe.evidence == "original" for probe in compared):
-        return [doubt(SIZES, f"it could not be compared with the original at the traced size. {advice}")]
+        return [inconclusive(SIZES, f"it could not be compared with the original at the traced size. {advice}")]
     return []

@@ -1,12 +1,12 @@
-"""One artifact under check. Every kind of check is a function from a Trial to its objections."""
+"""One artifact under validation, with the results so far. Every check is a function from a Context to its Results."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any, TypeVar
 
 from ..formats import format_named
 from ..formats.job import Artifact
@@ -14,22 +14,17 @@ from ..formats.record import Format
 from ..ir.model import Model
 from ..ir.signature import Signature
 from ..options import Options
-from ..results import ArtifactCheck, Objection, ProbeCheck
 from ..runtime.runner import Tensors
 from ..runtime.worker import Worker
-from .comparator import Standard
-from .generation import compare_generation
-from .io_mapping import AdaptedRunner
+from .baseline import Baseline
+from .comparison import Comparison, Result, StoredCandidate
 from .locate import Opener
 from .probes.plan import Probe
 from .reference.expectations import Expectations
 from .reference.oracle import Oracle, Rounding, start_session
-from .runners import Candidate
-from .verdict import fault
+from .verdict import has_failure
 
-if TYPE_CHECKING:
-    from .validator import Validator
-
+T = TypeVar("T")
 _SMALL_PROBES = 3
 
 
@@ -43,69 +38,88 @@ class Conversion:
     failed_folder: Path
 
 
-@dataclass
-class Trial:
-    validator: Validator
+@dataclass(frozen=True)
+class OwnProbes:
+    """For an artifact that takes only some sizes: its probes, and the outputs that it promises for them."""
+
+    plan: Callable[[Context], list[Probe]]
+    restrict: Callable[[Context, Expectations], None]
+
+
+@dataclass(frozen=True)
+class Context:
+    baseline: Baseline
     artifact: Artifact
     worker: Worker
     conversion: Conversion | None
-    check: ArtifactCheck  # checks add their notes and measurements to it; `decide` alone gives it a verdict
-    standard: Standard | None = None  # the last that the artifact was held to
-    is_followed: bool = False  # the original is unstable, and was made to follow the artifact's runtime
+    own_probes: OwnProbes | None = None
+    results: list[Result] = field(default_factory=list, init=False)  # only validator.py adds to it
+    _computed: dict[Callable[..., Any], Any] = field(default_factory=dict, init=False)
 
     @property
     def options(self) -> Options:
-        return self.validator.options
+        return self.baseline.options
 
     @property
     def format(self) -> Format:
         return format_named(self.artifact.format)
 
-    @cached_property
-    def candidate(self) -> Candidate:
-        is_ours = self.conversion is not None and self.format.capabilities is not None
-        signature = self.conversion.signature if self.conversion and is_ours else None
-        return Candidate(self.format, self.artifact.path, signature, self.worker, self.options)
+    @property
+    def candidate(self) -> StoredCandidate:
+        """The artifact in its format's usual runtime."""
+        is_renamed = self.format.capabilities is not None
+        signature = self.conversion.signature if self.conversion and is_renamed else None
+        return StoredCandidate(
+            self.format, self.artifact.path, signature, self.worker, self.options, self.format.runner
+        )
 
     @cached_property
     def probes(self) -> list[Probe]:
-        return self.format.own_probes(self) if self.format.own_probes else self.validator.probes
+        return self.own_probes.plan(self) if self.own_probes else self.baseline.probes
 
     @cached_property
     def expectations(self) -> Expectations:
-        """The original's answers, at full precision."""
-        return self.expect(self.oracle()) if self.format.own_probes else self.validator.expectations
+        """The original's outputs, at full precision."""
+        return self.expect(self.oracle()) if self.own_probes else self.baseline.expectations
+
+    @property
+    def main(self) -> Result:
+        """The last result that ran every probe, or an empty one."""
+        return next((result for result in reversed(self.results) if result.is_main), Result(""))
+
+    @property
+    def comparison(self) -> Comparison:
+        """That of the main result. Checks that follow a strategy may rely on there being one."""
+        assert self.main.comparison
+        return self.main.comparison
+
+    @property
+    def has_run(self) -> bool:
+        """Whether the main result is that of the artifact itself, and not of a copy."""
+        return self.main.comparison is not None and self.main.comparison.candidate == self.candidate
+
+    @property
+    def has_failed(self) -> bool:
+        return any(has_failure(result.objections) for result in self.results if not result.is_superseded)
+
+    def once(self, compute: Callable[[Context], T]) -> T:
+        """`compute(self)`, which is run only the first time."""
+        if compute not in self._computed:
+            self._computed[compute] = compute(self)
+        return self._computed[compute]
 
     def say(self, message: str) -> None:
         self.options.say(f"{self.artifact.format}: {message}")
 
     def oracle(self, rounding: Rounding | None = None) -> Oracle:
-        return Oracle(self.validator.subject, self.validator.scratch, self.options, rounding)
+        return self.baseline.oracle(rounding)
 
     def expect(self, oracle: Oracle) -> Expectations:
-        expectations = self.validator.expect(self.probes, oracle, only_these=bool(self.format.own_probes))
-        if self.format.own_answers:
-            self.format.own_answers(self, expectations)
+        """That oracle's outputs for this artifact's probes."""
+        expectations = self.baseline.expect(self.probes, oracle, only_these=bool(self.own_probes))
+        if self.own_probes:
+            self.own_probes.restrict(self, expectations)
         return expectations
-
-    def hold_to(self, standard: Standard, decode_with: Oracle | None = None) -> list[Objection]:
-        """Run the probes in each of the format's runners, and decode if asked to. Earlier results are replaced."""
-        self.standard, self.check.generation = standard, None
-        oracle = decode_with or standard.oracle or self.oracle()
-        return self.candidate.judge(self.check, standard, lambda runner: self._decode(runner, oracle, standard))
-
-    def _decode(self, runner: AdaptedRunner, oracle: Oracle, standard: Standard) -> list[Objection]:
-        if not (decoder := self.validator.decoder):
-            return []
-        self.say(f"decoding {self.options.generate} tokens")
-        try:
-            self.check.generation = generation = compare_generation(
-                decoder, lambda feed, sizes: oracle.run(feed, oracle.source_for(sizes)),
-                lambda feed, _: runner.run(feed), self.options.generate, standard.tolerance,
-            )  # fmt: skip
-        finally:
-            oracle.close()
-        return [fault("decoding", generation.message)] if generation.outcome == "fault" else []
 
     def in_onnxruntime(self, worker: Worker) -> Opener:
         def open_model(model: Model) -> Callable[[Tensors], Tensors]:
@@ -114,16 +128,13 @@ class Trial:
 
         return open_model
 
-    def compared(self) -> list[tuple[Probe, ProbeCheck]]:
-        """The probes of the last standard, each with its result."""
-        return list(zip(self.standard.expectations.probes if self.standard else (), self.check.probes, strict=False))
-
     def small_probes(self) -> list[Probe]:
         return small_probes(self.expectations.probes)
 
 
 def small_probes(probes: list[Probe]) -> list[Probe]:
-    """A few, for checks that hold every intermediate tensor at once, or that run the original many times."""
+    """A few small probes, for checks that hold every intermediate tensor at once, or run the original many times."""
     ordinary = sorted((p for p in probes if p.expected and not (p.partial or p.optional)), key=lambda p: p.volume)
-    steps = range(_SMALL_PROBES if ordinary else 0)
-    return [ordinary[len(ordinary) * step // (_SMALL_PROBES + 1)] for step in steps]
+    if not ordinary:
+        return []
+    return [ordinary[len(ordinary) * step // (_SMALL_PROBES + 1)] for step in range(_SMALL_PROBES)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 
 import numpy as np
@@ -11,10 +12,15 @@ from ..errors import WorkerError, brief
 from ..generation.session import GrowingSession
 from ..results import Generation
 from ..runtime.runner import Port, Tensors
-from .metrics import Tolerance, typical_magnitude
+from .comparison import Result
+from .context import Context
+from .end_to_end import same_weights
+from .layerwise import quantises_activations
+from .metrics import COARSE, Tolerance, typical_magnitude
 from .probes.feeds import sizes_of
 from .probes.plan import Scenario
 from .probes.sizes import Choice
+from .verdict import failure
 
 Run = Callable[[Tensors, dict[str, int]], Tensors]
 
@@ -57,6 +63,24 @@ class Decoder:
         return chosen, rows
 
 
+def check_generation(context: Context) -> list[Result]:
+    """With --generate, decode greedily in the artifact and in the reference."""
+    if not (steps := context.options.generate):
+        return []
+    context.say(f"decoding {steps} tokens")
+    tolerance = context.comparison.tolerance
+    if context.comparison.oracle is None and quantises_activations(context):  # a rounding may flip at any step
+        tolerance = COARSE
+    runner = context.candidate.open(context.comparison.expectations)
+    with contextlib.closing(context.comparison.oracle or context.once(same_weights)[0]) as oracle:
+        generation = compare_generation(
+            Decoder(context.baseline.scenarios), lambda feed, sizes: oracle.run(feed, oracle.source_for(sizes)),
+            lambda feed, _: runner.run(feed), steps, tolerance,
+        )  # fmt: skip
+    objections = [failure("decoding", generation.message)] if generation.outcome == "fault" else []
+    return [Result("greedy decoding", objections, generation=generation)]
+
+
 def compare_generation(decoder: Decoder, oracle: Run, artifact: Run, steps: int, tolerance: Tolerance) -> Generation:
     try:
         expected, expected_rows = decoder.generate(oracle, steps)
@@ -67,7 +91,7 @@ def compare_generation(decoder: Decoder, oracle: Run, artifact: Run, steps: int,
     except (WorkerError, KeyError, IndexError) as error:
         return Generation(0, [], "fault", None, f"it failed while decoding: {brief(error)}")
     for step, (want, have) in enumerate(zip(expected_rows, rows, strict=True)):
-        atol = tolerance.share * (typical_magnitude(want) or 0) if tolerance.atol is None else tolerance.atol
+        atol = tolerance.atol_fraction * (typical_magnitude(want) or 0) if tolerance.atol is None else tolerance.atol
         # Its own cache feeds its rounding errors back, so they may add up.
         allowed = 4 * (atol + tolerance.rtol * np.abs(want))
         if not (np.abs(have - want)[np.isfinite(want)] <= allowed[np.isfinite(want)]).all():

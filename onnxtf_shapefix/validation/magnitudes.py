@@ -12,9 +12,9 @@ _SAMPLE = 1 << 14
 # Values this large, this close together and this far above all others were filled in, or had a mask added.
 _FILL, _FILL_SPREAD, _FILL_GAP = 100, 4, 16
 # A quiet value is this many times under the output's magnitude,
-QUIET = 8
+SMALL_RATIO = 8
 # and is taken for no smaller than this share of it: at float32's tolerance, that leaves 8 bits in the last place.
-QUIETEST = 1 / 150
+SMALLEST_FRACTION = 1 / 150
 _LEAST_CHANNEL = 16
 _LEAST_GROUP = 8
 
@@ -57,9 +57,9 @@ def lowest_magnitude(values: np.ndarray) -> float | None:
 def own_magnitudes(values: np.ndarray, magnitude: float, lowest: float) -> np.ndarray:
     """For each value: `magnitude`, unless it is one of many quiet ones, or lies in a quiet row or channel."""
     sizes, loud = np.abs(values), np.float32(magnitude)
-    own = np.where(sizes <= magnitude / QUIET, np.float32(lowest), loud)
+    own = np.where(sizes <= magnitude / SMALL_RATIO, np.float32(lowest), loud)
     for axis, count in enumerate(values.shape):
         if count > 1 and values.size >= _LEAST_CHANNEL * count:
             others = tuple(other for other in range(values.ndim) if other != axis)
             own = np.fmin(own, sizes.max(others, keepdims=True))
-    return np.where(own <= magnitude / QUIET, np.maximum(own, loud * np.float32(QUIETEST)), loud)
+    return np.where(own <= magnitude / SMALL_RATIO, np.maximum(own, loud * np.float32(SMALLEST_FRACTION)), loud)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..results import OutputCheck, Quality
-from .magnitudes import MASK_LIKE, QUIETEST, lowest_magnitude, own_magnitudes
+from ..results import OutputCheck
+from .magnitudes import MASK_LIKE, SMALLEST_FRACTION, lowest_magnitude, own_magnitudes
 from .magnitudes import typical_magnitude as typical_magnitude
 
 _CHUNK = 1 << 18
@@ -20,34 +20,34 @@ _MOST_JUDGED_BY_VALUE = 1 << 25
 class Tolerance:
     """An element passes if |actual - expected| <= atol + rtol * |expected|.
 
-    Unless given, atol is `share` of the output's typical magnitude, since rounding errors
+    Unless given, atol is `atol_fraction` of the output's typical magnitude, since rounding errors
     follow the size of the terms that were summed, not of the one result.
     """
 
     rtol: float = 1e-3
-    share: float = 1.5e-4
+    atol_fraction: float = 1.5e-4
     atol: float | None = None
     rms: float | None = None  # a limit on the relative error of the output as a whole
 
     @property
     def is_coarse(self) -> bool:
-        return self.share == np.inf
+        return self.atol_fraction == np.inf
 
 
 FLOAT32 = Tolerance()
 # onnxruntime rounds some intermediate results of a float16 model, and our artifacts none.
-FLOAT16 = Tolerance(rtol=1e-2, share=2e-2, rms=5e-3)
+FLOAT16 = Tolerance(rtol=1e-2, atol_fraction=2e-2, rms=5e-3)
 # With quantised activations, one flipped rounding moves all that follows; only gross errors show end to end.
-COARSE = Tolerance(rtol=0, share=np.inf, rms=_COARSE_LIMIT)
+COARSE = Tolerance(rtol=0, atol_fraction=np.inf, rms=_COARSE_LIMIT)
 
 
 @dataclass(frozen=True)
-class Leeway:
-    """What is known of the noise in one output's values. With it, quiet values get an atol of their own."""
+class Allowance:
+    """What is known of the noise in one output's values. With it, small values get an atol of their own."""
 
-    lowest: float  # the magnitude of its quiet values over all probes
+    lowest: float  # the magnitude of its small values over all probes
     atol: float = 0.0  # the least atol, from the measured noise
-    quiet_atol: float = 0.0  # the same for quiet values
+    small_atol: float = 0.0  # the same for small values
     ties: np.ndarray | None = None  # how far each value may move because a tie went the other way
 
 
@@ -58,9 +58,12 @@ def compare(
     tolerance: Tolerance,
     scale: float = 0.0,
     undefined: np.ndarray | None = None,
-    leeway: Leeway | None = None,
+    allowance: Allowance | None = None,
 ) -> OutputCheck:
-    """`scale` is the output's typical magnitude over all probes: one probe's few values may be small by chance."""
+    """Compare one output by shape, dtype and value.
+
+    `scale` is the output's typical magnitude over all probes, as one probe's few values may be small by chance.
+    """
     check = compare_kinds(name, actual, expected)
     if check.problem:
         return check
@@ -70,20 +73,22 @@ def compare(
             check.mismatch, check.problem = "not finite", "NaN or Inf at a masked position where the original is finite"
             return check
         actual, expected = (np.where(undefined, np.zeros([], part.dtype), part) for part in (actual, expected))
-    if leeway and leeway.ties is not None:
-        tied = (actual != expected) & (distance(actual, expected) <= leeway.ties)
+    if allowance and allowance.ties is not None:
+        tied = (actual != expected) & (distance(actual, expected) <= allowance.ties)
         check.ties, actual = int(tied.sum()), np.where(tied, expected, actual)
     if expected.dtype.kind != "f":
         return _compare_exactly(check, actual, expected, tolerance)
     magnitude = max(typical_magnitude(expected) or 0.0, scale)
-    atol = tolerance.atol if tolerance.atol is not None else tolerance.share * magnitude if magnitude else 1e-6
-    check.rtol, check.atol = tolerance.rtol, max(atol, leeway.atol if leeway else 0)
+    atol = tolerance.atol if tolerance.atol is not None else tolerance.atol_fraction * magnitude if magnitude else 1e-6
+    check.rtol, check.atol = tolerance.rtol, max(atol, allowance.atol if allowance else 0)
     _compare_floats(check, actual, expected, tolerance.rms)
-    if leeway and not check.problem and magnitude and expected.size <= _MOST_JUDGED_BY_VALUE:
-        if check.passing_atol > max(QUIETEST * atol, leeway.quiet_atol):
-            own = own_magnitudes(expected, magnitude, max(lowest_magnitude(expected) or 0.0, leeway.lowest))
-            atols = np.where(own < np.float32(magnitude), np.maximum(tolerance.share * own, leeway.quiet_atol), np.inf)
-            return _compare_quiet_values(check, actual, expected, atols)
+    if allowance and not check.problem and magnitude and expected.size <= _MOST_JUDGED_BY_VALUE:
+        if check.passing_atol > max(SMALLEST_FRACTION * atol, allowance.small_atol):
+            own = own_magnitudes(expected, magnitude, max(lowest_magnitude(expected) or 0.0, allowance.lowest))
+            atols = np.where(
+                own < np.float32(magnitude), np.maximum(tolerance.atol_fraction * own, allowance.small_atol), np.inf
+            )
+            return _compare_small_values(check, actual, expected, atols)
     check.atol = check.atol if np.isfinite(check.atol) else 0.0  # judged as a whole, not by element
     return check
 
@@ -152,7 +157,7 @@ def _compare_floats(check: OutputCheck, actual: np.ndarray, expected: np.ndarray
         check.mismatch, check.problem = "overall", f"off by {overall:.1%} overall (the limit is {rms_limit:.1%})"
 
 
-def _compare_quiet_values(
+def _compare_small_values(
     check: OutputCheck, actual: np.ndarray, expected: np.ndarray, atols: np.ndarray
 ) -> OutputCheck:
     errors, relative = np.nan_to_num(distance(actual, expected)), check.rtol * np.abs(np.nan_to_num(expected))
@@ -161,31 +166,11 @@ def _compare_quiet_values(
     check.share = max(check.share, float(shares[worst]))
     if shares[worst] > 1:
         check.atol = float(atols[worst])
-        quiet = replace(check, error=float(errors[worst]))
-        check.mismatch, check.problem = "values", f"among its small values, {_off_by(quiet)}"
+        small = replace(check, error=float(errors[worst]))
+        check.mismatch, check.problem = "values", f"among its small values, {_off_by(small)}"
     return check
 
 
 def _off_by(check: OutputCheck) -> str:
     used = f"atol {check.atol:.2g} with rtol {check.rtol:g}"
     return f"off by {check.error:.3g} ({used}; atol {check.passing_atol:.2g} would pass)"
-
-
-def quality(name: str, pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> Quality | None:
-    """Top-1 agreement and mean KL divergence, reading the last axis as logits, on the last 64 rows of each pair."""
-    agreed, divergences, worst = [], [], 0.0
-    for actual, expected in pairs:
-        if actual.shape != expected.shape or not expected.size or not expected.ndim:
-            continue
-        have, want = (array.reshape(-1, array.shape[-1])[-64:].astype(np.float64) for array in (actual, expected))
-        finite = np.isfinite(have).all(1) & np.isfinite(want).all(1)
-        have, want = have[finite], want[finite]
-        agreed += list(have.argmax(1) == want.argmax(1))
-        divergences += list((np.exp(_log_softmax(want)) * (_log_softmax(want) - _log_softmax(have))).sum(1))
-        worst = max(worst, float(np.abs(have - want).max(initial=0)))
-    return Quality(name, float(np.mean(agreed)), float(np.mean(divergences)), worst) if agreed else None
-
-
-def _log_softmax(rows: np.ndarray) -> np.ndarray:
-    shifted = rows - rows.max(1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(1, keepdims=True))

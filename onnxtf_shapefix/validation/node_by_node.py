@@ -3,44 +3,46 @@
 from __future__ import annotations
 
 from ..errors import ShapefixError, WorkerError, brief
-from ..results import Objection
 from ..runtime.worker import Worker
 from .comparator import tolerance_for
-from .context import Trial
+from .comparison import Result
+from .context import Context
 from .locate import locate
 from .probes.plan import Probe
-from .verdict import doubt, fault
+from .verdict import failure, inconclusive
+
+_NAME = "node by node"
 
 
-def check_nodes(trial: Trial, has_failed: bool) -> list[Objection]:
-    conversion, check, subject = trial.conversion, trial.check, trial.validator.subject
-    if not (conversion and trial.standard and (has_failed or trial.options.every_node)):
+def check_nodes(context: Context) -> list[Result]:
+    conversion, subject = context.conversion, context.baseline.subject
+    if not (conversion and context.has_run and (context.has_failed or context.options.every_node)):
         return []
-    if trial.standard.tolerance.is_coarse or trial.is_followed or not (probe := _telling_probe(trial, has_failed)):
+    probe = _telling_probe(context, context.has_failed)
+    if not probe or probe.is_teacher_forced or context.comparison.tolerance.is_coarse:
         return []
-    trial.say("comparing node by node")
-    worker = Worker(trial.validator.scratch)
+    context.say(f"comparing {_NAME}")
+    worker, format = Worker(context.baseline.scratch), context.format.name
     try:
-        check.fault = locate(
+        fault = locate(
             conversion.fixed, conversion.fixed if subject.last_token else subject.model, probe,
-            tolerance_for(trial.expectations, trial.options), trial.in_onnxruntime(worker),
-            conversion.converter(check.format), conversion.failed_folder / f"{check.format}_fault",
+            tolerance_for(context.expectations, context.options), context.in_onnxruntime(worker),
+            conversion.converter(format), conversion.failed_folder / f"{format}_fault",
         )  # fmt: skip
     except (WorkerError, ShapefixError) as error:
-        check.notes.append(problem := f"could not compare node by node: {brief(error)}")
-        return [doubt("nodes", problem)]
+        problem = f"could not compare {_NAME}: {brief(error)}"
+        return [Result(_NAME, [inconclusive("nodes", problem)], [problem])]
     finally:
         worker.stop()
-    if check.fault:
-        return [fault("nodes", f"node {check.fault.node!r}: {check.fault.problem}")]
-    check.notes.append("node by node, every intermediate tensor matches")
-    return []
+    if fault:
+        return [Result(_NAME, [failure("nodes", f"node {fault.node!r}: {fault.problem}")], fault=fault)]
+    return [Result(_NAME, notes=[f"{_NAME}, every intermediate tensor matches"])]
 
 
-def _telling_probe(trial: Trial, has_failed: bool) -> Probe | None:
+def _telling_probe(context: Context, has_failed: bool) -> Probe | None:
     """The smallest that failed; or the smallest at sizes that hide no broadcast."""
     wanted = ("mismatch", "crash") if has_failed else ("match",)
-    probes = [probe for probe, result in trial.compared() if probe.expected and result.status in wanted]
+    probes = [probe for probe, result in context.main.compared() if probe.expected and result.status in wanted]
     probes = [probe for probe in probes if probe.evidence in ("original", "repaired")]
     plain = [probe for probe in probes if min(probe.sizes.values(), default=2) > 1 and not probe.undefined]
     return min(

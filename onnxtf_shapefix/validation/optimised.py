@@ -1,4 +1,4 @@
-"""The fixed ONNX file under onnxruntime's default optimisations, which is how its users run it.
+"""Check the fixed ONNX file under onnxruntime's default optimisations, which is how its users run it.
 
 Fusions change results, in the original too. So the file need not match there; it must be no worse than the original.
 """
@@ -7,72 +7,53 @@ from __future__ import annotations
 
 import contextlib
 from dataclasses import replace
-from types import SimpleNamespace
 
-from ..errors import WorkerError, brief
-from ..formats.onnx import OPTIMISING_RUNNER
-from ..results import Objection, ProbeCheck
-from .comparator import Standard, judge, probe_faults
-from .context import Trial
-from .ill_conditioned.comparison import has_other_values
+from ..formats.onnx import FORMAT, OPTIMISING_RUNNER
+from ..results import ProbeCheck
+from .comparator import has_other_values, run_comparison, with_cheaper_probes
+from .comparison import Comparison, LoadedCandidate, Result
+from .context import Context
 from .probes.plan import Probe
 from .reference.oracle import NoOracleError
-from .runners import cheaper_probes
-from .verdict import fault
 
 _NAME = "onnxruntime's default optimisations"
 # Two fusions of one computation round differently, so errors of one order count as equal.
 _NO_WORSE = 4
 
 
-def check_optimised(trial: Trial) -> list[Objection]:
-    assert trial.standard
-    matched = [probe for probe, result in trial.compared() if result.status == "match" and not probe.partial]
-    standard = replace(
-        trial.standard, expectations=replace(trial.standard.expectations, probes=cheaper_probes(matched))
-    )
-    probes = standard.expectations.probes
-    if not probes:
+def check_optimised(context: Context) -> list[Result]:
+    matched = [probe for probe, result in context.main.compared() if result.status == "match" and not probe.partial]
+    if context.format is not FORMAT or not matched:
         return []
-    try:
-        results = judge(
-            trial.candidate.open(standard.expectations, OPTIMISING_RUNNER), replace(standard, exact=None)
-        ).probes
-    except WorkerError as error:
-        if _in_the_original(trial, standard, probes[0]) is None:
-            return []
-        return [fault("optimised", f"it does not load under {_NAME}, as the original does: {brief(error, 600)}")]
-    missed = [
-        (probe, result) for probe, result in zip(probes, results, strict=True) if result.status in ("mismatch", "crash")
-    ]
-    if trial.is_followed:  # its answers are those of one runtime with one set of fusions
-        missed = [(probe, result) for probe, result in missed if not has_other_values(result)]
-        trial.check.notes.append(f"under {_NAME} its values are not compared, since the original's are unstable")
-    originals = _in_the_original(trial, standard, *(probe for probe, _ in missed)) if missed else []
-    worse = [
-        replace(r, runner=_NAME)
-        for (_, r), original in zip(missed, originals or (), strict=False)
-        if _is_worse(r, original)
-    ]
-    if not (worse or trial.is_followed):
-        trial.check.notes.append(f"under {_NAME} it {'is no worse than the original' if missed else 'matches too'}")
-    trial.check.probes += worse
-    return probe_faults(worse, len(trial.check.probes) - len(worse))
+    comparison = replace(
+        with_cheaper_probes(context.comparison, matched),
+        name=f"under {_NAME}",
+        candidate=replace(context.candidate, runner=OPTIMISING_RUNNER),
+    )
+    probes = comparison.expectations.probes
+    result = run_comparison(comparison, runner_name=_NAME)
+    if not result.probes:  # it did not load, which is a fault only if the original does
+        return [result] if _in_the_original(context, comparison, probes[:1]) else []
+    misses = {found.probe: found for found in result.objections if found.kind == "fault" and found.probe is not None}
+    note = f"under {_NAME} it {'is no worse than the original' if misses else 'matches too'}"
+    if any(probe.is_teacher_forced for probe in probes):  # those expected outputs hold for one set of fusions only
+        misses = {index: found for index, found in misses.items() if not has_other_values(result.probes[index])}
+        note = f"under {_NAME} its values are not compared, since the model is ill-conditioned"
+    originals = _in_the_original(context, comparison, [probes[index] for index in misses])
+    pairs = zip(misses, originals, strict=False)
+    worse = [misses[index] for index, original in pairs if _is_worse(result.probes[index], original)]
+    return [replace(result, objections=worse, notes=[] if worse else [note])]
 
 
-def _in_the_original(trial: Trial, standard: Standard, *probes: Probe) -> list[ProbeCheck] | None:
-    """None if the original does not load with the optimisations."""
-    results = []
-    with contextlib.closing(trial.oracle()) as oracle:
+def _in_the_original(context: Context, comparison: Comparison, probes: list[Probe]) -> list[ProbeCheck]:
+    """Run the probes in the optimised original. Gives nothing if it does not load."""
+    results: list[ProbeCheck] = []
+    with contextlib.closing(context.oracle()) as oracle, contextlib.suppress(NoOracleError):
         oracle.runner = OPTIMISING_RUNNER
         for probe in probes:
-            runner = SimpleNamespace(run=lambda feed, sizes=probe.sizes: oracle.answer(feed, sizes))
-            try:
-                results += judge(
-                    runner, Standard(replace(standard.expectations, probes=[probe]), standard.tolerance)
-                ).probes
-            except NoOracleError:
-                return None
+            original = LoadedCandidate(lambda feed, sizes=probe.sizes: oracle.answer(feed, sizes))  # type: ignore[misc]
+            expectations = replace(comparison.expectations, probes=[probe])
+            results += run_comparison(Comparison("", original, expectations, comparison.tolerance)).probes
     return results
 
 

@@ -2,36 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from ..results import ArtifactCheck, Objection
+from ..results import ArtifactCheck, Objection, Verdict
 
-# The topic of doubts about the spread of sizes, which do not bear on a claim about one length.
+# The topic of objections about the spread of sizes, which do not bear on a claim about one length.
 SIZES = "sizes"
 
 
-def fault(topic: str, reason: str, probe: int | None = None) -> Objection:
+def failure(topic: str, reason: str, probe: int | None = None) -> Objection:
     return Objection("fault", topic, reason, probe)
 
 
-def doubt(topic: str, reason: str, probe: int | None = None) -> Objection:
+def inconclusive(topic: str, reason: str, probe: int | None = None) -> Objection:
     return Objection("doubt", topic, reason, probe)
 
 
-def has_fault(objections: Iterable[Objection]) -> bool:
+def has_failure(objections: Iterable[Objection]) -> bool:
     return any(objection.kind == "fault" for objection in objections)
+
+
+def verdict_of(objections: Sequence[Objection]) -> tuple[Verdict, str]:
+    """The verdict that these objections lead to, and its reason."""
+    failures = [objection for objection in objections if objection.kind == "fault"]
+    if failures:
+        return "failed", failures[0].reason
+    return ("unverified", objections[0].reason) if objections else ("passed", "")
 
 
 def decide(check: ArtifactCheck, objections: Iterable[Objection]) -> ArtifactCheck:
     """The check with its verdict. It passes only if something was compared and nothing was objected."""
-    found = sorted(objections, key=lambda objection: objection.kind != "fault")
+    found = sorted(dict.fromkeys(objections), key=lambda objection: objection.kind != "fault")
     if not found and not any(probe.status in ("match", "raised") for probe in check.probes):
-        found = [doubt("evidence", "nothing was compared.")]
-    if not found:
-        return replace(check, verdict="passed", reason="", objections=[])
-    verdict = "failed" if has_fault(found) else "unverified"
-    return replace(check, verdict=verdict, reason=found[0].reason, objections=found)  # type: ignore[arg-type]
+        found = [inconclusive("evidence", "nothing was compared.")]
+    verdict, reason = verdict_of(found)
+    return replace(check, verdict=verdict, reason=reason, objections=found)
 
 
 def at_length(check: ArtifactCheck, length: int) -> ArtifactCheck:
@@ -45,6 +51,6 @@ def at_length(check: ArtifactCheck, length: int) -> ArtifactCheck:
     ]
     own = [probe for probe in check.probes if probe.length == length]
     if check.probes and not own:
-        objections.append(doubt(SIZES, "the model has no dynamic length"))
-    objections += [doubt(SIZES, probe.message) for probe in own if probe.status in ("refused", "skipped")]
+        objections.append(inconclusive(SIZES, "the model has no dynamic length"))
+    objections += [inconclusive(SIZES, probe.message) for probe in own if probe.status in ("refused", "skipped")]
     return decide(replace(check, probes=[check.probes[index] for index in kept]), objections)

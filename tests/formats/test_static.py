@@ -17,11 +17,11 @@ from onnxtf_shapefix.onnx_io.exporter import pack
 from onnxtf_shapefix.options import make_options
 from onnxtf_shapefix.pipeline import make_validator
 from onnxtf_shapefix.preparing import prepare
-from onnxtf_shapefix.results import ArtifactCheck
 from onnxtf_shapefix.runtime.worker import Worker
 from onnxtf_shapefix.tflite.flatbuffer import LiteModel, Operator, declared_shape
-from onnxtf_shapefix.validation.context import Trial
+from onnxtf_shapefix.validation.context import Context
 from onnxtf_shapefix.validation.reference.sensitivity import measure_sensitivity
+from onnxtf_shapefix.validation.strategies import FIXED_SHAPE_PROBES
 
 pytestmark = pytest.mark.older
 
@@ -209,7 +209,7 @@ def test_the_originals_rounding_is_measured_on_the_one_row_of_logits_that_is_ser
     path = write_decoder(tmp_path, "blocks")
     validator = make_validator(prepare(path, options), options, tmp_path)
     artifact = written(path, tmp_path, static_lengths=[8])
-    trial = Trial(validator, artifact, Worker(tmp_path), None, ArtifactCheck("tflite_static", "", "failed"))
-    prompts = [probe for probe in trial.expectations.probes if probe.expected and probe.sizes["s"] > 1]
-    measure_sensitivity(prompts, trial.oracle())
+    context = Context(validator.baseline, artifact, Worker(tmp_path), None, FIXED_SHAPE_PROBES)
+    prompts = [probe for probe in context.expectations.probes if probe.expected and probe.sizes["s"] > 1]
+    measure_sensitivity(prompts, context.oracle())
     assert len(prompts) > 4 and all(0 < probe.sensitivity["y"] < 1e-5 for probe in prompts)

@@ -134,7 +134,7 @@ def wrong_bias(lite):
     _edit(lite, bias, np.float32, lambda values: np.add.at(values, 5, 0.02))
 
 
-@pytest.mark.parametrize(("plant", "reason"), [(one_block_scale, "the weight"), (wrong_bias, "rounding undone")])
+@pytest.mark.parametrize(("plant", "reason"), [(one_block_scale, "the weight"), (wrong_bias, "float weights put back")])
 def test_a_fault_far_smaller_than_the_rounding_fails_the_file(tied, plant, reason):
     right = tied.artifact.path.read_bytes()
     plant(lite := tied.read())

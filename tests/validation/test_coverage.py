@@ -1,7 +1,5 @@
 """Faults that random inputs do not show. Each is planted in an ONNX copy, beside a right copy that must pass."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 from support import normal, parse, session, write
@@ -13,10 +11,10 @@ from onnxtf_shapefix.onnx_io.exporter import clone
 from onnxtf_shapefix.options import Options
 from onnxtf_shapefix.preparing import prepare
 from onnxtf_shapefix.results import ArtifactCheck
-from onnxtf_shapefix.validation.comparator import Standard, judge
-from onnxtf_shapefix.validation.coverage.summary import as_coverage, coverage_doubts, missing_cases
+from onnxtf_shapefix.validation.comparator import run_comparison
+from onnxtf_shapefix.validation.comparison import Comparison, LoadedCandidate
+from onnxtf_shapefix.validation.coverage.summary import as_coverage, coverage_objections, missing_goals
 from onnxtf_shapefix.validation.metrics import FLOAT32
-from onnxtf_shapefix.validation.reference.oracle import Oracle
 from onnxtf_shapefix.validation.verdict import decide
 
 ROWS = "g (float[n, 8] x) => (float[n, 8] y) {{ {} }}".format
@@ -132,12 +130,11 @@ class Judge:
             except Exception as error:
                 raise WorkerError(str(error)) from None
 
-        known, validator = self.validator.expectations, self.validator
-        standard = Standard(known, FLOAT32, Oracle(validator.subject, validator.scratch, Options()))
-        found = judge(SimpleNamespace(run=guarded), standard)
-        coverage = as_coverage(known.cases, missing_cases(known, found.probes))
+        known, oracle = self.validator.baseline.expectations, self.validator.baseline.oracle()
+        found = run_comparison(Comparison("", LoadedCandidate(guarded), known, FLOAT32, oracle))
+        coverage = as_coverage(known.cases, missing_goals(known, found.probes))
         check = ArtifactCheck("onnx", "", "failed", probes=found.probes, notes=found.notes, coverage=coverage)
-        return decide(check, found.objections + coverage_doubts(coverage, has_twin=False))
+        return decide(check, found.objections + coverage_objections(coverage, can_instrument=False))
 
 
 @pytest.mark.parametrize("name", HIDDEN)
@@ -150,7 +147,7 @@ def test_a_fault_that_noise_misses_is_caught(tmp_path, name):
 
 
 def with_a_wrong_converter(monkeypatch):
-    """Every conversion, of the model and of its twins, gets the weight `w` wrong."""
+    """Every conversion, of the model and of its instrumented copies, gets the weight `w` wrong."""
     pack = pipeline.pack
 
     def spoilt(model):
@@ -170,14 +167,14 @@ OUT_OF_REACH = {
 
 
 @pytest.mark.parametrize("name", OUT_OF_REACH)
-def test_what_no_input_reaches_is_checked_on_a_twin_or_named(tmp_path, monkeypatch, name):
+def test_what_no_input_reaches_is_checked_on_an_instrumented_copy_or_named(tmp_path, monkeypatch, name):
     path = write(tmp_path, OUT_OF_REACH[name], **used(OUT_OF_REACH[name]))
     [check] = convert(path, tmp_path / "out", to="onnx").artifacts
     assert {entry.reached for entry in check.coverage} == {"by probes", "cut out"}
     [check] = validate(path, check.path).artifacts
     assert check.verdict == "unverified" and name in check.reason
     with_a_wrong_converter(monkeypatch)
-    with pytest.raises(ValidationError, match="failed: in its twin"):
+    with pytest.raises(ValidationError, match="failed: in an instrumented copy"):
         convert(path, tmp_path / "out", to="onnx")
 
 

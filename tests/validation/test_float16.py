@@ -31,7 +31,7 @@ def test_where_float16_strays_the_original_computes_in_float32(tmp_path):
 
 
 def test_a_small_fault_does_not_hide_there(tmp_path, monkeypatch):
-    spoil(monkeypatch, "w", 1.004, twins_too=True)
+    spoil(monkeypatch, "w", 1.004, copies_too=True)
     with pytest.raises(ValidationError, match=r"failed: .*y: off by .* with rtol 0\.001"):
         convert(cancelling(tmp_path, 50), tmp_path / "out", to="tflite", weights="float32")
 

@@ -1,4 +1,4 @@
-"""An original whose own answers hang on its last bits: a right artifact passes, and a wrong one does not."""
+"""An ill-conditioned model: a right artifact passes, and a wrong one does not."""
 
 import numpy as np
 import onnx
@@ -20,12 +20,12 @@ WEIGHTS = {"before": normal(64, 64) / 8, "after": normal(65, 64)[1:] / 8, "rate"
 LENGTHS = [3, 20]
 
 
-def spoil(monkeypatch, name, factor, twins_too):
+def spoil(monkeypatch, name, factor, copies_too):
     pack, conversions = pipeline.pack, []
 
     def spoilt(model):
         conversions.append(copy := clone(model))
-        for node in copy.graph.nodes if twins_too or len(conversions) == 1 else ():
+        for node in copy.graph.nodes if copies_too or len(conversions) == 1 else ():
             for index, tensor in enumerate(node.inputs):
                 if tensor.name == name:
                     node.inputs[index] = gs.Constant(name, np.asarray(tensor.values * F(factor), tensor.dtype))
@@ -34,43 +34,43 @@ def spoil(monkeypatch, name, factor, twins_too):
     monkeypatch.setattr(pipeline, "pack", spoilt)
 
 
-def test_every_format_passes_by_following(tmp_path):
+def test_every_format_passes_segment_by_segment(tmp_path):
     report = convert(write(tmp_path, VOCODER, **WEIGHTS), tmp_path / "out", to="onnx,saved_model,tflite")
     assert [check.verdict for check in report.artifacts] == ["passed"] * 4
     for check in report.artifacts:
-        assert any("followed the artifact's runtime through 1 tensors" in note for note in check.notes)
+        assert any("fed to onnxruntime at 1 tensors" in note for note in check.notes)
         assert sum(probe.status == "match" for probe in check.probes) >= 10
 
 
 @pytest.mark.parametrize(
-    ("weight", "twins_too", "reason"),
+    ("weight", "copies_too", "reason"),
     [
-        ("before", True, "in its twin, at n=3: phase: off by"),
+        ("before", True, "segment by segment, at n=3: phase: off by"),
         ("before", False, "y: off by"),
         ("after", True, "y: off by"),
         ("after", False, "y: off by"),
     ],
 )
-def test_a_weight_that_is_one_percent_off_fails(tmp_path, monkeypatch, weight, twins_too, reason):
-    spoil(monkeypatch, weight, 1.01, twins_too)
+def test_a_weight_that_is_one_percent_off_fails(tmp_path, monkeypatch, weight, copies_too, reason):
+    spoil(monkeypatch, weight, 1.01, copies_too)
     with pytest.raises(ValidationError, match=f"failed: .*{reason}"):
         convert(write(tmp_path, VOCODER, **WEIGHTS), tmp_path / "out", to="onnx", lengths=LENGTHS)
 
 
-def test_without_a_twin_other_values_leave_it_unverified(tmp_path):
+def test_without_our_conversion_other_values_leave_it_unverified(tmp_path):
     path = write(tmp_path, VOCODER, **WEIGHTS)
     onnx.save(parse(VOCODER, **WEIGHTS | {"before": np.nextafter(WEIGHTS["before"], F(9))}), tmp_path / "other.onnx")
     [check] = validate(path, tmp_path / "other.onnx", lengths=LENGTHS).artifacts
-    assert check.verdict == "unverified" and "change when its weights do in their last bit" in check.reason
+    assert check.verdict == "unverified" and "the model is ill-conditioned" in check.reason
 
 
-def test_a_steady_original_is_not_followed(tmp_path):
+def test_a_well_conditioned_model_is_compared_whole(tmp_path):
     path = write(tmp_path, VOCODER, **WEIGHTS | {"rate": F(1)})
     [check] = convert(path, tmp_path / "out", to="onnx", lengths=LENGTHS).artifacts
-    assert check.verdict == "passed" and not any("followed" in note for note in check.notes)
+    assert check.verdict == "passed" and not any("segment" in note for note in check.notes)
 
 
-def test_an_error_that_explodes_without_an_angle_is_followed_after_a_miss(tmp_path):
+def test_an_error_that_explodes_without_an_angle_is_found_after_a_miss(tmp_path):
     graph = VOCODER.replace("wave = Sin(phase)", "whole = Floor(phase) wave = Sub(phase, whole)")
     [check] = convert(write(tmp_path, graph, **WEIGHTS), tmp_path / "out", to="tflite", weights="float32").artifacts
     assert check.verdict == "passed"

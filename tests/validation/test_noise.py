@@ -37,7 +37,7 @@ def test_noise_is_judged_by_its_statistics(tmp_path, name):
     ],
     ids=["normal", "Bernoulli", "Multinomial"],
 )
-def test_all_the_rest_is_compared_on_a_twin_with_the_same_noise(tmp_path, monkeypatch, body):
+def test_all_the_rest_is_compared_on_a_copy_with_the_same_noise(tmp_path, monkeypatch, body):
     path = write(tmp_path, f"g (float[n, 8] x) => (float[n, ?] y) {{ {body} }}", w=SQUARE)
     [check] = convert(path, tmp_path / "out", to="tflite" if "Bernoulli" in body else "onnx").artifacts[:1]
     assert check.coverage[0].reached == "cut out"

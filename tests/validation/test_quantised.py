@@ -37,7 +37,7 @@ def test_quantised_files_keep_their_dynamic_dims_and_are_probed_in_the_calibrate
     calibration = ["-cind", "image", tmp_path / "samples.npy", "[[[[0,0,0]]]]", "255"]
     done = command("-i", network, "-o", tmp_path, "--to", "onnx", "-oiqt", *calibration)
     assert done.returncode == 0, done.stderr
-    assert "--channels-last gives" in done.stdout and done.stdout.count("tightly piece by piece") == 4
+    assert "--channels-last gives" in done.stdout and done.stdout.count("operator by operator") == 4
     assert not (tmp_path / "unquantised").exists()
     kinds = [f"{full}integer_quant{wide}" for full in ("", "full_") for wide in ("", "_with_int16_act")]
     for kind in ("dynamic_range_quant", *kinds):
@@ -97,17 +97,17 @@ def test_a_small_fault_does_not_hide_in_the_rounding(tmp_path, network, monkeypa
     monkeypatch.setattr(pipeline.Pipeline, "_check", with_a_wrong_scale)
     np.save(tmp_path / "samples.npy", normal(30, 12, 12, 3))
     options = {"integer_quant": True, "calibration": [["image", tmp_path / "samples.npy"]], "lengths": [5, 9]}
-    with pytest.raises(ValidationError, match="with its rounding undone"):
+    with pytest.raises(ValidationError, match="with its tensors in float32"):
         convert(network, tmp_path / "out", to="onnx", **options)
 
 
-def test_a_dynamically_quantised_model_is_checked_piece_by_piece(tmp_path):
+def test_a_dynamically_quantised_model_is_checked_layer_by_layer(tmp_path):
     layers = " ".join(f"m{i} = MatMul(t{i}, w{i}) t{i + 1} = Tanh(m{i})" for i in range(6))
     weights = {f"w{i}": normal(128 + i, 128)[:128] * np.float32(0.1) for i in range(6)}
     path = write(tmp_path, f"g (float[n, seq, 128] t0) => (float[n, seq, 128] t6) {{ {layers} }}", **weights)
     quantize_dynamic(path, path)
     [check] = convert(path, tmp_path / "out", to="saved_model").artifacts
-    assert any("piece by piece" in note for note in check.notes) and check.quality.top1_agreement > 0.9
+    assert any("layer by layer" in note for note in check.notes) and check.quality.top1_agreement > 0.9
 
 
 @pytest.mark.parametrize("form", [QuantFormat.QDQ, QuantFormat.QOperator], ids=str)
@@ -142,7 +142,7 @@ def test_a_quantiser_that_truncates_is_no_tie(tmp_path, monkeypatch):
         t = Tanh(x) h = Add(t, offset) q = QuantizeLinear(h, scale, zero) y = DequantizeLinear(q, scale, zero) }"""
     path = write(tmp_path, graph, offset=np.float32(1e-6), scale=np.float32(0.01), zero=np.uint8(128))
     assert convert(path, tmp_path / "out", to="onnx").passed
-    spoil(monkeypatch, "offset", -5000, twins_too=True)
+    spoil(monkeypatch, "offset", -5000, copies_too=True)
     with pytest.raises(ValidationError, match=r"round to one side, by 0\.\d+ steps"):
         convert(path, tmp_path / "out", to="onnx")
 

@@ -14,11 +14,11 @@ from onnxtf_shapefix.options import Options
 from onnxtf_shapefix.pipeline import make_validator
 from onnxtf_shapefix.preparing import prepare
 from onnxtf_shapefix.results import ArtifactCheck
-from onnxtf_shapefix.validation.comparator import Standard, judge
-from onnxtf_shapefix.validation.generation import compare_generation
+from onnxtf_shapefix.validation.comparator import run_comparison
+from onnxtf_shapefix.validation.comparison import Comparison, LoadedCandidate
+from onnxtf_shapefix.validation.generation import Decoder, compare_generation
 from onnxtf_shapefix.validation.io_mapping import AdaptedRunner, InterfaceError
 from onnxtf_shapefix.validation.metrics import FLOAT32
-from onnxtf_shapefix.validation.reference.oracle import Oracle
 from onnxtf_shapefix.validation.verdict import decide
 
 # A decoder with every feature that a fault can hide behind: width 24, 3 heads of 8, 300 positions, a window of 40.
@@ -135,7 +135,9 @@ def decoder(tmp_path_factory):
     path = write(folder, DECODER, **WEIGHTS)
     in_process(fixed(path), "saved_model", folder / "right")
     validator = make_validator(prepare(path, Options()), Options(), folder)
-    return SimpleNamespace(path=path, right=tf.saved_model.load(folder / "right"), expectations=validator.expectations)
+    return SimpleNamespace(
+        path=path, right=tf.saved_model.load(folder / "right"), expectations=validator.baseline.expectations
+    )
 
 
 def plant(decoder, fault, folder):
@@ -160,7 +162,7 @@ def verdict(decoder, folder):
         )
     except InterfaceError as error:
         return replace(check, verdict="failed", reason=str(error))
-    judgement = judge(runner, Standard(expected, FLOAT32))
+    judgement = run_comparison(Comparison("", LoadedCandidate(runner.run), expected, FLOAT32))
     return decide(replace(check, probes=judgement.probes), judgement.objections)
 
 
@@ -180,7 +182,9 @@ def test_a_fault_in_the_second_call_after_growing_is_caught(decoder, gain, expec
         return outputs | {"logits": outputs["logits"] * np.float32(gain if has_just_grown else 1)}
 
     probes = [probe for probe in decoder.expectations.probes if not probe.past_bound]
-    judgement = judge(SimpleNamespace(run=run), Standard(replace(decoder.expectations, probes=probes), FLOAT32))
+    judgement = run_comparison(
+        Comparison("", LoadedCandidate(run), replace(decoder.expectations, probes=probes), FLOAT32)
+    )
     check = decide(ArtifactCheck("saved_model", "", "unverified", probes=judgement.probes), judgement.objections)
     assert check.verdict == expected and ("in a second call, logits" in check.reason) == (expected == "failed")
 
@@ -194,7 +198,7 @@ def test_the_originals_own_rounding_errors_are_allowed_for_and_no_more(tmp_path,
     offsets = np.full(8, offset, np.float32)
     report = validate(write(tmp_path, graph("h = Add(x, a) y = Add(h, b)"), a=offsets, b=-offsets), artifact)
     assert report.verdict == expected
-    assert any("last bit" in note for note in report.artifacts[0].notes) == (offset > 1000)
+    assert any("1-ULP" in note for note in report.artifacts[0].notes) == (offset > 1000)
 
 
 def test_no_fault_passes(decoder, tmp_path):
@@ -280,7 +284,7 @@ def test_someone_elses_names_and_layout_are_matched_and_noted(tmp_path):
 def test_decoding_tells_a_near_tie_from_a_fault(tmp_path):
     options = Options(generate=6)
     validator = make_validator(prepare(GPT2_CACHE, options), options, tmp_path)
-    oracle = Oracle(validator.subject, tmp_path, options)
+    oracle = validator.baseline.oracle()
 
     def altered(change):
         def run(feed, sizes):
@@ -297,7 +301,9 @@ def test_decoding_tells_a_near_tie_from_a_fault(tmp_path):
         return change
 
     def outcome(original, artifact):
-        result = compare_generation(validator.decoder, altered(original), altered(artifact), 6, FLOAT32)
+        result = compare_generation(
+            Decoder(validator.baseline.scenarios), altered(original), altered(artifact), 6, FLOAT32
+        )
         return result.outcome, result.first_difference
 
     assert outcome(tie(-1e-5), tie(-1e-5)) == ("same", None)

@@ -26,5 +26,4 @@ FORMAT = Format(
     detect=file_ending(".onnx"),
     usage=Usage("python", _USAGE, '$name: np.ones($shape, "$dtype"),'),
     capabilities=None,
-    own_checks=[Deferred("validation.optimised:check_optimised")],
 )

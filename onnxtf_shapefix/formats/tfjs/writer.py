@@ -17,7 +17,7 @@ from ...errors import ConversionError
 from ...ir.packed import PackedWeight
 from ...ir.weights import release_pages
 from ...quantise.precision import contiguous, encode, fingerprint
-from ..job import Artifact, Job
+from ..job import Artifact, Job, Precision
 from ..tracing import trace
 from . import CAPABILITIES
 from .byte_weights import ByteWeight, WeightEditor, by_tensor
@@ -56,7 +56,8 @@ def write(job: Job) -> list[Artifact]:
     (folder / "model.json").write_text(json.dumps(document, separators=(",", ":")), encoding="utf-8")
     in_blocks = sum(isinstance(values, PackedWeight) for values in weights.values())
     notes = (f"{in_blocks} weights are stored as float32, as TF.js has no scales for blocks",) if in_blocks else ()
-    return [Artifact("tfjs", folder, (*shards, folder / "model.json"), notes=notes)]
+    precision = Precision.EXACT if job.options.tfjs_weights == "float32" else Precision.ROUNDED_WEIGHTS
+    return [Artifact("tfjs", folder, (*shards, folder / "model.json"), notes=notes, precision=precision)]
 
 
 def _described(tensors: dict[str, tf.Tensor]) -> dict[str, Any]:

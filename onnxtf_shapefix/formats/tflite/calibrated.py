@@ -13,7 +13,7 @@ import tensorflow as tf
 from ...errors import ConversionError, brief
 from ...tflite.flatbuffer import LiteModel
 from ...tflite.graph import OPERATOR_NAMES, Operator, Type
-from ..job import Artifact, Job
+from ..job import Artifact, Job, Precision
 from ..tracing import trace
 from . import CAPABILITIES
 from .converter import convert, finish_dynamic
@@ -34,7 +34,7 @@ def write_calibrated(job: Job) -> list[Artifact]:
         notes = _float_operators(lite)
         path = job.folder / f"{job.stem}_{ending}.tflite"
         finish_dynamic(lite, traced).write(path)
-        return Artifact("tflite", path, (path,), unquantised, notes=notes)
+        return Artifact("tflite", path, (path,), unquantised, notes=notes, precision=Precision.CALIBRATED)
 
     artifacts = [write("integer_quant", tf.float32), write("full_integer_quant", tf.int8)]
     sets = tf.lite.OpsSet

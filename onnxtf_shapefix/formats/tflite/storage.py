@@ -19,7 +19,7 @@ from ...tflite.float16_weights import store_as_float16
 from ...tflite.integer_weights import use_integer_kernels
 from ...tflite.passes import XNNPACK_PASSES, run_passes
 from ...tflite.weight_selection import Choice, choose
-from ..job import Artifact, Job
+from ..job import Artifact, Job, Precision
 from .precisions import INTEGER_BITS, quantised_width
 
 # By buffer: a function that gives the floats which it stands for.
@@ -29,7 +29,9 @@ Sources = Mapping[int, Callable[[], Any]]
 def write_at_width(job: Job, lite: LiteModel, width: str, path: Path) -> Artifact:
     """`lite` is a finished float32 model, traced from `job_for_width(job, width)`. It is left as it is."""
     lite, notes, folder = lite.copy(), list[str](), None
+    precision = Precision.EXACT
     if width == "float16":
+        precision = Precision.ROUNDED_WEIGHTS
         notes = _store_float16(job, lite)
     elif width in INTEGER_BITS:
         choice = choose(lite, INTEGER_BITS[width], bool(quantised_width(job)))
@@ -39,10 +41,11 @@ def write_at_width(job: Job, lite: LiteModel, width: str, path: Path) -> Artifac
         )
         run_passes(lite, XNNPACK_PASSES)  # a lookup now ends in a Reshape, which XNNPACK takes
         notes = _describe(choice, width)
+        precision = Precision.INTEGER_WEIGHTS if sources else Precision.EXACT
         folder = _save_sources(job, sources) if sources and job.options.validate else None
     lite.drop_unused_buffers()
     lite.write(path)
-    return Artifact("tflite", path, (path,), source_weights=folder, notes=tuple(notes))
+    return Artifact("tflite", path, (path,), source_weights=folder, notes=tuple(notes), precision=precision)
 
 
 def _store_float16(job: Job, lite: LiteModel) -> list[str]:

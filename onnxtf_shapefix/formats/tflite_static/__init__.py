@@ -39,7 +39,5 @@ FORMAT = Format(
     rounded_weights=Deferred("formats.tflite_static.stored_weights:halved_weights"),
     has_integer_kernels=Deferred("formats.tflite_static.stored_weights:has_quantised_tensors"),
     open_decoder=Deferred("formats.tflite_static.runner:open_decoder"),
-    own_probes=Deferred("validation.static.probes:plan"),
-    own_answers=Deferred("validation.static.expected_outputs:as_served"),
-    own_checks=[Deferred("validation.static.decoding:check")],
+    has_fixed_shapes=True,
 )

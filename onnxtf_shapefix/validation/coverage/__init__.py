@@ -1,1 +1,1 @@
-"""What the probes have to reach, how they are steered there, and what is checked apart when they cannot be."""
+"""What the probes have to reach, how they are edge_inputs there, and what is checked apart when they cannot be."""

@@ -13,24 +13,24 @@ import onnx_graphsurgeon as gs
 
 from ...ir.model import Builder, Model, onnx_type, subgraphs
 from ...runtime.runner import Tensors
-from ..probes.plan import Case
+from ..probes.plan import CoverageGoal
 from ..reference.instruments import PREFIX
 from ..reference.oracle import Oracle
-from .branch_points import Decision
+from .branch_points import BranchPoint
 
 _COUNTS = f"{PREFIX}_counts"
 _FLOAT = onnx_type(np.float32)
 
 
-class Watcher:
+class BranchCounters:
     """It is loaded when it is first asked."""
 
-    def __init__(self, oracle: Oracle, decisions: Sequence[Decision]) -> None:
+    def __init__(self, oracle: Oracle, decisions: Sequence[BranchPoint]) -> None:
         self._decisions = {decision.node.name: decision for decision in decisions}
         self._places = {case: place for place, case in enumerate(case for d in decisions for case in d.cases)}
         self._oracle = oracle.variant(oracle.rounding, self._instrument)
 
-    def reached(self, feed: Tensors) -> list[Case]:
+    def reached(self, feed: Tensors) -> list[CoverageGoal]:
         """Raises WorkerError if the model refuses this input."""
         counts = self._oracle.run(feed, "repaired")[_COUNTS]
         return [case for case, place in self._places.items() if counts[place] > 0]
@@ -41,7 +41,9 @@ class Watcher:
     def _instrument(self, model: Model) -> None:
         self._add_counts(model, model.graph, gs.Variable(_COUNTS))
 
-    def _add_counts(self, model: Model, graph: gs.Graph, result: gs.Variable, always: Sequence[Case] = ()) -> None:
+    def _add_counts(
+        self, model: Model, graph: gs.Graph, result: gs.Variable, always: Sequence[CoverageGoal] = ()
+    ) -> None:
         """The graph gains a last output, which has a count for every case of the model."""
         builder = Builder(model, PREFIX)
         parts = [builder.tensor(self._marks(always))]
@@ -56,7 +58,7 @@ class Watcher:
         result.dtype, result.shape = np.dtype(np.float32), [len(self._places)]
         graph.nodes, graph.outputs = [*graph.nodes, *builder.nodes], [*graph.outputs, result]
 
-    def _from_subgraphs(self, builder: Builder, node: gs.Node, always: Sequence[Case]) -> gs.Tensor:
+    def _from_subgraphs(self, builder: Builder, node: gs.Node, always: Sequence[CoverageGoal]) -> gs.Tensor:
         model = builder.model
         for inner in subgraphs(node):
             self._add_counts(model, inner, model.variable(_COUNTS + "_inner"), always)
@@ -75,13 +77,13 @@ class Watcher:
         name = self._decisions[node.name].watched.name
         return next(tensor for tensor in (*node.outputs, *node.inputs, *behind) if tensor.name == name)
 
-    def _marks(self, cases: Sequence[Case]) -> np.ndarray:
+    def _marks(self, cases: Sequence[CoverageGoal]) -> np.ndarray:
         marks = np.zeros(len(self._places), np.float32)
         marks[[self._places[case] for case in cases]] = 1
         return marks
 
 
-def _count(builder: Builder, watched: gs.Tensor, case: Case) -> gs.Tensor:
+def _count(builder: Builder, watched: gs.Tensor, case: CoverageGoal) -> gs.Tensor:
     op = builder.op
     holds = op("Greater", op("Size", watched), 0) if case.kind == "size" else watched
     holds = op("Not", holds) if case.outcome in ("else", "false", "empty") else holds

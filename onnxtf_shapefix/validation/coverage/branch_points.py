@@ -11,20 +11,20 @@ from ...analysis.dataflow import Flow, readers
 from ...analysis.shapes.analysis import Analysis
 from ...ir.model import producer, subgraphs
 from ...ir.operators import Trait, has
-from ..probes.plan import Case
+from ..probes.plan import CoverageGoal
 
 _SELECTS = {"NonZero", "Compress", "NonMaxSuppression"}
 _MOST_CONDITIONS = 12
 
 
 @dataclass(frozen=True)
-class Decision:
+class BranchPoint:
     node: gs.Node
     watched: gs.Tensor  # a condition, or for a size the result
-    cases: tuple[Case, ...]
+    cases: tuple[CoverageGoal, ...]
 
 
-def find_decisions(flow: Flow) -> list[Decision]:
+def find_branch_points(flow: Flow) -> list[BranchPoint]:
     found = []
     for node in _live_nodes(flow.analysis, flow.graph):
         if node.op == "If" and flow.analysis.info(node.inputs[0]).constant is None:
@@ -40,8 +40,8 @@ def find_decisions(flow: Flow) -> list[Decision]:
     return found
 
 
-def _decision(node: gs.Node, watched: gs.Tensor, kind: str, outcomes: list[str]) -> Decision:
-    return Decision(node, watched, tuple(Case(kind, node.name, outcome) for outcome in outcomes))
+def _decision(node: gs.Node, watched: gs.Tensor, kind: str, outcomes: list[str]) -> BranchPoint:
+    return BranchPoint(node, watched, tuple(CoverageGoal(kind, node.name, outcome) for outcome in outcomes))
 
 
 def _live_nodes(analysis: Analysis, graph: gs.Graph) -> Iterator[gs.Node]:
@@ -58,12 +58,12 @@ def _taken_branch(analysis: Analysis, node: gs.Node) -> str | None:
     return None if condition is None else "then" if condition.item() else "else"
 
 
-def settled_cases(analysis: Analysis, graph: gs.Graph) -> Iterator[Case]:
+def settled_goals(analysis: Analysis, graph: gs.Graph) -> Iterator[CoverageGoal]:
     """The branches that every input takes, under the settings with which the analysis was made."""
     for node in graph.nodes:
         if taken := _taken_branch(analysis, node):
-            yield Case("branch", node.name, taken)
-            yield from settled_cases(analysis, node.attrs[f"{taken}_branch"])
+            yield CoverageGoal("branch", node.name, taken)
+            yield from settled_goals(analysis, node.attrs[f"{taken}_branch"])
 
 
 def _selection(flow: Flow, node: gs.Node) -> tuple[gs.Tensor, list[str]] | None:
@@ -83,7 +83,7 @@ def _is_made_for(flow: Flow, tensor: gs.Tensor, node: gs.Node) -> bool:
     return bool(tensor.inputs) and is_alone and tensor.name in flow.measured
 
 
-def conditions_of(flow: Flow, decision: Decision) -> list[gs.Tensor]:
+def conditions_of(flow: Flow, decision: BranchPoint) -> list[gs.Tensor]:
     """The boolean tensors that the decision is made from, nearest first."""
     node = decision.node
     roots = {"Loop": node.inputs[1:2], "Compress": node.inputs[1:2], "NonZero": node.inputs[:1]}
@@ -95,7 +95,7 @@ def conditions_of(flow: Flow, decision: Decision) -> list[gs.Tensor]:
     return booleans[:_MOST_CONDITIONS]
 
 
-def compared_constants(flow: Flow, decisions: list[Decision]) -> list[float]:
+def compared_constants(flow: Flow, decisions: list[BranchPoint]) -> list[float]:
     comparisons = [producer(tensor) for decision in decisions for tensor in conditions_of(flow, decision)]
     operands = [t for node in comparisons if node and has(node, Trait.COMPARES) for t in node.inputs]
     operands += [t for d in decisions if d.node.op == "NonMaxSuppression" for t in d.node.inputs[4:] if t.name]

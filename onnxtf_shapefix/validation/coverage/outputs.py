@@ -11,7 +11,7 @@ from ...analysis.dataflow import Flow, carries_values
 from ...ir.model import producer
 from ...ir.operators import Trait, has
 from ...results import OutputCheck
-from ..probes.plan import Case, Probe
+from ..probes.plan import CoverageGoal, Probe
 
 FINITE, VARIED = "finite values", "varied values"
 # A saturated output may be allowed more than its own size, so it has to vary by a clear multiple of that.
@@ -19,13 +19,13 @@ _SATURATED_MARGIN = 10
 _MOST_SOURCES = 4
 
 
-def output_cases(flow: Flow) -> list[Case]:
+def output_goals(flow: Flow) -> list[CoverageGoal]:
     cases = []
     for tensor in flow.graph.outputs:
         info = flow.analysis.info(tensor)
         if 0 not in (info.shape or ()):
-            cases.append(Case("output", tensor.name, FINITE))
-            cases += [Case("output", tensor.name, VARIED)] if sources_of(flow, tensor) else []
+            cases.append(CoverageGoal("output", tensor.name, FINITE))
+            cases += [CoverageGoal("output", tensor.name, VARIED)] if sources_of(flow, tensor) else []
     return cases
 
 
@@ -50,8 +50,10 @@ def says_something(values: np.ndarray) -> bool:
 
 
 def reached_outputs(
-    cases: Iterable[Case], compared: Sequence[tuple[Probe, Mapping[str, OutputCheck]]], saturating: Sequence[str]
-) -> set[Case]:
+    cases: Iterable[CoverageGoal],
+    compared: Sequence[tuple[Probe, Mapping[str, OutputCheck]]],
+    saturating: Sequence[str],
+) -> set[CoverageGoal]:
     """`compared` has each probe that matched, with the tolerances that its outputs were held to."""
     reached = set()
     for case in (case for case in cases if case.kind == "output"):

@@ -15,75 +15,77 @@ from ..magnitudes import typical_magnitude
 from ..metrics import FLOAT32
 from ..noise.reach import NoiseReach
 from ..probes.domains import GUESSES
-from ..probes.edge_values import Steering
-from ..probes.plan import Case, Probe, Scenario
+from ..probes.edge_values import EdgeValueInputs
+from ..probes.plan import CoverageGoal, Probe, Scenario
 from ..reference.oracle import NoOracleError
-from ..reference.reference_outputs import Answerer
+from ..reference.reference_outputs import ReferenceRunner
 from ..reference.sensitivity import saturating_outputs
-from .branch_counters import Watcher
-from .branch_points import compared_constants, find_decisions, settled_cases
-from .outputs import output_cases, reached_outputs, says_something
+from .branch_counters import BranchCounters
+from .branch_points import compared_constants, find_branch_points, settled_goals
+from .outputs import output_goals, reached_outputs, says_something
 
-# A steered probe is a copy of the smallest one with this many values: enough to hold a pattern, and quick to run.
+# A edge_inputs probe is a copy of the smallest one with this many values: enough to hold a pattern, and quick to run.
 _ENOUGH_REALS, _ENOUGH_INTEGERS = 256, 12
 _SMALL_ANSWER = 1 << 16
 _SILENCED = 6
 _SATURATED_ATOL = 1e-4
 
 
-class Explorer:
-    def __init__(self, flow: Flow, scenarios: Sequence[Scenario], answerer: Answerer) -> None:
-        self.flow, self.scenarios, self.answerer = flow, scenarios, answerer
-        self.decisions = find_decisions(flow)
-        self.cases = [*output_cases(flow), *(case for decision in self.decisions for case in decision.cases)]
+class CoverageSearch:
+    def __init__(self, flow: Flow, scenarios: Sequence[Scenario], reference: ReferenceRunner) -> None:
+        self.flow, self.scenarios, self.reference = flow, scenarios, reference
+        self.decisions = find_branch_points(flow)
+        self.cases = [*output_goals(flow), *(case for decision in self.decisions for case in decision.cases)]
         self.saturating = saturating_outputs(flow)
-        self._watcher = Watcher(answerer.oracle, self.decisions)
+        self._counters = BranchCounters(reference.oracle, self.decisions)
 
     def explore(self, probes: list[Probe], is_plain_float32: bool) -> list[Probe]:
         """`probes` have their answers, and so have those that are returned."""
-        probes, steerings = self._within_domain(probes), []
+        probes, generators = self._within_domain(probes), []
         probes += self._silenced(probes)
         for scenario in self.scenarios:
             if base := base_probe([probe for probe in probes if probe.flags == scenario.flags], scenario):
-                steerings.append(Steering(scenario, base, is_plain_float32))
-                probes += self.answerer.answer_all(list(steerings[-1].usual()), like=base)
-        with contextlib.closing(self._watcher):
+                generators.append(EdgeValueInputs(scenario, base, is_plain_float32))
+                probes += self.reference.answer_all(list(generators[-1].usual()), like=base)
+        with contextlib.closing(self._counters):
             self._watch(probes)
-            for steering in steerings:
-                probes += self._search(steering, probes)
+            for generator in generators:
+                probes += self._search(generator, probes)
         return probes
 
     def watch(self, probes: list[Probe]) -> None:
         """Fills in what the probes reach, until nothing is missing."""
-        with contextlib.closing(self._watcher):
+        with contextlib.closing(self._counters):
             self._watch(probes)
 
     def _watch(self, probes: list[Probe]) -> None:
         for scenario in self.scenarios if self.decisions else ():
-            settled = list(settled_cases(scenario.analysis, scenario.analysis.model.graph))
+            settled = list(settled_goals(scenario.analysis, scenario.analysis.model.graph))
             for probe in (probe for probe in probes if probe.flags == scenario.flags and probe.expected):
                 probe.reaches = list(dict.fromkeys([*probe.reaches, *settled]))
         for probe in sorted((probe for probe in probes if probe.expected), key=_answer_size):
             missing = {case.kind for case in self._missing_decisions(probes)}
             # A large probe is worth a second run only where its size may be what decides.
-            if missing & {"branch", "loop"} or (missing and (_answer_size(probe) <= _SMALL_ANSWER or probe.steered)):
+            if missing & {"branch", "loop"} or (
+                missing and (_answer_size(probe) <= _SMALL_ANSWER or probe.edge_inputs)
+            ):
                 self._look_into(probe)
 
     def _look_into(self, probe: Probe) -> None:
         with contextlib.suppress(WorkerError, NoOracleError):  # its cases stay unreached
-            probe.reaches = self._watcher.reached(probe.feed)
+            probe.reaches = self._counters.reached(probe.feed)
 
-    def _missing_decisions(self, probes: Sequence[Probe]) -> set[Case]:
+    def _missing_decisions(self, probes: Sequence[Probe]) -> set[CoverageGoal]:
         reached = {case for probe in probes for case in probe.reaches}
         return {case for case in self.cases if case.kind != "output"} - reached
 
-    def _missing(self, probes: Sequence[Probe]) -> set[Case]:
+    def _missing(self, probes: Sequence[Probe]) -> set[CoverageGoal]:
         """Outputs are held to the tolerance that they are likely to get."""
 
         def likely(name: str, values: np.ndarray) -> OutputCheck:
             if values.dtype.kind != "f":
                 return OutputCheck(name)
-            atol = FLOAT32.share * (typical_magnitude(values) or 0)
+            atol = FLOAT32.atol_fraction * (typical_magnitude(values) or 0)
             return OutputCheck(name, rtol=FLOAT32.rtol, atol=max(atol, _SATURATED_ATOL * (name in self.saturating)))
 
         answered = sorted((probe for probe in probes if probe.expected), key=_answer_size)
@@ -101,11 +103,11 @@ class Explorer:
         noisy = {name for probe in answered for name in probe.noisy}
         return {case for case in missing if case.name not in noisy} | self._missing_decisions(probes)
 
-    def _search(self, steering: Steering, probes: list[Probe]) -> list[Probe]:
+    def _search(self, generator: EdgeValueInputs, probes: list[Probe]) -> list[Probe]:
         found, missing = list[Probe](), self._missing(probes)
         open_decisions = [decision for decision in self.decisions if missing.intersection(decision.cases)]
-        for candidate in steering.further(compared_constants(self.flow, open_decisions)) if missing else ():
-            for probe in self.answerer.answer_all([candidate], like=steering.base):
+        for candidate in generator.further(compared_constants(self.flow, open_decisions)) if missing else ():
+            for probe in self.reference.answer_all([candidate], like=generator.base):
                 if self._missing_decisions([*probes, *found]):
                     self._look_into(probe)
                 if (left := self._missing([*probes, *found, probe])) < missing:
@@ -124,7 +126,7 @@ class Explorer:
 
             def moved(probe: Probe) -> Probe:
                 feed = {k: np.asarray(domain(v), v.dtype) if k in reals else v for k, v in probe.feed.items()}  # noqa: B023
-                return self.answerer.answer(replace(probe, feed=feed))
+                return self.reference.answer(replace(probe, feed=feed))
 
             trial = moved(max(spoilt, key=lambda probe: (_answer_size(probe) <= _SMALL_ANSWER, _answer_size(probe))))
             if trial.expected and not _has_nan(trial):
@@ -140,7 +142,7 @@ class Explorer:
         usable = sorted((probe for probe in probes if probe.expected and not probe.is_given), key=_answer_size)
         small = usable[: max(len(usable) * 2 // 3, _SILENCED)]
         spread = small[:: max(len(small) // _SILENCED, 1)]
-        return self.answerer.answer_all([reach.silenced(probe) for probe in spread])
+        return self.reference.answer_all([reach.silenced(probe) for probe in spread])
 
 
 def base_probe(probes: Sequence[Probe], scenario: Scenario) -> Probe | None:

@@ -1,1 +1,1 @@
-"""Models that do not repeat their own answers once a weight changes in its last bit, as vocoders do not."""
+"""Models whose outputs change beyond any tolerance when a weight changes by 1 ULP, as a vocoder's do."""

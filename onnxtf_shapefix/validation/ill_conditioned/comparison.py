@@ -1,7 +1,8 @@
-"""Hold an artifact to the usual tolerance, although the original itself is too unstable for that.
+"""Compare an ill-conditioned model segment by segment, at the usual tolerance.
 
-A twin of the artifact shows what its runtime has at each place where errors explode. The original goes on from those
-values, once they are seen to be its own but for rounding. What it then answers, the artifact itself must answer.
+An instrumented build of the artifact also outputs each tensor at which errors explode. The original computes each of
+those too, and then goes on from the artifact's value (teacher forcing), provided that the two agree but for rounding.
+The artifact itself must give the outputs that the original then gives.
 """
 
 from __future__ import annotations
@@ -16,117 +17,151 @@ from ...errors import ShapefixError, WorkerError, brief
 from ...ir.weights import release_pages_after
 from ...onnx_io.exporter import save
 from ...onnx_io.reading import load
-from ...results import Objection, ProbeCheck
 from ...runtime.runner import Tensors
-from ..allowances import MOST_SHARE, MULTIPLE, first_look, is_swamped
-from ..comparator import Standard
-from ..context import Trial
+from ..allowances import MOST_FRACTION, MULTIPLE, compare_output, noise_exceeds_tolerance
+from ..comparator import has_other_values
+from ..comparison import Comparison, Result
+from ..context import Context, small_probes
+from ..end_to_end import main_result, same_weights, tight_comparison
 from ..io_mapping import InterfaceError
 from ..locate import exposing
 from ..metrics import FLOAT32, Tolerance, compare
 from ..probes.plan import Probe
-from ..quantised.piecewise import has_codes, steps_apart, zero_points
+from ..quantisers import are_quantised, steps_apart, zero_points
 from ..reference.oracle import NoOracleError, Oracle
-from ..reference.sensitivity import measure_sensitivity, nudged_feed, nudged_weights, record_movement
-from ..verdict import doubt, fault
-from .teacher_forcing import Follower, find_cuts
+from ..reference.sensitivity import measure_sensitivity, perturbed_feed, perturbed_weights, record_movement
+from ..substitution import Substitution
+from ..verdict import failure, inconclusive
+from .cut_points import computes_angles, find_cuts
 
-_FOLLOWED = ("original", "repaired")
-_UNSTABLE = "the original's own answers change when its weights do in their last bit"
-
-
-class _OffAtCutError(Exception):
-    """The runtime's value at a cut is not the original's."""
+_NAME = "segment by segment"
+_FROM_ONNXRUNTIME = ("original", "repaired")
+_ILL_CONDITIONED = "the model is ill-conditioned: a 1-ULP change of its weights exceeds the tolerance"
 
 
-def unstable_cuts(trial: Trial, probes: Sequence[Probe], standard: Standard, oracle: Oracle) -> list[str]:
-    """Nothing if the original is steady enough on these probes, or if no cut could steady it."""
-    subject = oracle.subject
-    converted = [trial.conversion.fixed] if trial.conversion else []
-    if not (cuts := find_cuts(subject.flow, [subject.original, *converted])):
-        return []
-    trial.say("measuring how the original amplifies rounding errors")
-    measure_sensitivity(copies := [replace(probe) for probe in probes], oracle)
-    return cuts if any(is_swamped(probe, standard.expectations) for probe in copies) else []
+class _SegmentMismatchError(Exception):
+    """The artifact's value at the end of a segment is not the original's."""
 
 
-def as_doubts(objections: Sequence[Objection], trial: Trial) -> list[Objection]:
-    """Without a twin, other values than the original's prove nothing."""
-    advice = f", but {_UNSTABLE}. Convert it with this tool, which can check such a model."
-    differing = {index for index, probe in enumerate(trial.check.probes) if has_other_values(probe)}
-    return [doubt("unstable", o.reason + advice, o.probe) if o.probe in differing else o for o in objections]
+def has_unstable_phases(context: Context) -> bool:
+    """True for an ill-conditioned model that computes angles. Asked first, to save a comparison that must fail."""
+    if not (context.conversion and computes_angles(context.baseline.flow)):
+        return False
+    return _is_ill_conditioned(context, context.once(same_weights)[1].probes)
 
 
-def has_other_values(result: ProbeCheck) -> bool:
-    kinds = {output.mismatch for output in result.outputs if output.problem}
-    return bool(kinds) and kinds <= {"values", "overall"}
+def explains_the_mismatch(context: Context) -> bool:
+    """True if the model is ill-conditioned on the probes whose values differed."""
+    return _is_ill_conditioned(
+        context, [probe for probe, result in context.main.compared() if has_other_values(result)]
+    )
 
 
-def check_by_following(trial: Trial, cuts: list[str], standard: Standard, oracle: Oracle) -> list[Objection]:
-    trial.check.notes.append(f"{_UNSTABLE}, so it followed the artifact's runtime through {len(cuts)} tensors")
+def _is_ill_conditioned(context: Context, probes: list[Probe]) -> bool:
+    if not context.once(_cuts):
+        return False
+    context.say("measuring how the original amplifies rounding errors")
+    oracle, expectations = context.once(same_weights)
+    measure_sensitivity(copies := [replace(probe) for probe in small_probes(probes)], oracle)
+    return any(noise_exceeds_tolerance(probe, expectations) for probe in copies)
+
+
+def _cuts(context: Context) -> list[str]:
+    subject = context.once(same_weights)[0].subject
+    converted = [context.conversion.fixed] if context.conversion else []
+    return find_cuts(subject.flow, [subject.original, *converted])
+
+
+def compare_segments(context: Context) -> list[Result]:
+    if context.conversion is None:
+        return [_downgrade_value_mismatches(context.main)]
+    cuts, tight = context.once(_cuts), tight_comparison(context)
     # Its magnitudes may differ by many orders from probe to probe, so each is judged by its own.
-    trial.is_followed, known, probes = True, replace(standard.expectations, tied=[], scales={}, lowest_scales={}), []
+    known = replace(tight.expectations, tied=[], scales={}, lowest_scales={})
+    probes: list[Probe] = []
     try:
-        with contextlib.closing(_Walk(trial, cuts, replace(standard, expectations=known), oracle)) as walk:
+        with contextlib.closing(_TeacherForcing(context, cuts, replace(tight, expectations=known))) as forcing:
             for number, probe in enumerate(known.probes, 1):
-                trial.say(f"the original follows its twin: probe {number} of {len(known.probes)}")
-                probes.append(walk.followed(probe) if probe.expected and probe.evidence in _FOLLOWED else probe)
-    except (_OffAtCutError, WorkerError, ShapefixError, NoOracleError, InterfaceError) as error:
+                context.say(f"{_NAME}: probe {number} of {len(known.probes)}")
+                probes.append(forcing.run(probe) if probe.expected and probe.evidence in _FROM_ONNXRUNTIME else probe)
+    except (_SegmentMismatchError, WorkerError, ShapefixError, NoOracleError, InterfaceError) as error:
         sizes = ", ".join(f"{name}={size}" for name, size in known.probes[len(probes)].sizes.items())
-        return [fault("twin", f"in its twin, at {sizes or 'a probe'}: {brief(error, 600)}")]
-    # The distance from the original's own answers is its instability, and no loss of quality.
-    exact = standard.exact if trial.options.min_agreement else None
-    return trial.hold_to(Standard(replace(known, probes=probes), standard.tolerance, exact=exact), oracle)
+        return [Result(_NAME, [failure("segments", f"{_NAME}, at {sizes or 'a probe'}: {brief(error, 600)}")])]
+    # The distance from the original's own outputs comes from its conditioning, and is no loss of quality.
+    exact = tight.exact if context.options.min_agreement else None
+    comparison = Comparison(_NAME, context.candidate, replace(known, probes=probes), tight.tolerance, exact=exact)
+    note = f"{_ILL_CONDITIONED}. It was compared {_NAME}, with its values fed to onnxruntime at {len(cuts)} tensors"
+    return [main_result(context, comparison, note)]
 
 
-class _Walk:
-    def __init__(self, trial: Trial, cuts: list[str], standard: Standard, oracle: Oracle) -> None:
-        self.standard, self.flow = standard, oracle.subject.flow
-        self.twin = _open_twin(trial, cuts, oracle)
-        self.follower = Follower(oracle, cuts, oracle.rounding)
-        self.nudged = Follower(oracle, cuts, nudged_weights(oracle, 0))
+def _downgrade_value_mismatches(result: Result) -> Result:
+    """Mark value mismatches inconclusive. Without an instrumented build they cannot be told from rounding."""
+    advice = f", but {_ILL_CONDITIONED}. Convert it with this tool, which can check such a model."
+    objections = [
+        inconclusive("unstable", found.reason + advice, found.probe)
+        if found.probe is not None and has_other_values(result.probes[found.probe])
+        else found
+        for found in result.objections
+    ]
+    return replace(result, objections=objections, is_superseded=False, strategy="")
+
+
+class _TeacherForcing:
+    def __init__(self, context: Context, cuts: Sequence[str], comparison: Comparison) -> None:
+        oracle, _ = context.once(same_weights)
+        self.comparison = comparison
+        self.flow = oracle.subject.flow
+        self.run_instrumented = _open_instrumented(context, cuts, oracle)
+        self.substitution = Substitution({cut: self.flow.analysis.infos[cut].dtype for cut in cuts})
+        self.original = oracle.variant(oracle.rounding, self.substitution.apply)
+        self.perturbed = oracle.variant(perturbed_weights(oracle, 0), self.substitution.apply)
         self.zero_points = zero_points(oracle.subject.model)
-        # Each cut's rtol and atol. A phase may be thousands of turns, so only a long sum gets an output's rtol.
+        # Each cut's relative tolerance. A phase may be thousands of turns, so only a long sum gets an output's rtol.
         means = {node.outputs[0].name for node in self.flow.nodes if node.op == "ReduceMean"}
-        self.shares = {cut: FLOAT32.rtol if cut in means else FLOAT32.share for cut in cuts}
+        self.limits = {cut: FLOAT32.rtol if cut in means else FLOAT32.atol_fraction for cut in cuts}
 
     def close(self) -> None:
-        self.follower.close()
-        self.nudged.close()
+        self.original.close()
+        self.perturbed.close()
 
-    def followed(self, probe: Probe) -> Probe:
+    def run(self, probe: Probe) -> Probe:
+        """The probe, with the outputs that the original gives from the artifact's intermediate values."""
         assert probe.expected
-        theirs = self.twin(probe.feed)
-        outputs, own = self.follower.run(probe.feed, probe.evidence, theirs)
+        actual = self.run_instrumented(probe.feed)
+        outputs, own = self._forced(self.original, probe.feed, probe.evidence, actual)
         expected = {name: outputs[name] for name in probe.expected}
-        probe = replace(probe, expected=expected, sensitivity={}, quiet_sensitivity={}, is_followed=True)
-        known, tolerance = self.standard.expectations, self.standard.tolerance
-        looks = (first_look(probe, name, theirs[name], known, tolerance) for name in expected)
-        if self._problem(theirs, own) or any(look.problem for look in looks):
-            after, moved = self.nudged.run(nudged_feed(probe, 0, self.flow), probe.evidence, theirs)
+        probe = replace(probe, expected=expected, sensitivity={}, quiet_sensitivity={}, is_teacher_forced=True)
+        known, tolerance = self.comparison.expectations, self.comparison.tolerance
+        checks = (compare_output(probe, name, actual[name], known, tolerance) for name in expected)
+        if self._problem(actual, own) or any(check.problem for check in checks):
+            after, moved = self._forced(self.perturbed, perturbed_feed(probe, 0, self.flow), probe.evidence, actual)
             record_movement(probe, expected, after)
-            for cut in (cut for cut in own if own[cut].dtype.kind == "f"):
-                movement = compare(cut, moved[cut], own[cut], Tolerance(rtol=1, share=1)).share
-                self.shares[cut] = min(max(self.shares[cut], MULTIPLE * movement), MOST_SHARE)
+            for cut in (cut for cut in self.limits if own[cut].dtype.kind == "f"):
+                movement = compare(cut, moved[cut], own[cut], Tolerance(rtol=1, atol_fraction=1)).share
+                self.limits[cut] = min(max(self.limits[cut], MULTIPLE * movement), MOST_FRACTION)
                 release_pages_after(own[cut])
-            if problem := self._problem(theirs, own):
-                raise _OffAtCutError(problem)
+            if problem := self._problem(actual, own):
+                raise _SegmentMismatchError(problem)
         return probe
 
-    def _problem(self, theirs: Tensors, own: Tensors) -> str | None:
-        codes = [cut for cut in self.shares if has_codes(cut, theirs, own)]
-        for cut, share in self.shares.items():
-            if not has_codes(cut, theirs, own):
-                if problem := compare(cut, theirs[cut], own[cut], Tolerance(rtol=share, share=share)).problem:
+    def _forced(self, oracle: Oracle, feed: Tensors, source: str, actual: Tensors) -> tuple[Tensors, Tensors]:
+        outputs, own = self.substitution.split(oracle.run(feed | self.substitution.feed(actual), source))
+        return oracle.as_delivered(outputs), own
+
+    def _problem(self, actual: Tensors, own: Tensors) -> str | None:
+        quantised = [cut for cut in self.limits if are_quantised(cut, actual, own)]
+        for cut, limit in self.limits.items():
+            if not are_quantised(cut, actual, own):
+                if problem := compare(cut, actual[cut], own[cut], Tolerance(rtol=limit, atol_fraction=limit)).problem:
                     return f"{cut}: {problem}"
                 release_pages_after(own[cut])
-        return steps_apart(codes, theirs, own, self.zero_points)
+        return steps_apart(quantised, actual, own, self.zero_points)
 
 
-def _open_twin(trial: Trial, cuts: list[str], oracle: Oracle) -> Callable[[Tensors], Tensors]:
-    assert trial.conversion
-    twin = exposing(trial.conversion.fixed, cuts, keep_outputs=True)
+def _open_instrumented(context: Context, cuts: Sequence[str], oracle: Oracle) -> Callable[[Tensors], Tensors]:
+    assert context.conversion
+    model = exposing(context.conversion.fixed, cuts, keep_outputs=True)
     if oracle.rounding:  # the converter is exact, and the artifact is not
-        save(twin, path := Path(tempfile.mkdtemp(dir=oracle.scratch), "twin.onnx"), True, oracle.rounding)
-        twin = load(path)
-    return trial.conversion.converter(trial.format.name)(twin)
+        save(model, path := Path(tempfile.mkdtemp(dir=oracle.scratch), "instrumented.onnx"), True, oracle.rounding)
+        model = load(path)
+    return context.conversion.converter(context.format.name)(model)

@@ -26,7 +26,7 @@ def is_random(model: Model) -> bool:
     return any(has(node, Trait.RANDOM) for node in all_nodes(model.graph))
 
 
-def pin_noise(model: Model) -> None:
+def fix_noise(model: Model) -> None:
     if not is_random(model):
         return
     types = _operand_types(model)

@@ -12,18 +12,30 @@ import numpy as np
 
 from ...errors import WorkerError, brief
 from ...results import Objection
-from ..comparator import Runnable
+from ..comparison import Result, Runnable
+from ..context import Context
 from ..probes.plan import Probe
 from ..reference.oracle import NoOracleError, Oracle
-from ..verdict import doubt, fault
+from ..verdict import failure, inconclusive
 from .fixed_noise import correct_bernoulli
 
 _RUNS = 16
+_USUAL_SLACK = 0.02
 _LARGEST_ANSWER = 1 << 15
 
 
-def check_statistics(runner: Runnable, probes: Sequence[Probe], oracle: Oracle, slack: float) -> list[Objection]:
-    """`slack` is the share by which the two may differ for other reasons than noise."""
+def check_noise(context: Context) -> list[Result]:
+    probes = [probe for probe, result in context.main.compared() if probe.noisy and result.status == "match"]
+    if not probes:
+        return []
+    context.say("comparing its noise with the original's")
+    runner, slack = context.candidate.open(context.expectations), context.comparison.tolerance.rms or _USUAL_SLACK
+    note = "it draws random numbers: what they reach was judged by its statistics over many runs"
+    return [Result("statistics of its noise", _compare_statistics(runner, probes, context.oracle(), slack), [note])]
+
+
+def _compare_statistics(runner: Runnable, probes: Sequence[Probe], oracle: Oracle, slack: float) -> list[Objection]:
+    """`slack` is the fraction by which the two may differ for other reasons than noise."""
     if not (probe := _telling_probe(probes)):
         return []
     drawing = oracle.variant(oracle.rounding, correct_bernoulli)
@@ -31,20 +43,20 @@ def check_statistics(runner: Runnable, probes: Sequence[Probe], oracle: Oracle, 
     try:
         theirs = [drawing.answer(probe.feed, probe.sizes) for _ in range(_RUNS + 1)]
     except (WorkerError, NoOracleError) as error:
-        return [doubt("noise", f"its noise could not be compared with the original's: {brief(error)}")]
+        return [inconclusive("noise", f"its noise could not be compared with the original's: {brief(error)}")]
     finally:
         drawing.close()
     try:
         ours = [runner.run(probe.feed) for _ in theirs]
     except WorkerError as error:
-        return [fault("noise", f"it fails on some draws of its noise: {brief(error, 600)}")]
+        return [failure("noise", f"it fails on some draws of its noise: {brief(error, 600)}")]
     assert probe.expected
     for name in probe.noisy:
         have, want = (_summaries([run[name] for run in runs], probe.expected[name]) for runs in (ours, theirs))
         for statistic in (statistic for statistic in want if statistic in have):
             if _lie_apart(have[statistic], want[statistic], slack):
                 medians = f"{np.median(have[statistic]):.3g}, and {np.median(want[statistic]):.3g} in the original"
-                return [fault("noise", f"its noise differs: over {_RUNS} runs, {statistic} of {name} is {medians}")]
+                return [failure("noise", f"its noise differs: over {_RUNS} runs, {statistic} of {name} is {medians}")]
     return []
 
 
@@ -52,7 +64,7 @@ def _telling_probe(probes: Sequence[Probe]) -> Probe | None:
     def size(probe: Probe) -> int:
         return sum(values.size for name, values in (probe.expected or {}).items() if name in probe.noisy)
 
-    usable = [probe for probe in probes if size(probe) and not (probe.partial or probe.steered)]
+    usable = [probe for probe in probes if size(probe) and not (probe.partial or probe.edge_inputs)]
     small = [probe for probe in usable if size(probe) <= _LARGEST_ANSWER]
     return max(small, key=size) if small else min(usable, key=size, default=None)
 

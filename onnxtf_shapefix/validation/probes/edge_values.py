@@ -21,7 +21,7 @@ _LARGE_INTEGER = 3000
 _TIMESTAMP = 1_700_000_000_000
 
 
-class Steering:
+class EdgeValueInputs:
     def __init__(self, scenario: Scenario, base: Probe, is_plain_float32: bool) -> None:
         """Unless it `is_plain_float32`, the tolerance cannot follow the noise that large values bring."""
         self.scenario, self.base, self.flow, self.is_plain_float32 = scenario, base, scenario.flow, is_plain_float32
@@ -76,8 +76,8 @@ class Steering:
                 values = domain(values)
             with np.errstate(over="ignore"):
                 feed[tensor.name] = np.array(values, order="C").astype(tensor.dtype).reshape(feed[tensor.name].shape)
-        steered = [tensor.name for tensor in tensors]
-        return [replace(base.variation(label, feed), steered=steered, optional=True)] if tensors else []
+        edge_inputs = [tensor.name for tensor in tensors]
+        return [replace(base.variation(label, feed), edge_inputs=edge_inputs, optional=True)] if tensors else []
 
     def _constants(self, uses: list[tuple[gs.Node, int]], wanted: Callable[[gs.Node], bool]) -> list[float]:
         """The other operands of those uses, where they are constant."""

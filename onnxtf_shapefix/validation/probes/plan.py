@@ -31,7 +31,7 @@ _SAMPLES = 4
 _MOST_BYTES = 6 << 30
 
 
-class Case(NamedTuple):
+class CoverageGoal(NamedTuple):
     """Something that the probes have to reach; the fields are those of results.Coverage."""
 
     kind: str
@@ -50,7 +50,7 @@ class Case(NamedTuple):
 
 
 @dataclass
-class Question:
+class PlannedProbe:
     """The part of a probe that is planned."""
 
     sizes: Sizes
@@ -64,12 +64,12 @@ class Question:
     is_given: bool = False  # by the user, with --feed
     answers: Tensors = field(default_factory=dict)  # the true ones, where the user gave them
     is_padded: bool = False
-    steered: list[str] = field(default_factory=list)  # the inputs that were given unusual values
+    edge_inputs: list[str] = field(default_factory=list)  # the inputs that were given unusual values
     optional: bool = False  # it is left out if the original refuses it
 
 
 @dataclass
-class Probe(Question):
+class Probe(PlannedProbe):
     evidence: str = "original"
     expected: Tensors | None = None
     refusal: str = ""
@@ -77,9 +77,11 @@ class Probe(Question):
     partial: bool = False  # only some outputs have an expected value
     last_position: str = ""  # an output of which only the last position is expected
     noisy: dict[str, bool] = field(default_factory=dict)  # outputs that random numbers reach, and whether in size too
-    reaches: list[Case] = field(default_factory=list)  # as far as that was looked into
+    reaches: list[CoverageGoal] = field(default_factory=list)  # as far as that was looked into
     seconds: float = 0.0
-    is_followed: bool = False  # its answers are those of an unstable original that followed the artifact's runtime
+    is_teacher_forced: bool = (
+        False  # its answers are those of an unstable original that followed the artifact's runtime
+    )
     # By output, and measured only when they matter: see reference/sensitivity.py and reference/ties.py.
     sensitivity: dict[str, float] = field(default_factory=dict)
     quiet_sensitivity: dict[str, float] = field(default_factory=dict)
@@ -92,15 +94,15 @@ class Probe(Question):
         return math.prod(size + 1 for size in self.sizes.values())
 
     @property
-    def may_be_swamped(self) -> bool:
+    def may_be_ill_conditioned(self) -> bool:
         """Whether the original's own rounding errors may be beyond any allowance, so that the probe says nothing."""
-        return bool(self.steered) or self.is_followed
+        return bool(self.edge_inputs) or self.is_teacher_forced
 
     def as_expected(self, outputs: Tensors) -> Tensors:
         return {name: values[:, -1:] if name == self.last_position else values for name, values in outputs.items()}
 
     def unanswered(self) -> Probe:
-        return Probe(**{planned.name: getattr(self, planned.name) for planned in fields(Question)})
+        return Probe(**{planned.name: getattr(self, planned.name) for planned in fields(PlannedProbe)})
 
     def variation(self, label: str, feed: Tensors) -> Probe:
         """The same sizes with other values."""

@@ -2,7 +2,7 @@
 
 1. Each stored weight is the rounding of its source.
 2. With the sources put back, the file matches the original as tightly as a float32 file must.
-3. The file itself is as near to its float twin as the rounding of activations allows.
+3. The file itself is as near to its dequantised copy as the rounding of activations allows.
 """
 
 from __future__ import annotations
@@ -10,22 +10,24 @@ from __future__ import annotations
 import contextlib
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from ...analysis.shapes import expr as ex
 from ...analysis.shapes.analysis import analyse
 from ...errors import WorkerError, brief
+from ...formats.job import Precision
 from ...onnx_io.exporter import clone
 from ...passes.activation_rounding import drop_activation_rounding
-from ...results import ArtifactCheck, Objection
 from ...system.resources import return_freed_memory
-from ..comparator import Standard
-from ..context import Trial
+from ..baseline import Baseline
+from ..comparison import Comparison, Result
+from ..context import Context
+from ..end_to_end import main_result
 from ..metrics import COARSE
 from ..reference.expectations import Expectations
-from ..verdict import fault, has_fault
+from ..verdict import failure
 from .dequantised_copies import Twin, check_weights, write_twin
 from .kernel_noise import KernelNoise
 
@@ -33,76 +35,86 @@ from .kernel_noise import KernelNoise
 _COARSE_WEIGHTS = 0.03
 
 
-def check_integer_file(trial: Trial, check_floats: Callable[[Trial], list[Objection]]) -> list[Objection]:
-    trial.say("checking the stored weights")
+def check_stored_weights(context: Context) -> list[Result]:
+    """Each stored weight must be the rounding of its source."""
+    context.say("checking the stored weights")
     try:
-        weight_error = trial.worker.call(check_weights, _flatbuffer(trial), trial.artifact.source_weights)
+        context.once(_weight_error)
     except WorkerError as error:
-        return [fault("weights", brief(error, 600))]
-    twin_trial = _without_activation_rounding(trial)
-    with _twin(trial, "unrounded") as path:
-        first_runner = dict(list(trial.format.runners.items())[:1])
-        twin_trial.candidate = replace(trial.candidate, path=path, format=replace(trial.format, runners=first_runner))
-        twin_trial.artifact = replace(trial.artifact, path=path, source_weights=None)
-        objections = check_floats(twin_trial)
-    trial.check.notes += twin_trial.check.notes
-    if has_fault(objections):
-        trial.check.probes = twin_trial.check.probes
-        return [replace(found, reason=f"with its rounding undone, {found.reason}") for found in objections]
-    expectations = twin_trial.expectations
-    try:
-        if weight_error > _COARSE_WEIGHTS:
-            expectations = _answers_of_twin(trial, expectations)
-        noise = _simulate(trial, expectations)
-    except WorkerError as error:
-        return [fault("outputs", f"it fails with its weights as floats: {brief(error, 600)}")]
-    trial.check.notes.append("checked tightly with its rounding undone, and its kernels against a simulation")
-    standard = Standard(expectations, COARSE, exact=trial.expectations, own_comparison=noise.compare)
-    return list(dict.fromkeys([*trial.hold_to(standard), *objections]))
-
-
-def _flatbuffer(trial: Trial) -> Path:
-    return next(file for file in trial.artifact.files if file.suffix == ".tflite")
+        return [Result("stored weights", [failure("weights", brief(error, 600))])]
+    return [Result("stored weights")]
 
 
 @contextlib.contextmanager
-def _twin(trial: Trial, kind: Twin) -> Iterator[Path]:
-    """Gives the path of a copy of the artifact, in which the flatbuffer is that twin."""
-    artifact, flatbuffer = trial.artifact, _flatbuffer(trial)
-    trial.say(f"running it in float32 ({kind})")
-    with tempfile.TemporaryDirectory(dir=trial.validator.scratch) as name:
+def with_float_weights(context: Context) -> Iterator[Context]:
+    """A copy of the artifact in which each integer weight is its float source again."""
+    unrounded = context.once(_without_activation_rounding)
+    with _copy(context, "unrounded") as path:
+        artifact = replace(context.artifact, path=path, source_weights=None, precision=Precision.EXACT)
+        copy = replace(unrounded, artifact=artifact)
+        vars(copy).update(probes=unrounded.probes, expectations=unrounded.expectations)  # the oracle has run them
+        yield copy
+
+
+def compare_kernels(context: Context) -> list[Result]:
+    """The file's error must be no larger than a simulation of its kernels' rounding accounts for."""
+    name, unrounded = "against a simulation of its integer kernels", context.once(_without_activation_rounding)
+    expectations = unrounded.expectations
+    try:
+        if context.once(_weight_error) > _COARSE_WEIGHTS:
+            expectations = _dequantised_outputs(context, expectations)
+        noise = _simulate(context, expectations)
+    except WorkerError as error:
+        return [Result(name, [failure("outputs", f"it fails with its weights as floats: {brief(error, 600)}")])]
+    notes = ["it matches the original with its float weights put back, and its integer kernels match a simulation"]
+    if unrounded is not context:
+        notes.append("its kernels round activations themselves, so the model's own roundings are left out")
+    comparison = Comparison(name, context.candidate, expectations, COARSE, None, context.expectations, noise.compare)
+    return [main_result(context, comparison, *notes)]
+
+
+def _weight_error(context: Context) -> float:
+    return context.worker.call(check_weights, _flatbuffer(context), context.artifact.source_weights)
+
+
+def _flatbuffer(context: Context) -> Path:
+    return next(file for file in context.artifact.files if file.suffix == ".tflite")
+
+
+@contextlib.contextmanager
+def _copy(context: Context, kind: Twin) -> Iterator[Path]:
+    """Gives the path of a copy of the artifact, in which the flatbuffer is that kind of float32 copy."""
+    artifact, flatbuffer = context.artifact, _flatbuffer(context)
+    context.say(f"running it in float32 ({kind})")
+    with tempfile.TemporaryDirectory(dir=context.baseline.scratch) as name:
         folder = Path(name)
         for file in set(artifact.files) - {flatbuffer}:
             shutil.copy(file, folder)
-        trial.worker.call(write_twin, flatbuffer, artifact.source_weights, kind, folder / flatbuffer.name)
+        context.worker.call(write_twin, flatbuffer, artifact.source_weights, kind, folder / flatbuffer.name)
         yield folder if artifact.path.is_dir() else folder / artifact.path.name
 
 
-def _without_activation_rounding(trial: Trial) -> Trial:
-    """A trial of its own for the twin. If the model rounds activations, the writer took that out, and so does this."""
-    validator, check = trial.validator, ArtifactCheck(trial.check.format, trial.check.path, "failed")
-    own, subject = replace(trial, check=check), validator.subject
+def _without_activation_rounding(context: Context) -> Context:
+    """The context with the model's own rounding of activations taken out, as the writer took it out."""
+    baseline, subject = context.baseline, context.baseline.subject
     model = clone(subject.model)
     if not (places := drop_activation_rounding(model, for_oracle=True)):
-        own.probes, own.expectations = trial.probes, trial.expectations
-        return own
+        return context
     original = clone(subject.original)
     if drop_activation_rounding(original, for_oracle=True) != places:  # some are inside fused operators
         original = model
-    assert trial.conversion
-    drop_activation_rounding(fixed := clone(trial.conversion.fixed), for_oracle=True)
+    assert context.conversion
+    drop_activation_rounding(fixed := clone(context.conversion.fixed), for_oracle=True)
     subject = replace(subject, path=None, original=original, model=model)
-    own.validator = type(validator)(subject, analyse(model), trial.options, validator.scratch, validator.samples)
-    for probe in own.validator.probes:
+    baseline = Baseline(subject, analyse(model), context.options, baseline.scratch, baseline.samples)
+    for probe in baseline.probes:
         probe.answers = {}  # they are those of the model that rounds
-    own.conversion = replace(trial.conversion, fixed=fixed)
-    check.notes.append(f"its kernels round activations themselves, so the model's own {places} roundings are left out")
-    return own
+    return replace(context, baseline=baseline, conversion=replace(context.conversion, fixed=fixed))
 
 
-def _answers_of_twin(trial: Trial, expectations: Expectations) -> Expectations:
-    with _twin(trial, "weights") as path:
-        runner, probes = replace(trial.candidate, path=path).open(expectations), []
+def _dequantised_outputs(context: Context, expectations: Expectations) -> Expectations:
+    with _copy(context, "weights") as path:
+        runner, probes = replace(context.candidate, path=path).open(expectations), []
         for probe in expectations.probes:
             if probe.expected and not probe.skipped:
                 outputs = runner.run(probe.feed)
@@ -111,15 +123,15 @@ def _answers_of_twin(trial: Trial, expectations: Expectations) -> Expectations:
     return replace(expectations, probes=probes)
 
 
-def _simulate(trial: Trial, expectations: Expectations) -> KernelNoise:
-    analysis = trial.validator.analysis
+def _simulate(context: Context, expectations: Expectations) -> KernelNoise:
+    analysis = context.baseline.analysis
     shapes = {tensor.name: analysis.info(tensor).shape for tensor in analysis.model.graph.outputs}
     data_dependent = [
         name for name, shape in shapes.items() if shape is None or not all(ex.is_known(dim) for dim in shape)
     ]
     noise = KernelNoise(expectations.scales, data_dependent)
-    with _twin(trial, "simulated") as path:
-        runner = replace(trial.candidate, path=path).open(expectations)
+    with _copy(context, "simulated") as path:
+        runner = replace(context.candidate, path=path).open(expectations)
         for probe in expectations.probes:
             if probe.expected and not probe.skipped:
                 noise.record(probe, runner.run(probe.feed))

@@ -10,6 +10,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from ...analysis.shapes.analysis import Analysis
+from ...formats.job import Precision
 from ...formats.record import Format
 from ...ir.model import Builder, Model, all_graphs, all_nodes, is_float, producer
 from ...ir.operators import Trait, has
@@ -110,8 +111,9 @@ def _unrounded(builder: Builder, tensor: gs.Tensor, folded: set[str]) -> gs.Tens
     return builder.op(node.op, _unrounded(builder, node.inputs[0], folded), *node.inputs[1:], **node.attrs)
 
 
-def is_quantised_file(format: Format, path: Path) -> bool:
-    """Whether it has integer kernels, which round activations too."""
+def read_precision(format: Format, path: Path) -> Precision:
+    """The precision of an artifact that this run did not write, as its file shows it."""
     with contextlib.suppress(Exception):  # its runner reports a file that cannot be read
-        return bool(format.has_integer_kernels and format.has_integer_kernels(path))
-    return False
+        if format.has_integer_kernels and format.has_integer_kernels(path):
+            return Precision.UNKNOWN_INTEGERS
+    return Precision.ROUNDED_WEIGHTS if find_rounding(format, path) else Precision.EXACT

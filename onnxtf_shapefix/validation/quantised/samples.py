@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,12 +14,10 @@ from ...generation.session import GrowingSession
 from ...generation.text import load_tokenizer
 from ...options import Options
 from ...runtime.runner import Tensors
+from ..context import Context
 from ..generation import Decoder
 from ..probes.plan import Scenario
 from ..probes.sizes import Choice
-
-if TYPE_CHECKING:
-    from ..context import Trial
 
 Run = Callable[[Tensors], Tensors]
 _WINDOW = 128  # tokens
@@ -44,13 +41,13 @@ class Samples:
     gives_logits: bool = False
 
 
-def choose_samples(trial: Trial, original: Run | None) -> Samples:
+def choose_samples(context: Context, original: Run | None) -> Samples:
     """With the original to run, a decoder writes its own text where the user gave nothing."""
-    cases, options = trial.validator.cases, trial.options
+    cases, options = context.baseline.scenarios, context.options
     decoder = _decoder(cases)
     if options.text:
         return Samples(Path(options.text).name, text_samples(cases, options), bool(decoder))
-    if feeds := [Sample(probe.feed) for probe in trial.expectations.probes if probe.is_given and probe.expected]:
+    if feeds := [Sample(probe.feed) for probe in context.expectations.probes if probe.is_given and probe.expected]:
         return Samples("the given feeds", feeds, bool(decoder))
     if decoder and original:
         ids = _write(decoder, original, np.random.default_rng(options.seed))

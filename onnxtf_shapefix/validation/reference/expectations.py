@@ -12,7 +12,7 @@ from ...analysis.dataflow import Flow
 from ...analysis.shapes.analysis import Analysis
 from ...runtime.runner import Port
 from ..magnitudes import lowest_magnitude, typical_magnitude
-from ..probes.plan import Case, Probe, Scenario
+from ..probes.plan import CoverageGoal, Probe, Scenario
 from .oracle import Oracle
 from .padding import mark_undefined
 from .repair_evidence import padded_evidence, row_evidence
@@ -38,7 +38,7 @@ class Expectations:
     lowest_scales: dict[str, float] = field(default_factory=dict)  # the magnitude of its quiet values
     saturating: list[str] = field(default_factory=list)  # outputs that come from a Sigmoid or the like
     tied: list[str] = field(default_factory=list)  # outputs that a near tie can change
-    cases: list[Case] = field(default_factory=list)  # what the probes have to reach
+    cases: list[CoverageGoal] = field(default_factory=list)  # what the probes have to reach
 
 
 def outline(flow: Flow) -> Expectations:
@@ -48,11 +48,11 @@ def outline(flow: Flow) -> Expectations:
     return Expectations(
         _ports(analysis, flow.graph.inputs), _ports(analysis, flow.graph.outputs),
         [name for name in analysis.dims.places if not isinstance(dependent.get(name), int)], [],
-        computes_in_halves(analysis), saturating=saturating_outputs(flow), tied=tied_outputs(flow),
+        computes_in_float16(analysis), saturating=saturating_outputs(flow), tied=tied_outputs(flow),
     )  # fmt: skip
 
 
-def computes_in_halves(analysis: Analysis) -> bool:
+def computes_in_float16(analysis: Analysis) -> bool:
     """Weights that are merely stored as float16 and cast at once lose nothing more at run time."""
     return any(info.dtype == np.float16 and info.constant is None for info in analysis.infos.values())
 
@@ -92,7 +92,7 @@ def _as_given(probe: Probe) -> Probe:
 
 def with_probes(known: Expectations, probes: list[Probe]) -> Expectations:
     """An output's magnitudes are medians over the ordinary probes, since few values may be small by chance."""
-    ordinary = [probe.expected for probe in probes if probe.expected and not probe.steered]
+    ordinary = [probe.expected for probe in probes if probe.expected and not probe.edge_inputs]
 
     def medians(measure: Callable[[np.ndarray], float | None]) -> dict[str, float]:
         found = {}

@@ -15,15 +15,16 @@ import numpy as np
 
 from ...errors import BadInputError, brief
 from ...runtime.runner import Port
-from ..probes.plan import Case, Probe
+from ..probes.plan import CoverageGoal, Probe
 from .expectations import Expectations
 
 GOLDEN_VERSION = 2
 _ARRAYS = ("feed", "expected", "undefined", "ties")
 _PLAIN = (
     "sizes", "label", "past_bound", "skipped", "flags", "evidence", "refusal", "partial", "sensitivity", "is_given",
-    "steered", "optional", "noisy", "reaches", "quiet_sensitivity", "tie_counts", "tie_shapes",
+    "edge_inputs", "optional", "noisy", "reaches", "quiet_sensitivity", "tie_counts", "tie_shapes",
 )  # fmt: skip
+_STORED_AS = {"edge_inputs": "steered"}
 _SINCE_VERSION_2 = ("notes", "lowest_scales", "saturating", "tied", "cases")
 
 
@@ -36,7 +37,7 @@ def save_golden(expectations: Expectations, path: Path) -> None:
 
     probes = []
     for probe in expectations.probes:
-        probes.append({name: getattr(probe, name) for name in _PLAIN})
+        probes.append({_STORED_AS.get(name, name): getattr(probe, name) for name in _PLAIN})
         for part in _ARRAYS:
             tensors = getattr(probe, part)
             probes[-1][part] = tensors and {name: stored(values) for name, values in tensors.items()}
@@ -66,8 +67,9 @@ def load_golden(path: Path) -> Expectations:
                     for part in _ARRAYS
                     if part in entry
                 }
-                probes.append(Probe(**{name: entry[name] for name in _PLAIN if name in entry}, **tensors))
-                probes[-1].reaches = [Case(*case) for case in probes[-1].reaches]
+                plain = {name: entry[key] for name in _PLAIN if (key := _STORED_AS.get(name, name)) in entry}
+                probes.append(Probe(**plain, **tensors))
+                probes[-1].reaches = [CoverageGoal(*case) for case in probes[-1].reaches]
         inputs, outputs = (
             {
                 name: Port(port["dtype"], None if port["shape"] is None else tuple(port["shape"]))
@@ -76,7 +78,7 @@ def load_golden(path: Path) -> Expectations:
             for side in ("inputs", "outputs")
         )
         later = {name: meta[name] for name in _SINCE_VERSION_2 if name in meta}
-        later["cases"] = [Case(*case) for case in later.get("cases", ())]
+        later["cases"] = [CoverageGoal(*case) for case in later.get("cases", ())]
         return Expectations(inputs, outputs, meta["dims"], probes, meta["half_precision"], meta["scales"], **later)
     except (OSError, ValueError, LookupError, TypeError, EOFError, zipfile.BadZipFile) as error:
         raise BadInputError(

@@ -21,7 +21,7 @@ from ...options import Options
 from ...runtime.runner import RemoteRunner, Tensors
 from ...runtime.worker import Worker
 from ...system.deferred import Deferred
-from ..noise.fixed_noise import is_random, pin_noise
+from ..noise.fixed_noise import fix_noise, is_random
 from ..probes.sizes import Sizes
 
 Rounding = Callable[[gs.Constant], np.ndarray]
@@ -51,7 +51,7 @@ class Subject:
 
 def start_session(worker: Worker, model: Model, options: Options, rounding: Rounding | None = None) -> RemoteRunner:
     """Run a model that is in memory, with its noise pinned."""
-    pin_noise(copy := clone(model))
+    fix_noise(copy := clone(model))
     return _load(worker, copy, ONNX.runner, options, rounding)
 
 
@@ -129,7 +129,7 @@ class Oracle:
         if self.edit:
             self.edit(copy)
         if not self.keeps_noise:
-            pin_noise(copy)
+            fix_noise(copy)
         try:
             return _load(worker, copy, self.runner, self.options, self.rounding)
         except WorkerError as error:

@@ -13,7 +13,7 @@ from ..probes.plan import Probe, Scenario
 from ..probes.sizes import Choice
 from .oracle import Oracle
 
-_UNCHANGED = Tolerance(rtol=1e-5, share=1e-5)
+_UNCHANGED = Tolerance(rtol=1e-5, atol_fraction=1e-5)
 
 
 def is_unchanged(a: np.ndarray, b: np.ndarray) -> bool:

@@ -21,7 +21,7 @@ _PROBES_FOR_A_BRANCH = 8
 _MOST_BRANCHES = 4
 
 
-class Answerer:
+class ReferenceRunner:
     def __init__(self, oracle: Oracle, flow: Flow) -> None:
         self.oracle, self.flow, self.noise = oracle, flow, NoiseReach(flow)
         self._growth = (0, 0.0)  # the largest volume that was answered, and its answer's size for each unit of it
@@ -52,7 +52,7 @@ class Answerer:
                 sound = {name: values for name, values in probe.expected.items() if _is_sound(values, name, like)}
                 probe.expected, probe.partial = sound, len(sound) < len(probe.expected)
             if not probe.optional or (
-                probe.expected and (probe.steered or any(v.size for v in probe.expected.values()))
+                probe.expected and (probe.edge_inputs or any(v.size for v in probe.expected.values()))
             ):
                 answered.append(probe)
         return answered

@@ -18,7 +18,7 @@ from ...ir.operators import Trait, has, operator_of
 from ...ir.weights import release_pages_after
 from ...runtime.runner import Tensors
 from ...system.resources import return_freed_memory
-from ..magnitudes import QUIET, typical_magnitude
+from ..magnitudes import SMALL_RATIO, typical_magnitude
 from ..metrics import distance
 from ..probes.plan import Probe
 from .instruments import rewrite_nodes, rewrite_results
@@ -43,7 +43,7 @@ def saturating_outputs(flow: Flow) -> list[str]:
     return [tensor.name for tensor in flow.graph.outputs if tensor.name in reached and flow.is_real(tensor)]
 
 
-def _nudged(values: np.ndarray, seed: int, whole_too: bool = False) -> np.ndarray:
+def _perturbed(values: np.ndarray, seed: int, whole_too: bool = False) -> np.ndarray:
     """Whole numbers stay: they may be masks, counts or indices."""
     if values.dtype != np.float32 or values.ndim == 0:
         return values
@@ -52,17 +52,17 @@ def _nudged(values: np.ndarray, seed: int, whole_too: bool = False) -> np.ndarra
     return (values.view(np.int32) ^ (flips & may_move)).view(np.float32)
 
 
-def nudged_feed(probe: Probe, seed: int, flow: Flow) -> Tensors:
+def perturbed_feed(probe: Probe, seed: int, flow: Flow) -> Tensors:
     """An input that is itself compared or rounded stays: every runtime sees the same bits of it."""
     moving = probe.feed.keys() - flow.inputs_at_jumps
-    return probe.feed | {name: _nudged(probe.feed[name], seed, name in probe.steered) for name in moving}
+    return probe.feed | {name: _perturbed(probe.feed[name], seed, name in probe.edge_inputs) for name in moving}
 
 
-def nudged_weights(oracle: Oracle, seed: int) -> Rounding:
-    return lambda constant: _nudged(oracle.rounding(constant) if oracle.rounding else constant.values, seed)
+def perturbed_weights(oracle: Oracle, seed: int) -> Rounding:
+    return lambda constant: _perturbed(oracle.rounding(constant) if oracle.rounding else constant.values, seed)
 
 
-def _nudge_graph(flow: Flow, shift: float, model: Model) -> None:
+def _perturb_graph(flow: Flow, shift: float, model: Model) -> None:
     _shift_saturating(flow, shift, model)
     rewrite_nodes(model, partial(_stretch_scale, 1 + 2 * shift))
 
@@ -97,19 +97,21 @@ def measure_sensitivity(probes: Sequence[Probe], oracle: Oracle) -> None:
     """Fills in each probe's `sensitivity` and `quiet_sensitivity`, unless it has them."""
     pending = [probe for probe in probes if probe.expected and not probe.sensitivity]
     for trial in range(_TRIALS if pending else 0):
-        shift = partial(_nudge_graph, oracle.subject.flow, _LAST_BIT_OF_ONE * (-1) ** trial)
-        nudged = oracle.variant(nudged_weights(oracle, trial), shift)
+        shift = partial(_perturb_graph, oracle.subject.flow, _LAST_BIT_OF_ONE * (-1) ** trial)
+        perturbed = oracle.variant(perturbed_weights(oracle, trial), shift)
         try:
             for probe in pending:
                 try:
-                    feed = nudged_feed(probe, trial, oracle.subject.flow)
-                    record_movement(probe, baseline(probe, oracle), probe.as_expected(nudged.answer(feed, probe.sizes)))
+                    feed = perturbed_feed(probe, trial, oracle.subject.flow)
+                    record_movement(
+                        probe, baseline(probe, oracle), probe.as_expected(perturbed.answer(feed, probe.sizes))
+                    )
                 except WorkerError:
                     continue  # nothing more is allowed for
         except NoOracleError:
             return
         finally:
-            nudged.close()
+            perturbed.close()
             oracle.close()
     return_freed_memory()
 
@@ -120,8 +122,8 @@ def record_movement(probe: Probe, before: Tensors, after: Tensors) -> None:
         moved = quiet = 0.0
         if values.dtype.kind == "f" and values.shape == after[name].shape:
             gaps = np.where(probe.undefined.get(name, False), 0, np.nan_to_num(distance(after[name], values)))
-            is_quiet = np.abs(values) <= (typical_magnitude(values) or 0) / QUIET
-            moved, quiet = float(gaps.max(initial=0)), float(gaps.max(initial=0, where=is_quiet))
+            is_small = np.abs(values) <= (typical_magnitude(values) or 0) / SMALL_RATIO
+            moved, quiet = float(gaps.max(initial=0)), float(gaps.max(initial=0, where=is_small))
         sensitivity[name] = max(moved, sensitivity.get(name, 0))
         quiet_sensitivity[name] = max(quiet, quiet_sensitivity.get(name, 0))
         release_pages_after(values)

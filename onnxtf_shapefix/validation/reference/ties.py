@@ -3,7 +3,7 @@
 A copy is run in which what is rounded, compared or ranked is moved by as much as a float may be off:
 
     before   i = ArgMax(scores)
-    after    i = ArgMax(scores + shake * noise * 1e-4 * magnitude(scores))
+    after    i = ArgMax(scores + direction * noise * 1e-4 * magnitude(scores))
 
 Only operands that runtimes round differently are moved, so a tie between exact values stays a matter of the standard.
 """
@@ -25,13 +25,13 @@ from ..metrics import distance
 from ..probes.plan import Probe
 from .instruments import PREFIX, add_input, rewrite_nodes, table_lookup
 from .oracle import NoOracleError, Oracle
-from .sensitivity import baseline, nudged_feed, nudged_weights
+from .sensitivity import baseline, perturbed_feed, perturbed_weights
 
-_SHAKE, _START = f"{PREFIX}_shake", f"{PREFIX}_shake_start"
+_DIRECTION, _START = f"{PREFIX}_shake", f"{PREFIX}_shake_start"
 _REACH = 1e-4
 _UNDER_A_STEP = 0.99
 # Each pattern of noise is run with both signs. The runs at 0 show how many ties the last bit alone settles.
-_SHAKES = (1, -1, 1, -1, 1, -1, 0, 0)
+_DIRECTIONS = (1, -1, 1, -1, 1, -1, 0, 0)
 _NOISE = np.random.default_rng(0).uniform(-1, 1, 4099).astype(np.float32)
 
 
@@ -59,11 +59,11 @@ def tied_outputs(flow: Flow) -> list[str]:
     return [tensor.name for tensor in flow.graph.outputs if tensor.name in reached]
 
 
-def _shake_ties(flow: Flow, model: Model) -> None:
+def _perturb_ties(flow: Flow, model: Model) -> None:
     operands = tie_operands(flow)
-    shake, start = add_input(model, _SHAKE, np.float32, []), add_input(model, _START, np.int64, [])
+    direction, start = add_input(model, _DIRECTION, np.float32, []), add_input(model, _START, np.int64, [])
 
-    def shaken(builder: Builder, node: gs.Node, index: int) -> gs.Tensor:
+    def perturbed(builder: Builder, node: gs.Node, index: int) -> gs.Tensor:
         op, original = builder.op, node.inputs[index]
         values = op("Cast", original, to=onnx_type(np.float32))
         size = op("Min", op("Abs", values), np.float32(1e30))
@@ -74,13 +74,15 @@ def _shake_ties(flow: Flow, model: Model) -> None:
             reach = op("Mul", reach, table_lookup(builder, _NOISE, op("Shape", values), start))
         elif not has(node, Trait.COMPARES):
             reach = op("Min", reach, np.float32(_UNDER_A_STEP))
-        moved = op("Cast", op("Add", values, op("Mul", reach, shake)), to=onnx_type(flow.analysis.info(original).dtype))
+        moved = op(
+            "Cast", op("Add", values, op("Mul", reach, direction)), to=onnx_type(flow.analysis.info(original).dtype)
+        )
         # A value that is compared with itself, as with its row's largest, is equal on every runtime.
         return op("Where", op("Equal", *node.inputs), original, moved) if has(node, Trait.COMPARES) else moved
 
     def rewrite(builder: Builder, node: gs.Node) -> None:
         for index in operands.get(node.outputs[0].name, ()):
-            node.inputs[index] = shaken(builder, node, index)
+            node.inputs[index] = perturbed(builder, node, index)
         builder.nodes.append(node)
 
     rewrite_nodes(model, rewrite)
@@ -90,33 +92,36 @@ def measure_ties(probes: Sequence[Probe], oracle: Oracle) -> None:
     """Fills in each probe's `ties`, `tie_counts` and `tie_shapes`, unless it has them."""
     flow, pending = oracle.subject.flow, [probe for probe in probes if probe.expected and not probe.tie_shapes]
     names = tied_outputs(flow)
-    shaken = oracle.variant(nudged_weights(oracle, 0), partial(_shake_ties, flow))
+    perturbed = oracle.variant(perturbed_weights(oracle, 0), partial(_perturb_ties, flow))
     try:
         for probe in pending if names else ():
             try:
-                runs = [shaken.answer(_shaken_feed(probe, turn, flow), probe.sizes) for turn in range(len(_SHAKES))]
+                runs = [perturbed.answer(_tie_feed(probe, turn, flow), probe.sizes) for turn in range(len(_DIRECTIONS))]
                 _record(probe, names, baseline(probe, oracle), list(map(probe.as_expected, runs)))
             except WorkerError:
                 continue  # no tie is allowed for
     except NoOracleError:
         return
     finally:
-        shaken.close()
+        perturbed.close()
         oracle.close()
 
 
-def _shaken_feed(probe: Probe, turn: int, flow: Flow) -> Tensors:
-    controls: Tensors = {_SHAKE: np.array(_SHAKES[turn], np.float32), _START: np.array(turn // 2 * 1009, np.int64)}
-    return nudged_feed(probe, turn, flow) | controls
+def _tie_feed(probe: Probe, turn: int, flow: Flow) -> Tensors:
+    controls: Tensors = {
+        _DIRECTION: np.array(_DIRECTIONS[turn], np.float32),
+        _START: np.array(turn // 2 * 1009, np.int64),
+    }
+    return perturbed_feed(probe, turn, flow) | controls
 
 
 def _record(probe: Probe, names: list[str], before: Tensors, runs: list[Tensors]) -> None:
     probe.ties, probe.tie_counts, probe.tie_shapes = {}, {}, {}
     for name in (name for name in names if name in before):
         values, moved, count = before[name], np.zeros(before[name].shape, np.float32), 0
-        for shake, outputs in zip(_SHAKES, runs, strict=True):
+        for direction, outputs in zip(_DIRECTIONS, runs, strict=True):
             if outputs[name].shape == values.shape:
                 moved = np.fmax(moved, distance(outputs[name], values))
-                count = count if shake else max(count, int((outputs[name] != values).sum()))
+                count = count if direction else max(count, int((outputs[name] != values).sum()))
         probe.ties[name], probe.tie_counts[name] = np.asarray(moved), count
         probe.tie_shapes[name] = [list(shape) for shape in {values.shape, *(run[name].shape for run in runs)}]

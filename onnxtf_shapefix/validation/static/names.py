@@ -7,20 +7,20 @@ from dataclasses import replace
 from ...errors import BadInputError
 from ...formats.tflite_static.manifest import Manifest, Port
 from ...ir.signature import Signature, signature_of
-from ..context import Trial
+from ..context import Context
 
 
-def signature_in(trial: Trial) -> Signature:
-    return trial.conversion.signature if trial.conversion else signature_of(trial.validator.analysis.model)
+def signature_in(context: Context) -> Signature:
+    return context.conversion.signature if context.conversion else signature_of(context.baseline.analysis.model)
 
 
-def in_onnx_terms(trial: Trial, manifest: Manifest) -> Manifest:
+def in_onnx_terms(context: Context, manifest: Manifest) -> Manifest:
     """Only the inputs and the outputs are translated."""
-    signature = signature_in(trial)
+    signature = signature_in(context)
     dims = {dim for sizes in manifest.signatures.values() for dim in sizes} if manifest.decoder is None else set()
-    if set(manifest.inputs) != set(signature.inputs.values()) or dims - set(trial.validator.analysis.dims.places):
+    if set(manifest.inputs) != set(signature.inputs.values()) or dims - set(context.baseline.analysis.dims.places):
         raise BadInputError(
-            f"{trial.artifact.path} has other inputs or dims than this model. "
+            f"{context.artifact.path} has other inputs or dims than this model. "
             "Give the model that it was made from, with the same -b, -ois and --dynamic."
         )
 

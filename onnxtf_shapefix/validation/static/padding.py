@@ -18,10 +18,11 @@ from ...formats.tflite_static.manifest import Manifest, Port, evaluate, read_man
 from ...passes.specialise.text_end import mark_the_end
 from ...runtime.runner import Tensors
 from ..comparator import tolerance_for
-from ..context import Trial
+from ..comparison import Result
+from ..context import Context
 from ..metrics import COARSE, compare
 from ..probes.plan import Probe, Scenario
-from ..quantised.piecewise import quantised_activations
+from ..quantisers import quantised_activations
 from ..reference.expectations import Expectations
 from ..reference.oracle import Oracle
 from .names import signature_in
@@ -45,31 +46,31 @@ class _OriginalAtFixedSizes:
         return self.oracle.run(typed, source)
 
 
-def settle_padding(trial: Trial, manifest: Manifest, probes: list[Probe]) -> Manifest:
+def settle_padding(context: Context, manifest: Manifest, probes: list[Probe]) -> Manifest:
     """Writes what was shown into the artifact's manifest. Takes and gives it in the ONNX model's terms."""
-    trial.say("finding out whether inputs may be padded")
-    scenario, longest = trial.validator.cases[0], list(manifest.signatures.values())[-1]
+    context.say("finding out whether inputs may be padded")
+    scenario, longest = context.baseline.scenarios[0], list(manifest.signatures.values())[-1]
     batch = next((dim for dim in scenario.planner.batches if longest.get(dim) == 1), None)
     lengths = [dim for dim in longest if dim != batch]
     inside = [p for p in probes if not p.past_bound and all(p.sizes[dim] <= longest[dim] for dim in lengths)]
-    expectations, attempts = trial.validator.expect(inside, trial.oracle(), only_these=True), []
+    expectations, attempts = context.baseline.expect(inside, context.oracle(), only_these=True), []
     marks = {name: port.padding for name, port in manifest.inputs.items() if port.padding}
-    oracle = trial.oracle().variant(None, mark_the_end) if marks else trial.oracle()
+    oracle = context.oracle().variant(None, mark_the_end) if marks else context.oracle()
     try:
         for inputs in _ways_to_pad(manifest, scenario, marks):
             hoped = replace(manifest, inputs=inputs, batch=batch, padded=lengths)
-            attempts.append(_shown(trial, hoped, expectations, oracle))
+            attempts.append(_shown(context, hoped, expectations, oracle))
             if attempts[-1].padded == lengths:
                 break
     finally:
         oracle.close()
     shown = max(attempts, key=lambda attempt: len(attempt.padded))
-    stored, names = read_manifest(trial.artifact.path), signature_in(trial).inputs
+    stored, names = read_manifest(context.artifact.path), signature_in(context).inputs
     stored.batch, stored.padded = shown.batch, shown.padded
     for name, port in shown.inputs.items():
         stored.inputs[names[name]] = replace(stored.inputs[names[name]], padding=port.padding, usual=port.usual)
-    stored.write(trial.artifact.path)
-    trial.check.notes += _describe(shown, batch, lengths)
+    stored.write(context.artifact.path)
+    context.results.append(Result("padding", notes=_describe(shown, batch, lengths)))
     return shown
 
 
@@ -103,11 +104,11 @@ def _padding(role: Role, is_flipped: bool) -> float:
     return _HIDING_BIAS if role.kind == "bias" else int(role.kind == "mask" and role.inverted != is_flipped)
 
 
-def _shown(trial: Trial, hoped: Manifest, expectations: Expectations, oracle: Oracle) -> Manifest:
+def _shown(context: Context, hoped: Manifest, expectations: Expectations, oracle: Oracle) -> Manifest:
     """What is hoped for, less each dim on which a probe went wrong or none was tried."""
     signatures = _OriginalAtFixedSizes(hoped, oracle, expectations)
-    is_rough = bool(quantised_activations(trial.validator.analysis))  # its scales are taken over the padding too
-    tolerance = COARSE if is_rough else tolerance_for(expectations, trial.options)
+    is_rough = bool(quantised_activations(context.baseline.analysis))  # its scales are taken over the padding too
+    tolerance = COARSE if is_rough else tolerance_for(expectations, context.options)
 
     def stretched(probe: Probe) -> set[str]:
         key = choose_signature(hoped, probe.sizes | ({hoped.batch: 1} if hoped.batch else {}))

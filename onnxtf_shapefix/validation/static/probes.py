@@ -9,7 +9,7 @@ import numpy as np
 
 from ...formats.tflite_static.dispatch import Sizes, choose_signature, has_own_padding
 from ...formats.tflite_static.manifest import Manifest, evaluate, read_manifest
-from ..context import Trial
+from ..context import Context
 from ..probes.feeds import Padding, sizes_of
 from ..probes.plan import Probe, Scenario
 from ..probes.sizes import Choice
@@ -20,27 +20,29 @@ _PADDINGS: tuple[Padding, ...] = ("none", "right", "left")
 _MOST_ROWS = 5  # each is a run of its own
 
 
-def plan(trial: Trial) -> list[Probe]:
-    manifest = in_onnx_terms(trial, read_manifest(trial.artifact.path))
+def plan(context: Context) -> list[Probe]:
+    manifest = in_onnx_terms(context, read_manifest(context.artifact.path))
     if manifest.decoder:
-        probes = [probe for scenario in trial.validator.cases for probe in _decoder_probes(trial, scenario, manifest)]
-        return probes + [probe for probe in trial.validator.probes if probe.is_given]
+        probes = [
+            probe for scenario in context.baseline.scenarios for probe in _decoder_probes(context, scenario, manifest)
+        ]
+        return probes + [probe for probe in context.baseline.probes if probe.is_given]
     if not any(manifest.signatures.values()):
-        return trial.validator.probes
-    probes = list({(*p.sizes.items(), p.label): p for p in _encoder_probes(trial, manifest)}.values())
-    if trial.conversion:
-        manifest = settle_padding(trial, manifest, probes + _without_padding(trial, probes))
+        return context.baseline.probes
+    probes = list({(*p.sizes.items(), p.label): p for p in _encoder_probes(context, manifest)}.values())
+    if context.conversion:
+        manifest = settle_padding(context, manifest, probes + _without_padding(context, probes))
     if any(port.usual is not None for port in manifest.inputs.values()):
-        probes += _without_padding(trial, probes)
+        probes += _without_padding(context, probes)
     unserved = [p for p in probes if not (is_served(manifest, p) or p.past_bound)]
     # A few are enough to show that such sizes raise an error.
     spare = {id(probe) for probe in unserved[1:-1] if not is_requested(probe)}
     return [probe for probe in probes if id(probe) not in spare]
 
 
-def _without_padding(trial: Trial, probes: list[Probe]) -> list[Probe]:
+def _without_padding(context: Context, probes: list[Probe]) -> list[Probe]:
     """The padded ones again, with every token shown."""
-    roles, found = trial.validator.cases[0].roles, []
+    roles, found = context.baseline.scenarios[0].roles, []
     for probe in (probe for probe in probes if probe.is_padded and not probe.past_bound):
         shown = {n: np.full_like(probe.feed[n], not role.inverted) for n, role in roles.items() if role.kind == "mask"}
         found.append(replace(probe.variation("all shown", probe.feed | shown), is_padded=False))
@@ -58,13 +60,13 @@ def is_requested(probe: Probe) -> bool:
     return probe.is_given or probe.length is not None
 
 
-def _encoder_probes(trial: Trial, manifest: Manifest) -> Iterator[Probe]:
+def _encoder_probes(context: Context, manifest: Manifest) -> Iterator[Probe]:
     *_, longest = signatures = list(manifest.signatures.values())
-    for probe in trial.validator.probes:
+    for probe in context.baseline.probes:
         fits = all(probe.sizes[dim] <= (size if size > 1 else _MOST_ROWS) for dim, size in longest.items())
         if fits or probe.past_bound or is_requested(probe):
             yield probe
-    for scenario in trial.validator.cases:
+    for scenario in context.baseline.scenarios:
         planner = scenario.planner
         for number, own in enumerate(signatures):
             batches = [dim for dim in planner.batches if own.get(dim) == 1]
@@ -80,7 +82,7 @@ def _encoder_probes(trial: Trial, manifest: Manifest) -> Iterator[Probe]:
                     yield scenario.probe(Choice(free, label), _PADDINGS[turn % 3], turn)
 
 
-def _decoder_probes(trial: Trial, scenario: Scenario, manifest: Manifest) -> Iterator[Probe]:
+def _decoder_probes(context: Context, scenario: Scenario, manifest: Manifest) -> Iterator[Probe]:
     assert manifest.decoder
     length, room = manifest.decoder.cache_length, manifest.signatures["decode"].get("context", 0)
     chunks = [sizes["fresh"] for sizes in manifest.signatures.values() if sizes.get("fresh", 1) > 1]
@@ -96,11 +98,11 @@ def _decoder_probes(trial: Trial, scenario: Scenario, manifest: Manifest) -> Ite
     switch = [on for name, on in scenario.flags.items() if manifest.inputs[name].purpose == "use_cache"]
     cases = prompts + steps + continued + full if not switch else steps + full if all(switch) else prompts
     for turn, (past, fresh, label) in enumerate(cases):
-        context = min(room, (5, 1, 12, room)[turn % 4])
-        sizes = {"batch": 2 if turn == 1 else 1, "past": past, "fresh": fresh, "context": context}
+        encoded = min(room, (5, 1, 12, room)[turn % 4])
+        sizes = {"batch": 2 if turn == 1 else 1, "past": past, "fresh": fresh, "context": encoded}
         if past >= 0 and (past + fresh <= length or past == length):
             yield from decoder_probe(scenario, manifest, sizes, label)
-    for fresh in trial.options.lengths if cases[0] in prompts else ():
+    for fresh in context.options.lengths if cases[0] in prompts else ():
         sizes = {"batch": 1, "past": 0, "fresh": fresh, "context": min(room, 5)}
         yield from (replace(p, length=fresh) for p in decoder_probe(scenario, manifest, sizes, f"length {fresh}"))
 

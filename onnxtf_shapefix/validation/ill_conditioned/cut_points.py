@@ -1,22 +1,14 @@
-"""Have the original follow another runtime through the places where rounding errors explode.
-
-before   u = f(x)    y = Sin(u)
-after    u = f(x)    y = Sin(the other runtime's u)        u is an output too, and is compared with the other's
-"""
+"""Find the tensors at which rounding errors explode: before angles, exponentials, roundings and comparisons."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
-from functools import partial
+from collections.abc import Collection
 
 import onnx_graphsurgeon as gs
 
 from ...analysis.dataflow import Flow
-from ...ir.model import Builder, Model, producer
-from ...runtime.runner import Tensors
-from ..quantised.piecewise import quantised_activations
-from ..reference.instruments import PREFIX, add_input, rewrite_results
-from ..reference.oracle import Oracle, Rounding
+from ...ir.model import Model, producer
+from ..quantisers import quantised_activations
 from ..reference.ties import tie_operands
 
 _ANGLES = {"Sin", "Cos", "Tan", "Atan"}
@@ -34,7 +26,7 @@ def _is_square(tensor: gs.Tensor) -> bool:
 
 
 def computes_angles(flow: Flow) -> bool:
-    """From its data, not from positions. A phase grows without limit, or jumps by a whole turn."""
+    """True if it takes angles of its data, not of positions. A phase grows without limit, or jumps by a turn."""
     return any(node.op in _ANGLES and _varies(flow, node.inputs[0]) for node in flow.graph.nodes)
 
 
@@ -54,32 +46,3 @@ def find_cuts(flow: Flow, models: Collection[Model]) -> list[str]:
         wanted &= {tensor.name for node in model.graph.nodes for tensor in node.outputs}
     made = (tensor for node in flow.graph.nodes for tensor in node.outputs if tensor.name in wanted)
     return [tensor.name for tensor in made if flow.analysis.info(tensor).shape is not None]
-
-
-class Follower:
-    def __init__(self, oracle: Oracle, cuts: Sequence[str], rounding: Rounding | None) -> None:
-        self.cuts = cuts
-        self.oracle = oracle.variant(rounding, partial(_follow, oracle.subject.flow, cuts))
-
-    def run(self, feed: Tensors, source: str, theirs: Tensors) -> tuple[Tensors, Tensors]:
-        """Gives the model's outputs, and its own value for each cut."""
-        results = self.oracle.run(feed | {_name("theirs", cut): theirs[cut] for cut in self.cuts}, source)
-        own = {cut: results.pop(_name("own", cut)) for cut in self.cuts}
-        return self.oracle.as_delivered(results), own
-
-    def close(self) -> None:
-        self.oracle.close()
-
-
-def _name(side: str, cut: str) -> str:
-    return f"{PREFIX}/{side}/{cut}"
-
-
-def _follow(flow: Flow, cuts: Sequence[str], model: Model) -> None:
-    def theirs(builder: Builder, tensor: gs.Tensor, cut: str) -> gs.Tensor:
-        info = flow.analysis.infos[cut]
-        own = gs.Variable(_name("own", cut), info.dtype)
-        model.graph.outputs.append(builder.op("Identity", tensor, out=own))
-        return add_input(model, _name("theirs", cut), info.dtype, info.static_shape)
-
-    rewrite_results(model, set(cuts), theirs)
