@@ -134,7 +134,7 @@ MODELS = {
         ),
         "three axes": case("g (float[n,4,m,2,m] x) => (float[?,?,?,?,?] y) { y = Conv(x, w) }", w=(3, 4, 1, 2, 2)),
     },
-    "quantised": {
+    "quantised operators": {
         "activations by axis": case(
             f"{X}{Y3} {{ q = QuantizeLinear<axis=2>(x, s, z) y = DequantizeLinear<axis=2>(q, s, z) }}",
             s=floats(0.25, 0.5, 1, 2),
@@ -163,7 +163,7 @@ MODELS = {
             w=np.arange(94, 106, dtype=np.uint8).reshape(4, 3),
         ),
     },
-    "recurrent": {
+    "recurrent layers": {
         "lstm": case(
             f"{SEQUENCE}(float[?,?,?,?] y, float[?,?,?] h, float[?,?,?] c) {{ "
             'y, h, c = LSTM<hidden_size=3, direction="bidirectional">(x, w, r, b, , , , p) }',
@@ -286,7 +286,7 @@ MODELS = {
             k=ints(-1),
         ),
     },
-    "litert operators": {
+    "LiteRT's operators": {
         "erf": case(
             f"{X}{Y3} {{ a = Erf(x) b = Sinh(a) c = Cosh(b) d = Acosh(c) e = Tan(a) f = Asinh(e) y = Add(d, f) }}"
         ),
@@ -297,13 +297,13 @@ MODELS = {
             low=np.finfo(np.float32).min,
         ),
     },
-    "litert broadcasts": {
+    "LiteRT's broadcasts": {
         "gate of its own": case(
             f"g (float[n,m,8] x, float[n,1,8] z) => {Y3} {{ t = Tanh(x) s = Sigmoid(z) p = Mul(s, t) y = Tanh(p) }}"
         ),
         "gate": case(f"{X}{Y3} {{ a = ReduceMean(x, k) b = Sigmoid(a) c = Mul(x, b) y = Tanh(c) }}", k=ints(1)),
     },
-    "litert copies": {
+    "LiteRT's copies": {
         "caches": case(
             """g (float[m,4,n,16] keys, float[m,4,n,16] values, float[m,4,m,16] x) => (float[m,4,m,16] y) {
             k = Tanh(x) v = Sigmoid(x) ks = Concat<axis=2>(keys, k) vs = Concat<axis=2>(values, v)
@@ -315,10 +315,10 @@ MODELS = {
             back=(64, 16),
         ),
     },
-    "copied outputs": {
+    "LiteRT's outputs": {
         "empty range": case(f"{X}(int64[?] y) {{ {LENGTH} y = Range(four, length, one) }}", one=ONE, four=np.int64(4)),
     },
-    "parted transposes": {
+    "LiteRT's transposes": {
         "channels last": case(
             f"g (float[n,m,m,4] x) => {Y4} {{ t = Transpose<perm=[0,3,1,2]>(x) y = Conv(t, w) }}", w=(3, 4, 1, 1)
         ),

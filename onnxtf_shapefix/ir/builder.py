@@ -10,9 +10,10 @@ a Value, an array, None for one that is left out, or Python numbers: integers be
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -69,7 +70,7 @@ class Value:
 
     @property
     def name(self) -> str:
-        return str(self.tensor.name)
+        return self.tensor.name
 
     @property
     def dtype(self) -> np.dtype:
@@ -109,9 +110,11 @@ class Builder:
         """As `op`, but the result is a Value."""
         return self.value(self.op(op, *operands, **attrs))
 
-    def results(self, op: str, count: int, *operands: Any, **attrs: Any) -> list[Value]:
-        """Add a node with `count` results."""
-        return [self.value(tensor) for tensor in self._node(op, count, operands, attrs).outputs]
+    def results(self, op: str, count: int, *operands: Any, domain: str | None = None, **attrs: Any) -> list[Value]:
+        """Add a node with `count` results. `domain` is for an operator that is not standard."""
+        node = self._node(op, count, operands, attrs)
+        node.domain = domain
+        return [self.value(tensor) for tensor in node.outputs]
 
     def tensor(self, operand: Any) -> gs.Tensor:
         """Turn an operand into a tensor."""
@@ -170,8 +173,8 @@ class Builder:
             tensor = self.tensor(result)
             if tensor.name in fresh and tensor.name not in renamed:
                 replace_uses(tensor, output)
-                maker = tensor.inputs[0]
-                maker.outputs = [output if made is tensor else made for made in maker.outputs]
+                producer = tensor.inputs[0]
+                producer.outputs = [output if made is tensor else made for made in producer.outputs]
                 renamed[tensor.name] = output
             else:
                 self.op("Identity", renamed.get(tensor.name, tensor), out=output)
@@ -200,6 +203,14 @@ class Builder:
             tensor.shape = []
         results = self.results("Loop", len(body.outputs) - 1, trips, np.array(True), *state, body=body)
         return [self.value(result, inner.dtype) for result, inner in zip(results, body.outputs[1:], strict=True)]
+
+    def branch(
+        self, condition: Any, then: Callable[[], Sequence[Any]], otherwise: Callable[[], Sequence[Any]]
+    ) -> list[Value]:
+        """Add an If. Each function builds a branch and returns its results."""
+        first, second = self.subgraph([], then), self.subgraph([], otherwise)
+        results = self.results("If", len(first.outputs), condition, then_branch=first, else_branch=second)
+        return [self.value(result, inner.dtype) for result, inner in zip(results, first.outputs, strict=True)]
 
     # Common pieces of graph.
 
@@ -321,7 +332,11 @@ class Builder:
         return taken
 
 
-@cache
+def product(sizes: Sequence[Size]) -> Size:
+    return functools.reduce(operator.mul, sizes, 1)
+
+
+@functools.cache
 def _type_source(op: str, index: int) -> int | np.dtype | None:
     """Say what ONNX's schema gives as a result's type: that of the operand at an index, a fixed one, or neither."""
     if not onnx.defs.has(op):

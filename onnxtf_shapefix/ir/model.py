@@ -77,7 +77,7 @@ def subgraphs(node: gs.Node) -> list[gs.Graph]:
 
 
 def all_graphs(graph: gs.Graph) -> Iterator[gs.Graph]:
-    """Outer graphs first. A graph may be edited when it is yielded."""
+    """Yield a graph and its subgraphs, outer ones first. A graph may be edited when it is yielded."""
     pending = [graph]
     while pending:
         current = pending.pop()
@@ -88,6 +88,11 @@ def all_graphs(graph: gs.Graph) -> Iterator[gs.Graph]:
 def all_nodes(graph: gs.Graph) -> Iterator[gs.Node]:
     for current in all_graphs(graph):
         yield from current.nodes
+
+
+def graph_output_names(graph: gs.Graph) -> set[str]:
+    """Return the names of the outputs of a graph and of all its subgraphs."""
+    return {tensor.name for current in all_graphs(graph) for tensor in current.outputs}
 
 
 def all_constants(graph: gs.Graph) -> list[gs.Constant]:

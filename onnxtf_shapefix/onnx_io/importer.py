@@ -1,4 +1,4 @@
-"""ModelProto to graphsurgeon.
+"""Turn a ModelProto into a graphsurgeon graph.
 
 graphsurgeon's own importer would load external data, trust value_info and keep shadowed
 names; this one does none of that, and orders the nodes without recursing on graph depth.
@@ -16,8 +16,9 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from ..errors import BadInputError, ConversionError
+from ..ir.builder import Builder
 from ..ir.limits import MAX_NESTING, MAX_RANK
-from ..ir.model import Builder, Model, numpy_type
+from ..ir.model import Model, numpy_type
 from .tensors import TensorReader
 
 _Scope = ChainMap[str, gs.Tensor]
@@ -127,7 +128,7 @@ class _Importer:
 
 
 def _declared(info: onnx.ValueInfoProto, depth: int, required: bool = True) -> tuple[Any, Any]:
-    """Declared dtype and shape. A dim is an int, a name, or None where it is dynamic and unnamed."""
+    """Return the declared dtype and shape. A dim is an int, a name, or None where it is dynamic and unnamed."""
     kind, tensor = info.type.WhichOneof("value"), info.type.tensor_type
     if depth == 0 and kind not in ("tensor_type", None):
         raise ConversionError(f"{info.name!r} is not a tensor, and a TensorFlow signature holds only tensors.")
@@ -144,23 +145,23 @@ def _declared(info: onnx.ValueInfoProto, depth: int, required: bool = True) -> t
 
 
 def _in_order(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
-    """Execution order, as close to the file's order as possible."""
+    """Sort the nodes into execution order, as close to the file's order as possible."""
     nodes = list(graph.node)
-    makers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
-    waiting, users = [0] * len(nodes), [list[int]() for _ in nodes]
+    producers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
+    waiting, consumers = [0] * len(nodes), [list[int]() for _ in nodes]
     for index, node in enumerate(nodes):
-        for maker in {makers[name] for name in _needs(node) if name in makers}:
+        for producer in {producers[name] for name in _needs(node) if name in producers}:
             waiting[index] += 1
-            users[maker].append(index)
+            consumers[producer].append(index)
     ready = [index for index, count in enumerate(waiting) if not count]
     order = []
     while ready:
         index = heapq.heappop(ready)
         order.append(nodes[index])
-        for user in users[index]:
-            waiting[user] -= 1
-            if not waiting[user]:
-                heapq.heappush(ready, user)
+        for consumer in consumers[index]:
+            waiting[consumer] -= 1
+            if not waiting[consumer]:
+                heapq.heappush(ready, consumer)
     if len(order) < len(nodes):
         stuck = next(node for node, count in zip(nodes, waiting, strict=True) if count)
         raise BadInputError(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
@@ -13,24 +13,24 @@ from ..analysis.shapes import expr as ex
 from ..analysis.shapes.dims import InputDims
 from ..analysis.shapes.expr import Atom, Dim
 from ..analysis.shapes.facts import Facts
+from ..ir.builder import Builder
 from ..ir.model import Model, all_nodes, onnx_type
 
 PREFIX = "shapefix/"
 
 
 class DimArithmetic:
-    """Tensors are named after their expressions, so the fixed graph reads well and is reproducible."""
+    """Builds sizes. Each tensor is named after its expression, so the fixed graph reads well and is reproducible."""
 
     def __init__(self, model: Model, dims: InputDims, facts: Facts) -> None:
         self.model, self.dims, self.facts = model, dims, facts
-        self._nodes: list[gs.Node] = []
-        self._made: dict[str, gs.Tensor] = {}
+        self._builder = Builder(model, PREFIX)
         self._inputs = {tensor.name: tensor for tensor in model.graph.inputs}
         _release_names(model)
 
     def insert(self) -> None:
-        """The nodes read only the model's inputs, so they go first and serve subgraphs too."""
-        self.model.graph.nodes = self._nodes + list(self.model.graph.nodes)
+        """Put the new nodes first in the main graph. They read only its inputs, and serve subgraphs too."""
+        self.model.graph.nodes = self._builder.nodes + list(self.model.graph.nodes)
 
     def tensor(self, elements: Sequence[Dim], shape: Sequence[int], dtype: Any = np.int64) -> gs.Tensor:
         result = self.vector(elements)
@@ -48,13 +48,13 @@ class DimArithmetic:
         elements = [self._safe(element) for element in elements]
         text = str(elements)
         if all(isinstance(element, int) for element in elements):
-            return self._once(text, lambda: self.model.constant(elements, np.int64, PREFIX + text))
+            return self._builder.once(text, lambda: self.model.constant(elements, np.int64, PREFIX + text))
         if len(elements) == 1:
             return self._sum(elements[0])
         return self._op(text, "Concat", *(self.vector([element]) for element in elements), axis=0)
 
     def _safe(self, dim: Dim) -> Dim:
-        """Dividing by an empty dim would kill the process; the tensor is empty then, whatever the quotient."""
+        """Guard each division against a dim of 0, which would kill the process. Any quotient will do then."""
 
         def guard(atom: Atom) -> Dim:
             if atom.kind == "div" and self.facts.at_least(atom.args[1]):
@@ -94,27 +94,19 @@ class DimArithmetic:
 
     def _op(self, text: str, op: str, *operands: gs.Tensor, **attrs: Any) -> gs.Tensor:
         def make() -> gs.Tensor:
-            result = self.model.variable(PREFIX + text)
-            name = self.model.node_names.claim(PREFIX + text)
-            self._nodes.append(gs.Node(op, name, attrs, list(operands), [result]))
-            return result
+            return self._builder.op(op, *operands, out=self.model.variable(PREFIX + text), name=PREFIX + text, **attrs)
 
-        return self._once(text, make)
-
-    def _once(self, text: str, make: Callable[[], gs.Tensor]) -> gs.Tensor:
-        if text not in self._made:
-            self._made[text] = make()
-        return self._made[text]
+        return self._builder.once(text, make)
 
 
 def _release_names(model: Model) -> None:
-    """An earlier run's arithmetic is about to be rebuilt; the new nodes take over its names."""
+    """Free the names of an earlier run's arithmetic, which the new nodes are about to replace."""
     for names in (model.tensor_names, model.node_names):
         names.taken -= {name for name in names.taken if name.startswith(PREFIX)}
 
 
 def settle_names(model: Model) -> None:
-    """Should any of the earlier arithmetic have survived, keep its names apart from the new."""
+    """Rename what is left of an earlier run's arithmetic, where a new node or tensor took its name."""
     nodes = list(all_nodes(model.graph))
     tensors = {id(t): t for node in nodes for t in (*node.inputs, *node.outputs)}.values()
     for items, names in ((nodes, model.node_names), (tensors, model.tensor_names)):

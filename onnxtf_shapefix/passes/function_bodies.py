@@ -1,4 +1,4 @@
-"""The nodes that ONNX defines an operator by.
+"""Decompose an operator into the nodes of its ONNX function.
 
 before   HardSwish(x)
 after    Mul(x, HardSigmoid(x))
@@ -20,7 +20,7 @@ from ..onnx_io.tensors import TensorReader
 
 
 def function_nodes(analysis: Analysis, node: gs.Node) -> tuple[list[gs.Node], dict[str, gs.Tensor]]:
-    """Nodes that read the node's own operands, and for each of its results' names the tensor that equals it."""
+    """Return the body's nodes, which read the node's operands, and the tensor that stands for each output's name."""
     model, body = analysis.model, _body(analysis, node)
     operands = {tensor.name: tensor for tensor in node.inputs}
     formal = {id(tensor): operands[tensor.name] for tensor in body.inputs}

@@ -15,8 +15,10 @@ import onnx_graphsurgeon as gs
 
 from ..analysis.shapes.analysis import analyse
 from ..errors import ConversionError
-from ..ir.model import Builder, Model, all_graphs, all_nodes, operand, set_operands
+from ..ir.builder import Builder
+from ..ir.model import Model, all_nodes, operand, set_operands
 from ..ir.operators import Trait, has
+from ..ir.rewrite import rewrite_nodes
 
 BASE_OPSET = 14
 OLDEST_OPSET = 7
@@ -46,19 +48,17 @@ def upgrade(model: Model) -> None:
                     f"the form of {node.op} before opset {oldest} is not supported. "
                     "Raise the opset with onnx.version_converter."
                 )
-    for graph in all_graphs(model.graph):
-        nodes = []
-        for node in graph.nodes:
-            nodes += [node] if node.domain else _upgrade_node(model, node)
-        graph.nodes = nodes
+    rewrite_nodes(model, _upgrade_node)
     had_float_attributes = [n for n in all_nodes(model.graph) if n.op in ("Clip", "Pad") and model.opset < 11]
     model.opset = BASE_OPSET
     if had_float_attributes:
         _retype_moved_floats(model, had_float_attributes)
 
 
-def _upgrade_node(model: Model, node: gs.Node) -> list[gs.Node]:
-    builder = Builder(model, node.name)
+def _upgrade_node(builder: Builder, node: gs.Node) -> None:
+    if node.domain:
+        return
+    model = builder.model
     since, names = _MOVED_ATTRIBUTES.get(node.op, (0, []))
     if model.opset < since:
         for index, name in enumerate(names, 1):
@@ -67,29 +67,25 @@ def _upgrade_node(model: Model, node: gs.Node) -> list[gs.Node]:
                 floating = name in ("value", "min", "max", "ratio", "scales")
                 set_operands(node, index, [builder.tensor(value.astype(np.float32 if floating else np.int64))])
     if node.op == "Upsample" or (node.op == "Resize" and model.opset < 11):
-        return _upgrade_resize(builder, node)
-    if node.op == "Scatter":
+        _upgrade_resize(builder, node)
+    elif node.op == "Scatter":
         node.op = "ScatterElements"
     elif node.op == "BatchNormalization":
         node.attrs.pop("spatial", None)
     elif node.op in ("Softmax", "LogSoftmax", "Hardmax") and model.opset < 13 and node.attrs.get("axis") != -1:
-        source = node.inputs[0]
-        node.inputs.clear()
-        over_flattened_axes(builder, node.op, source, node.attrs.get("axis", 1), node.outputs[0])
-        return builder.nodes
-    return [node]
+        over_flattened_axes(builder, node.op, node.inputs[0], node.attrs.get("axis", 1), node.outputs[0])
 
 
 def over_flattened_axes(
     builder: Builder, op: str, source: gs.Tensor, axis: int, out: gs.Variable | None = None
 ) -> gs.Variable:
-    """Before opset 13, Softmax and its kin act on everything from `axis` on."""
+    """Apply Softmax, LogSoftmax or Hardmax to all axes from `axis` on, as they worked before opset 13."""
     rows = builder.op(op, builder.op("Flatten", source, axis=axis), axis=-1)
     return builder.op("Reshape", rows, builder.op("Shape", source), out=out, allowzero=1)
 
 
-def _upgrade_resize(builder: Builder, node: gs.Node) -> list[gs.Node]:
-    """The nearest pixel was the next one on an axis that shrinks, and the last one on any other: one step for each."""
+def _upgrade_resize(builder: Builder, node: gs.Node) -> None:
+    """Keep the old rounding of "nearest", up on an axis that shrinks and down on any other, with a Resize for each."""
     scales = node.inputs[1]
     known = scales.values if isinstance(scales, gs.Constant) else None
     may_shrink = node.op == "Resize" and (known is None or (known < 1).any())
@@ -99,11 +95,10 @@ def _upgrade_resize(builder: Builder, node: gs.Node) -> list[gs.Node]:
         down, scales = (builder.op(limit, scales, np.float32(1)) for limit in ("Min", "Max"))
         node.inputs[0] = builder.op("Resize", node.inputs[0], None, down, **node.attrs | {"nearest_mode": "ceil"})
     set_operands(node, 1, [gs.Variable.empty(), scales])
-    return [*builder.nodes, node]
 
 
 def _retype_moved_floats(model: Model, nodes: list[gs.Node]) -> None:
-    """An attribute was a float32 whatever the data's type. An operand must have that type."""
+    """Give each new operand the data's type. As an attribute it was always a float32."""
     analysis = analyse(model)
     for node in nodes:
         dtype = analysis.info(node.inputs[0]).dtype
@@ -114,23 +109,18 @@ def _retype_moved_floats(model: Model, nodes: list[gs.Node]) -> None:
 
 
 def raise_opset(model: Model, opset: int) -> None:
-    """From opset 14 or later to one up to 21, for the sake of an operator or a type that is new in it."""
+    """Raise a model from opset 14 or later to one up to 21, to use an operator or a type that is new in it."""
     if model.opset >= opset:
         return
-    for graph in all_graphs(model.graph):
-        nodes = []
-        for node in graph.nodes:
-            builder = Builder(model, node.name)
-            if not node.domain:
-                _raise_node(builder, node, range(model.opset + 1, opset + 1))
-            nodes += [*builder.nodes, node]
-        graph.nodes = nodes
+    rewrite_nodes(model, lambda builder, node: _raise_node(builder, node, range(model.opset + 1, opset + 1)))
     model.opset = opset
     needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
     model.header.ir_version = max(model.header.ir_version, needed)
 
 
 def _raise_node(builder: Builder, node: gs.Node, crossed: range) -> None:
+    if node.domain:
+        return
     if node.op == "RoiAlign" and 16 in crossed:
         node.attrs["coordinate_transformation_mode"] = "output_half_pixel"
     elif has(node, Trait.REDUCES) and 18 in crossed and "axes" in node.attrs:

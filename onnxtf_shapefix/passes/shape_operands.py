@@ -13,7 +13,7 @@ import onnx_graphsurgeon as gs
 
 from ..analysis.shapes import expr as ex
 from ..analysis.shapes.analysis import Analysis
-from ..ir.model import all_graphs, set_operands
+from ..ir.model import all_nodes, graph_output_names, set_operands
 from ..results import Change
 from .arithmetic import DimArithmetic, settle_names
 
@@ -25,11 +25,10 @@ def compute_shape_operands(analysis: Analysis) -> list[Change]:
     model, changes = analysis.model, []
     # Read first: new tensors reuse the names under which the analysis knows an earlier run's.
     pending = []
-    for graph in all_graphs(model.graph):
-        results = {tensor.name for tensor in graph.outputs}
-        for node in graph.nodes:
-            if not all(analysis.info(t).is_computable and t.name not in results for t in node.outputs):
-                pending.append((node, [analysis.info(t) for t in node.inputs], _target(analysis, node)))
+    outputs = graph_output_names(model.graph)
+    for node in all_nodes(model.graph):
+        if not all(analysis.info(t).is_computable and t.name not in outputs for t in node.outputs):
+            pending.append((node, [analysis.info(t) for t in node.inputs], _target(analysis, node)))
     arithmetic = DimArithmetic(model, analysis.dims, analysis.facts)
     for node, infos, target in pending:
         written = []
@@ -55,7 +54,7 @@ def compute_shape_operands(analysis: Analysis) -> list[Change]:
 
 
 def _target(analysis: Analysis, node: gs.Node) -> list[ex.Dim] | None:
-    """A Reshape's whole target, or a Split's sizes, where the input dims determine them."""
+    """Return a Reshape's whole target, or a Split's sizes, where the input dims determine them."""
     shapes = [analysis.info(tensor).shape for tensor in node.outputs]
     if node.op not in ("Reshape", "Split") or node.domain or any(shape is None for shape in shapes):
         return None

@@ -18,30 +18,7 @@ from onnxtf_shapefix.passes.onnx2tf.model_file import save_for_onnx2tf
 
 pytestmark = pytest.mark.older
 
-PASSES = {
-    "layers": passes.layers.RULES,
-    "indexing": passes.indexing.RULES,
-    "windows": passes.windows.RULES,
-    "convolutions": passes.mark_convolutions,
-    "quantised": passes.quantised.RULES,
-    "integer operators": passes.quantised.expand_integer_operators,
-    "recurrent": passes.recurrent.RULES,
-    "control flow": passes.control_flow.RULES,
-    "closed loops": passes.control_flow.close_loops,
-    "slices": passes.core_forms.SLICES,
-    "core forms": passes.core_forms.RULES,
-    "arithmetic": passes.numbers.RULES,
-    "float32": passes.numbers.compute_in_float32,
-    "declared shapes": passes.forget_shapes,
-    "constants": passes.fence_constants,
-    "types": passes.declare_types,
-    "litert operators": passes.litert.RULES,
-    "litert broadcasts": passes.litert.BROADCASTS,
-    "litert copies": passes.litert.COPIES,
-    "copied outputs": passes.litert.copy_outputs,
-    "parted transposes": passes.litert.part_transposes,
-}
-FOR_LITERT = ("litert operators", "litert broadcasts", "litert copies", "copied outputs", "parted transposes")
+PASSES = [step.name for step in (*passes.DECOMPOSITIONS, *passes.FORMS)]
 EVERY_MODEL = [(group, name) for group, models in MODELS.items() for name in models]
 SIZES = [{"n": 2, "m": 5}, {"n": 1, "m": 2}, {"n": 4, "m": 4}, {"n": 3, "m": 9}]
 # The second makes XNNPACK plan its memory anew, and the third fits in that plan.
@@ -112,7 +89,7 @@ def through_onnx2tf(folder, model, to_litert):
 
 
 def test_every_pass_has_models():
-    assert set(PASSES.values()) == {*passes._EXPANSIONS, *passes._FORMS} and PASSES.keys() == MODELS.keys()
+    assert set(PASSES) == set(MODELS)
 
 
 @pytest.mark.parametrize(("group", "name"), EVERY_MODEL)
@@ -127,8 +104,8 @@ def test_the_rewrite_is_standard_onnx_with_the_same_meaning(tmp_path, group, nam
 @needs_onnx2tf_2
 @pytest.mark.parametrize("group", PASSES)
 def test_onnx2tf_is_right_with_the_pass_and_not_without(tmp_path, group):
-    name, to_litert = next(iter(MODELS[group])), group in FOR_LITERT
-    sizes = {"litert broadcasts": REPLANNING, "litert copies": GROWING}.get(group, SIZES)
+    name, to_litert = next(iter(MODELS[group])), group in passes.FOR_LITERT_ONLY
+    sizes = {"LiteRT's broadcasts": REPLANNING, "LiteRT's copies": GROWING}.get(group, SIZES)
 
     def is_right(without):
         original, model = rewritten(tmp_path, group, name, without)
@@ -140,7 +117,7 @@ def test_onnx2tf_is_right_with_the_pass_and_not_without(tmp_path, group):
             raise
         return True
 
-    assert is_right(without=[]) and not is_right(without=[PASSES[group]])
+    assert is_right(without=[]) and not is_right(without=[group])
 
 
 @needs_onnx2tf_2

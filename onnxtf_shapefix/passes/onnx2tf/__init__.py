@@ -7,73 +7,59 @@ The passes work only together: with some left out, a failure can turn into a wro
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection
 
-from ...analysis.shapes.analysis import Analysis, analyse
 from ...ir.model import Model
 from ...results import Change
+from ..manager import Pass, PassManager
 from ..shape_fix import fix_model
 from . import control_flow, core_forms, indexing, layers, litert, numbers, quantised, recurrent, windows
 from .constants import fence_constants
 from .convolutions import mark_convolutions
 from .keras_config import forgo_keras_config
-from .value_info import declare_types, forget_shapes
+from .value_info import declare_types, forget_shapes, use_plain_names
 
-Pass = Callable[[Analysis], list[Change]]
-# Each may write operators that another expands, so they repeat until none finds anything.
-_EXPANSIONS: list[Pass] = [
-    quantised.expand_integer_operators,
-    quantised.RULES,
-    recurrent.RULES,
-    windows.RULES,
-    layers.RULES,
-    indexing.RULES,
-]
+# Each may write operators that another decomposes, so they repeat until none finds anything.
+DECOMPOSITIONS = (
+    Pass("integer operators", quantised.expand_integer_operators),
+    quantised.RULES.as_pass(),
+    recurrent.RULES.as_pass(),
+    windows.RULES.as_pass(),
+    layers.RULES.as_pass(),
+    indexing.RULES.as_pass(),
+)
 # Each runs once, and writes only what the later ones take.
-_FORMS: list[Pass] = [
-    numbers.compute_in_float32,
-    litert.copy_outputs,
-    control_flow.RULES,
-    litert.RULES,
-    numbers.RULES,
-    core_forms.SLICES,
-    litert.BROADCASTS,
-    core_forms.RULES,
-    litert.COPIES,
-    control_flow.close_loops,  # after all that may make a body use an outer tensor
-    forget_shapes,
-    mark_convolutions,  # the one pass that declares shapes
-    litert.part_transposes,
-    fence_constants,  # after all that may write constants
-    declare_types,
-]
-_FOR_LITERT_ONLY: list[Pass] = [
-    litert.RULES,
-    litert.BROADCASTS,
-    litert.COPIES,
-    litert.copy_outputs,
-    litert.part_transposes,
-]
+FORMS = (
+    Pass("float32", numbers.compute_in_float32),
+    Pass("LiteRT's outputs", litert.copy_outputs),
+    control_flow.RULES.as_pass(),
+    litert.RULES.as_pass(),
+    numbers.RULES.as_pass(),
+    core_forms.SLICES.as_pass(),
+    litert.BROADCASTS.as_pass(),
+    core_forms.RULES.as_pass(),
+    litert.COPIES.as_pass(),
+    Pass("closed loops", control_flow.close_loops),  # after all that may make a body use an outer tensor
+    Pass("declared shapes", forget_shapes),
+    Pass("convolutions", mark_convolutions),  # the one pass that declares shapes
+    Pass("LiteRT's transposes", litert.separate_transposes),
+    Pass("constants", fence_constants),  # after all that may write constants
+    Pass("types", declare_types, keeps_analysis=True),
+)
+FOR_LITERT_ONLY = frozenset(step.name for step in FORMS if step.name.startswith("LiteRT's"))
 
 
 def rewrite_for_onnx2tf(
-    model: Model, for_litert: bool, without: Collection[Pass] = (), keras_config: bool = True
+    model: Model, for_litert: bool, without: Collection[str] = (), keras_config: bool = True
 ) -> list[Change]:
-    """In place. `without` leaves passes out, to show what each is for."""
-    left_out = [*without, *([] if for_litert else _FOR_LITERT_ONLY)]
-    changes: list[Change] = []
-    while found := _run(model, _EXPANSIONS, left_out):
-        changes += found
-        fix_model(model)  # folds what the expansions do to weights, and shares their shape arithmetic
-    changes += [] if keras_config else forgo_keras_config(model)
-    return changes + _run(model, _FORMS, left_out)
-
-
-def _run(model: Model, passes: Sequence[Pass], left_out: Sequence[Pass]) -> list[Change]:
-    analysis, changes = None, list[Change]()
-    for step in (step for step in passes if step not in left_out):
-        analysis = analysis or analyse(model)
-        if found := step(analysis):
-            model.graph.cleanup()
-            analysis, changes = None, changes + found
-    return changes
+    """Rewrite the model in place. `without` names passes to leave out, so that a test can show what each is for."""
+    left_out = {*without, *(() if for_litert else FOR_LITERT_ONLY)}
+    manager = PassManager(model)
+    while manager.run(*(step for step in DECOMPOSITIONS if step.name not in left_out)):
+        fix_model(model)  # folds what the decompositions do to weights, and shares their shape arithmetic
+        manager.invalidate()
+    if not keras_config:
+        manager.run(Pass("Keras's configuration", lambda _: forgo_keras_config(model)))
+    manager.run(*(step for step in FORMS if step.name not in left_out))
+    use_plain_names(model)
+    return manager.changes

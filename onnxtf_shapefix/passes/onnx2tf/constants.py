@@ -9,11 +9,14 @@ It takes the results of some operators for transposed. And it merges neighbourin
 
 from __future__ import annotations
 
+from functools import partial
+
 import onnx_graphsurgeon as gs
 
 from ...analysis.shapes.analysis import Analysis
-from ...ir.model import Builder, all_graphs
+from ...ir.builder import Builder
 from ...ir.operators import Trait, has
+from ...ir.rewrite import rewrite_nodes
 from ...results import Change
 
 _TAKEN_FOR_TRANSPOSED = ("ConstantOfShape", "RandomNormal", "RandomUniform")
@@ -21,24 +24,22 @@ _MERGED = ({"Add", "Sub"}, {"Mul", "Div"})
 
 
 def fence_constants(analysis: Analysis) -> list[Change]:
-    changes = []
-    for graph in all_graphs(analysis.model.graph):
-        builder, computed = Builder(analysis.model, "fence"), dict[str, gs.Variable]()
-        for node in graph.nodes:
-            at_risk = _at_risk(node)
-            for index in at_risk:
-                constant = node.inputs[index]
-                if constant.name not in computed:
-                    computed[constant.name] = _computed(builder, constant)
-                node.inputs[index] = computed[constant.name]
-            builder.nodes.append(node)
-            if fenced := node.op in _TAKEN_FOR_TRANSPOSED or _would_merge(node):
-                result, node.outputs[0] = node.outputs[0], analysis.model.variable(node.name)
-                builder.op("Identity", node.outputs[0], out=result)
-            if at_risk or fenced:
-                changes.append(Change("constants", node.name, "is set apart from its constants or its neighbour"))
-        graph.nodes = builder.nodes
-    return changes
+    return rewrite_nodes(analysis.model, _fence, "fence")
+
+
+def _fence(builder: Builder, node: gs.Node) -> Change | None:
+    at_risk = _at_risk(node)
+    for index in at_risk:
+        constant = node.inputs[index]
+        node.inputs[index] = builder.once(constant.name, partial(_computed, builder, constant))
+    if node.op in _TAKEN_FOR_TRANSPOSED or _would_merge(node):
+        result = node.outputs[0]
+        node.outputs[0] = builder.model.variable(node.name)
+        builder.keep(node)
+        builder.op("Identity", node.outputs[0], out=result)
+    elif not at_risk:
+        return None
+    return Change("constants", node.name, "is set apart from its constants or its neighbour")
 
 
 def _at_risk(node: gs.Node) -> list[int]:
@@ -50,11 +51,13 @@ def _at_risk(node: gs.Node) -> list[int]:
     if 0 not in constants or node.op in ("ConstantOfShape", "Range"):
         return []
     if has(node, Trait.BROADCASTS) or node.op in ("Gather", "MatMul"):  # any computed operand settles the layout
-        return [0] * (len(constants) == len(node.inputs))
+        return [0] if len(constants) == len(node.inputs) else []
     return [] if node.op == "Identity" and len(node.inputs[0].shape) in (0, 2) else [0]
 
 
 def _computed(builder: Builder, constant: gs.Tensor) -> gs.Variable:
+    """Return the constant as the result of a node, which onnx2tf does not rearrange."""
+    assert isinstance(constant, gs.Constant)
     values = constant.values
     if values.ndim in (0, 2):
         return builder.op("Identity", constant)
@@ -65,4 +68,4 @@ def _computed(builder: Builder, constant: gs.Tensor) -> gs.Variable:
 
 def _would_merge(node: gs.Node) -> bool:
     family = next((ops for ops in _MERGED if node.op in ops), set())
-    return any(user.op in family for user in node.outputs[0].outputs)
+    return any(consumer.op in family for consumer in node.outputs[0].outputs)

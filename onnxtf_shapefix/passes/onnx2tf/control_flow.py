@@ -1,4 +1,4 @@
-"""The one form of control flow that onnx2tf converts: a Loop that is passed all it uses, and stacks nothing.
+"""Reduce control flow to the one form that onnx2tf converts: a Loop that is passed all it uses, and stacks nothing.
 
 before   If(c) { a } else { b }                   onnx2tf computes both, and one may fail on these inputs
 after    Loop(1 - c, Loop(c, zeros) { a }) { b }
@@ -12,20 +12,20 @@ after    Loop(that tensor) { uses its own input }
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
 from ...analysis.shapes.analysis import Analysis
-from ...analysis.shapes.context import UnknownError
-from ...ir.model import Builder, Model, all_graphs, subgraphs
+from ...ir.builder import INT64, Builder, Value
+from ...ir.model import Model, all_graphs, subgraphs
+from ...ir.rewrite import redirect_inputs
 from ...results import Change
-from .rule import INT64, Rules, Site, Size, Term
+from ..rules import RewriteContext, Rules
+from .refusal import refusal
 
 RULES = Rules("control flow")
-_BOOL = np.dtype(bool)
 _MOST_TRIPS = np.iinfo(np.int32).max
 
 
@@ -35,81 +35,55 @@ def _variable(model: Model, name: str, dtype: Any) -> gs.Variable:
     return tensor
 
 
-def build_loop(site: Site, trips: Size, initial: Sequence[Any], step: Callable[..., list[Term]]) -> list[Term]:
-    """`step` takes the counter and the state, and gives the next state, then any rows to stack."""
-    model, outer, name = site.builder.model, site.builder.nodes, site.node.name
-    dtypes = [INT64, _BOOL, *(value.dtype for value in initial)]
-    counter, going, *state = (Term(site, _variable(model, f"{name}/state", dtype), dtype) for dtype in dtypes)
-    site.builder.nodes = []
-    results = [site.op("Identity", value) for value in (going, *step(counter, *state))]
-    nodes, site.builder.nodes = site.builder.nodes, outer
-    for result in results:
-        result.tensor.dtype = result.dtype
-    inputs, outputs = ([term.tensor for term in side] for side in ((counter, going, *state), results))
-    site.op("Loop", trips, np.array(True), *initial, body=gs.Graph(nodes, inputs, outputs, "body", opset=model.opset))
-    loop = outer[-1]
-    loop.outputs.extend([model.variable(loop.name) for _ in results[2:]])
-    return [Term(site, tensor, result.dtype) for tensor, result in zip(loop.outputs, results[1:], strict=True)]
-
-
 @RULES.on("If")
-def branch(site: Site) -> Any:
-    outputs = site.node.outputs
-    try:
-        results: list[Any] = [
-            np.zeros([1] * len(site.result_shape(i)), site.term(tensor).dtype) for i, tensor in enumerate(outputs)
-        ]
-    except UnknownError:
-        raise site.refusal("its branches give results of different or unknown ranks") from None
-    taken = site.cast(site.reshape(site.input(), []), INT64)
-    for trips, graph in ((taken, site.attr("then_branch")), (1 - taken, site.attr("else_branch"))):
+def branch(ctx: RewriteContext) -> Any:
+    dtypes = [ctx.dtype_of(tensor) for tensor in ctx.node.outputs]
+    shapes = [ctx.analysis.info(tensor).shape for tensor in ctx.node.outputs]
+    if any(known is None for known in (*dtypes, *shapes)):
+        raise refusal(ctx.node, "its branches give results of different or unknown ranks")
+    results: list[Any] = [np.zeros([1] * len(shape or ()), dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
+    taken = ctx.cast(ctx.reshape(ctx.input(), []), INT64)
+    for trips, graph in ((taken, ctx.attr("then_branch")), (1 - taken, ctx.attr("else_branch"))):
 
-        def step(*_: Term, graph: gs.Graph = graph) -> list[Term]:
-            site.builder.nodes += graph.nodes
-            return [
-                Term(site, inner, site.term(outer).dtype) for inner, outer in zip(graph.outputs, outputs, strict=True)
-            ]
+        def step(*_: Value, graph: gs.Graph = graph) -> list[Value]:
+            ctx.keep(*graph.nodes)
+            return [ctx.value(tensor, dtype) for tensor, dtype in zip(graph.outputs, dtypes, strict=True)]
 
-        results = build_loop(site, trips, results, step)
+        results = ctx.loop(trips, results, step)
     return results
 
 
 @RULES.on("Loop")
-def stacked_rows(site: Site) -> Any:
-    body, states = site.attr("body"), len(site.node.inputs) - 2
-    if len(site.node.outputs) == states:
+def stacked_rows(ctx: RewriteContext) -> Any:
+    body, states = ctx.attr("body"), len(ctx.node.inputs) - 2
+    if len(ctx.node.outputs) == states:
         return None
-    rows = [site.term(tensor) for tensor in body.outputs[1 + states :]]
-    shapes = [site.result_shape(states + index) for index in range(len(rows))]
-    model, outer, initial = site.builder.model, site.builder.nodes, list[Any]()
-    site.builder.nodes, body.outputs = list(body.nodes), list(body.outputs[: 1 + states])
+    inner = Builder(ctx.model, ctx.node.name)
+    rows = [inner.value(tensor, ctx.value(tensor).dtype) for tensor in body.outputs[1 + states :]]
+    shapes = [ctx.result_shape(states + index) for index in range(len(rows))]
+    initial = []
+    del body.outputs[1 + states :]
     for row, shape in zip(rows, shapes, strict=True):
         # LiteRT loses an empty state, so the rows follow one spare element.
         initial += [np.zeros(1, row.dtype), np.array([0, *(dim or 0 for dim in shape[1:])], np.int64)]
-        so_far, stacked_shape = (_variable(model, f"{site.node.name}/rows", value.dtype) for value in initial[-2:])
-        longer = site.op("Concat", Term(site, so_far, row.dtype), site.reshape(row, [-1]), axis=0)
-        count = site.unsqueeze(Term(site, body.inputs[0], INT64) + 1, 0)
-        new_shape = site.op("Concat", count, site.op("Shape", row), axis=0) if len(shape) > 1 else count
-        longer.tensor.dtype, new_shape.tensor.dtype = row.dtype, INT64
-        body.inputs, body.outputs = (
-            [*body.inputs, so_far, stacked_shape],
-            [*body.outputs, longer.tensor, new_shape.tensor],
-        )
-    body.nodes, site.builder.nodes = site.builder.nodes, outer
-    site.op("Loop", *site.inputs(), *initial, body=body)
-    loop = outer[-1]
-    loop.outputs.extend([model.variable(loop.name) for _ in loop.inputs[3:]])
-    results: list[Any] = list(loop.outputs[:states])
-    for row, shape, flat, target in zip(
-        rows, shapes, loop.outputs[states::2], loop.outputs[states + 1 :: 2], strict=True
-    ):
-        sizes = [site.op("Gather", target, axis) if dim is None else dim for axis, dim in enumerate(shape)]
-        results.append(site.reshape(site.op("Slice", Term(site, flat, row.dtype), [1], [_MOST_TRIPS]), sizes))
+        so_far, old_shape = (_variable(ctx.model, f"{ctx.node.name}/rows", dtype) for dtype in (row.dtype, INT64))
+        longer = inner.op("Concat", so_far, inner.reshape(row, [-1]), axis=0)
+        count = inner.unsqueeze(inner.value(body.inputs[0], INT64) + 1, 0).tensor
+        new_shape = inner.op("Concat", count, inner.op("Shape", row), axis=0) if len(shape) > 1 else count
+        longer.dtype, new_shape.dtype = row.dtype, INT64
+        body.inputs += [so_far, old_shape]
+        body.outputs += [longer, new_shape]
+    body.nodes += inner.nodes
+    finals = ctx.results("Loop", states + len(initial), *ctx.inputs(), *initial, body=body)
+    results = finals[:states]
+    for shape, flat, target in zip(shapes, finals[states::2], finals[states + 1 :: 2], strict=True):
+        sizes = [ctx.call("Gather", target, axis) if dim is None else dim for axis, dim in enumerate(shape)]
+        results.append(ctx.reshape(ctx.slice(flat, 0, 1, _MOST_TRIPS), sizes))
     return results
 
 
 def close_loops(analysis: Analysis) -> list[Change]:
-    """Inner loops first: what they are passed is then used by the loop around them."""
+    """Pass each Loop the outer tensors that it uses. Inner loops go first, as the loop around them then uses those."""
     graphs = reversed(list(all_graphs(analysis.model.graph)))
     loops = [node for graph in graphs for node in graph.nodes if node.op == "Loop"]
     for loop in loops:
@@ -137,9 +111,7 @@ def _close(analysis: Analysis, loop: gs.Node) -> None:
             inside[outer.name] = entry.op("Reshape", inside[outer.name], shape)
         analysis.infos[inside[outer.name].name] = analysis.infos[formal.name] = analysis.info(outer)
     for node in body.nodes:
-        for index, tensor in enumerate(node.inputs):
-            if tensor.name in inside:
-                node.inputs[index] = inside[tensor.name]
+        redirect_inputs(node, inside)
     results = []
     for tensor in (*body.outputs, *passed.values()):
         results.append(exit.op("Identity", inside.get(tensor.name, tensor)))

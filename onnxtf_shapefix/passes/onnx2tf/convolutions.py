@@ -15,10 +15,12 @@ from typing import NamedTuple
 import onnx_graphsurgeon as gs
 
 from ...analysis.shapes.analysis import Analysis
-from ...errors import ConversionError
-from ...ir.model import Builder, Model, all_graphs, describe
+from ...ir.builder import Builder
+from ...ir.model import Model
 from ...ir.operators import Trait, has
+from ...ir.rewrite import rewrite_nodes
 from ...results import Change
+from .refusal import refusal
 
 
 class ChannelsLast(NamedTuple):
@@ -30,41 +32,38 @@ class ChannelsLast(NamedTuple):
 
 
 def mark_convolutions(analysis: Analysis) -> list[Change]:
-    changes = []
-    for graph in all_graphs(analysis.model.graph):
-        builder, moved = Builder(analysis.model, "channels"), dict[str, ChannelsLast]()
-        for node in graph.nodes:
-            if node.op == "Conv":
-                channels, rank = _enter(builder, node, moved)
-                changes.append(Change("convolutions", node.name, "is marked as channels-last"))
-            elif _can_stay(analysis, node, moved):
-                _, channels, rank = next(moved[tensor.name] for tensor in node.inputs if tensor.name in moved)
-            else:
-                builder.nodes.append(node)
-                continue
-            result = node.outputs[0]
-            node.inputs = [moved[tensor.name].tensor if tensor.name in moved else tensor for tensor in node.inputs]
-            node.outputs[0] = inner = analysis.model.variable(result.name)
-            builder.nodes.append(node)
-            moved[result.name] = ChannelsLast(inner, channels, rank)
-            # The way back is dropped later if nothing takes it.
-            marked = _declared(analysis.model, builder.op("Identity", inner), channels, rank)
-            builder.op("Transpose", marked, perm=list(range(rank)), out=result)
-        graph.nodes = builder.nodes
-    return changes
+    def mark(builder: Builder, node: gs.Node) -> Change | None:
+        moved = builder.once("channels last", dict[str, ChannelsLast])
+        if node.op == "Conv":
+            channels, rank = _enter(builder, node, moved)
+        elif _can_stay(analysis, node, moved):
+            _, channels, rank = next(moved[tensor.name] for tensor in node.inputs if tensor.name in moved)
+        else:
+            return None
+        result = node.outputs[0]
+        node.inputs = [moved[tensor.name].tensor if tensor.name in moved else tensor for tensor in node.inputs]
+        node.outputs[0] = inner = analysis.model.variable(result.name)
+        builder.keep(node)
+        moved[result.name] = ChannelsLast(inner, channels, rank)
+        # The way back is dropped later if nothing takes it.
+        marked = _declared(analysis.model, builder.op("Identity", inner), channels, rank)
+        builder.op("Transpose", marked, perm=list(range(rank)), out=result)
+        return Change("convolutions", node.name, "is marked as channels-last") if node.op == "Conv" else None
+
+    return rewrite_nodes(analysis.model, mark, "channels")
 
 
 def _declared(model: Model, tensor: gs.Variable, channels: int, rank: int) -> gs.Variable:
-    """No two dims share a name, which would tell onnxruntime that they are equal."""
+    """Declare a tensor's channels. No two dims share a name, which would tell onnxruntime that they are equal."""
     tensor.shape = [channels if axis == 1 else model.tensor_names.claim("size") for axis in range(rank)]
     return tensor
 
 
 def _enter(builder: Builder, node: gs.Node, moved: dict[str, ChannelsLast]) -> tuple[int, int]:
-    """Gives the channels and the rank of the result."""
+    """Mark a Conv's input, and return the channels and the rank of its result."""
     x, weights = node.inputs[:2]
     if not isinstance(weights, gs.Constant):
-        raise ConversionError(f"onnx2tf cannot convert {describe(node)}: its weights are computed.")
+        raise refusal(node, "its weights are computed")
     outputs, per_group, *kernel = weights.shape
     channels, rank = per_group * node.attrs.get("group", 1), len(kernel) + 2
     if x.name not in moved:
@@ -74,7 +73,7 @@ def _enter(builder: Builder, node: gs.Node, moved: dict[str, ChannelsLast]) -> t
 
 
 def _can_stay(analysis: Analysis, node: gs.Node, moved: dict[str, ChannelsLast]) -> bool:
-    """Activations and residual sums are the same in any layout."""
+    """Whether the node works in any layout, as activations and residual sums do."""
     tensors = [tensor for tensor in node.inputs if not (isinstance(tensor, gs.Constant) and not tensor.shape)]
     if not has(node, Trait.ELEMENTWISE) or any(tensor.name not in moved for tensor in tensors):
         return False

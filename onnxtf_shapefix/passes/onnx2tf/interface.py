@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import onnx_graphsurgeon as gs
 
-from ...ir.model import Builder, Model, all_nodes
+from ...ir.builder import Builder
+from ...ir.model import Model, all_nodes
 from ...ir.signature import Signature, to_channels_last
 
 

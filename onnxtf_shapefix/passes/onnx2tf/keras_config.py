@@ -14,9 +14,10 @@ from collections import Counter
 
 import numpy as np
 
-from ...ir.model import Builder, Model, onnx_type
+from ...ir.builder import Builder
+from ...ir.model import Model, onnx_type
+from ...ir.rewrite import redirect
 from ...results import Change
-from ..simplify import redirect
 
 LARGE_BYTES = 1 << 24
 

@@ -16,51 +16,52 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from ...analysis.shapes.analysis import Analysis
+from ...ir.builder import Value
 from ...ir.model import all_graphs, is_float, numpy_type
 from ...results import Change
-from .rule import Rules, Site, Term
+from ..rules import RewriteContext, Rules
 
 RULES = Rules("arithmetic")
 _CORRECTIONS = 2  # each adds float32's 24 bits
 
 
-def magnitude(site: Site, x: Term) -> Term:
+def magnitude(ctx: RewriteContext, x: Value) -> Value:
     """LiteRT has no Abs for int64."""
-    return site.maximum(x, 0 - x)
+    return ctx.maximum(x, 0 - x)
 
 
-def _with_sign(site: Site, negative: Term, x: Term) -> Term:
-    return site.where(negative, 0 - x, x)
+def _with_sign(ctx: RewriteContext, negative: Value, x: Value) -> Value:
+    return ctx.where(negative, 0 - x, x)
 
 
 @RULES.on("Mod")
-def remainder(site: Site) -> Any:
-    a, b = site.inputs()
-    if not site.attr("fmod") or a.dtype.kind == "u":
+def remainder(ctx: RewriteContext) -> Any:
+    a, b = ctx.inputs()
+    if not ctx.attr("fmod") or a.dtype.kind == "u":
         return None
-    size = site.op("Mod", magnitude(site, a), magnitude(site, b), fmod=1)
-    return _with_sign(site, a < 0, size)
+    size = ctx.call("Mod", magnitude(ctx, a), magnitude(ctx, b), fmod=1)
+    return _with_sign(ctx, a < 0, size)
 
 
 @RULES.on("Div")
-def integer_quotient(site: Site) -> Any:
+def integer_quotient(ctx: RewriteContext) -> Any:
     """The handler divides in float32. That is exact for sizes, but not for data."""
-    a, b = site.inputs()
-    if a.dtype.kind != "i" or a.dtype.itemsize < 4 or site.context.info().is_symbolic:
+    a, b = ctx.inputs()
+    if a.dtype.kind != "i" or a.dtype.itemsize < 4 or ctx.known.info().is_symbolic:
         return None
-    dividend, divisor = magnitude(site, a), magnitude(site, b)
+    dividend, divisor = magnitude(ctx, a), magnitude(ctx, b)
     quotient = dividend / divisor
     for _ in range(_CORRECTIONS):
         quotient = quotient + (dividend - quotient * divisor) / divisor
     rest = dividend - quotient * divisor
-    quotient = quotient + site.cast(rest >= divisor, a.dtype) - site.cast(rest < 0, a.dtype)
-    return _with_sign(site, a < 0, _with_sign(site, b < 0, quotient))
+    quotient = quotient + ctx.cast(rest >= divisor, a.dtype) - ctx.cast(rest < 0, a.dtype)
+    return _with_sign(ctx, a < 0, _with_sign(ctx, b < 0, quotient))
 
 
 @RULES.on("Pow")
-def power(site: Site) -> Any:
-    base, exponent = site.inputs()
-    return None if base.dtype == exponent.dtype else site.again(base, site.cast(exponent, base.dtype))
+def power(ctx: RewriteContext) -> Any:
+    base, exponent = ctx.inputs()
+    return None if base.dtype == exponent.dtype else ctx.again(base, ctx.cast(exponent, base.dtype))
 
 
 def compute_in_float32(analysis: Analysis) -> list[Change]:

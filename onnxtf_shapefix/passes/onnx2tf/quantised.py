@@ -13,81 +13,83 @@ from typing import Any
 import numpy as np
 
 from ...analysis.shapes.analysis import Analysis
+from ...ir.builder import Value
 from ...ir.model import all_nodes
 from ...results import Change
 from ..integer_operators import is_integer_operator, spell_out
-from .rule import Rules, Site, Term
+from ..rules import RewriteContext, Rules
+from .refusal import refusal
 
 RULES = Rules("quantised operators")
 
 
 def expand_integer_operators(analysis: Analysis) -> list[Change]:
     found = filter(is_integer_operator, all_nodes(analysis.model.graph))
-    changes = [Change(RULES.step, node.name, "computes in floats") for node in found]
+    changes = [Change(RULES.name, node.name, "computes in floats") for node in found]
     spell_out(analysis)
     return changes
 
 
-def _spread(site: Site, index: int) -> Any:
-    """A scale or a zero point, as floats that broadcast over the data."""
-    if not site.has(index):
+def _spread(ctx: RewriteContext, index: int) -> Any:
+    """Return a scale or a zero point, as floats that broadcast over the data."""
+    if not ctx.has(index):
         return 0
-    constant = site.constant(index)
-    values = site.cast(site.input(index) if constant is None else constant, np.float32)
-    if all(dim == 1 for dim in site.context.shape(index)):
-        return site.reshape(values, [])
-    axis = site.context.axis(1)
-    if block := site.attr("block_size"):
-        return site.op("Gather", values, site.positions(site.dim(axis)) // block, axis=axis)
-    return site.unsqueeze(values, *range(1, site.rank() - axis))
+    constant = ctx.constant(index)
+    values = ctx.cast(ctx.input(index) if constant is None else constant, np.float32)
+    if all(dim == 1 for dim in ctx.known.shape(index)):
+        return ctx.reshape(values, [])
+    axis = ctx.known.axis(1)
+    if block := ctx.attr("block_size"):
+        return ctx.call("Gather", values, ctx.positions(ctx.dim(axis)) // block, axis=axis)
+    return ctx.unsqueeze(values, *range(1, ctx.rank() - axis))
 
 
-def _spread_constant(site: Site, values: np.ndarray) -> Any:
+def _spread_constant(ctx: RewriteContext, values: np.ndarray) -> Any:
     if values.size == 1:
         return values.astype(np.float32).reshape([])
-    axis = site.context.axis(1)
-    if block := site.attr("block_size"):
-        return np.take(values.astype(np.float32), np.arange(site.node.inputs[0].shape[axis]) // block, axis)
-    return values.astype(np.float32).reshape(-1, *[1] * (site.rank() - axis - 1))
+    axis = ctx.known.axis(1)
+    if block := ctx.attr("block_size"):
+        return np.take(values.astype(np.float32), np.arange(ctx.node.inputs[0].shape[axis]) // block, axis)
+    return values.astype(np.float32).reshape(-1, *[1] * (ctx.rank() - axis - 1))
 
 
 @RULES.on("DequantizeLinear")
-def dequantise(site: Site) -> Any:
-    stored, scale, dtype = site.constant(0), site.constant(1), site.term(site.node.outputs[0]).dtype
-    zero = site.constant(2) if site.has(2) else np.zeros([])
+def dequantise(ctx: RewriteContext) -> Any:
+    stored, scale, dtype = ctx.constant(0), ctx.constant(1), ctx.value(ctx.node.outputs[0]).dtype
+    zero = ctx.constant(2) if ctx.has(2) else np.zeros([])
     if stored is not None and scale is not None and zero is not None:
-        steps = stored.astype(np.float32) - _spread_constant(site, zero)
-        return np.asarray(steps * _spread_constant(site, scale), dtype)
-    return site.cast((site.cast(site.input(), np.float32) - _spread(site, 2)) * _spread(site, 1), dtype)
+        steps = stored.astype(np.float32) - _spread_constant(ctx, zero)
+        return np.asarray(steps * _spread_constant(ctx, scale), dtype)
+    return ctx.cast((ctx.cast(ctx.input(), np.float32) - _spread(ctx, 2)) * _spread(ctx, 1), dtype)
 
 
 @RULES.on("MatMulInteger", "ConvInteger")
-def integer_product(site: Site) -> Any:
-    """In float32, as LiteRT has no such product in int32."""
+def integer_product(ctx: RewriteContext) -> Any:
+    """Multiply in float32, as LiteRT has no such product in int32."""
 
-    def centred(index: int, trailing: int) -> Term:
-        x = site.cast(site.input(index), np.float32) if site.constant(index) is None else _as_floats(site, index)
-        if not site.has(index + 2):
+    def centred(index: int, trailing: int) -> Value:
+        x = ctx.cast(ctx.input(index), np.float32) if ctx.constant(index) is None else _as_floats(ctx, index)
+        if not ctx.has(index + 2):
             return x
-        zero = site.cast(site.input(index + 2), np.float32)
-        return x - (site.unsqueeze(zero, *range(1, trailing + 1)) if site.rank(index + 2) == 1 else zero)
+        zero = ctx.cast(ctx.input(index + 2), np.float32)
+        return x - (ctx.unsqueeze(zero, *range(1, trailing + 1)) if ctx.rank(index + 2) == 1 else zero)
 
-    if site.node.op == "MatMulInteger":
-        result = site.op("MatMul", centred(0, 1), centred(1, 0))
+    if ctx.node.op == "MatMulInteger":
+        result = ctx.call("MatMul", centred(0, 1), centred(1, 0))
     else:
-        result = site.op("Conv", centred(0, 0), centred(1, site.rank(1) - 1), **site.node.attrs)
-    return site.cast(site.op("Round", result), np.int32)
+        result = ctx.call("Conv", centred(0, 0), centred(1, ctx.rank(1) - 1), **ctx.node.attrs)
+    return ctx.cast(ctx.call("Round", result), np.int32)
 
 
-def _as_floats(site: Site, index: int) -> Term:
-    """The analysis folds no Cast that makes a weight larger."""
-    return site.op("Identity", site.cast(site.constant(index), np.float32))
+def _as_floats(ctx: RewriteContext, index: int) -> Value:
+    """Cast a weight here, since the analysis folds no Cast that makes a weight larger."""
+    return ctx.call("Identity", ctx.cast(ctx.constant(index), np.float32))
 
 
 @RULES.on("QuantizeLinear")
-def quantise(site: Site) -> Any:
-    dtype = site.term(site.node.outputs[0]).dtype
+def quantise(ctx: RewriteContext) -> Any:
+    dtype = ctx.value(ctx.node.outputs[0]).dtype
     if dtype.kind not in "iu":
-        raise site.refusal(f"TensorFlow cannot compute in {dtype.name}")
-    steps = site.op("Round", site.cast(site.input(), np.float32) / _spread(site, 1)) + _spread(site, 2)
-    return site.cast(site.minimum(site.maximum(steps, np.iinfo(dtype).min), np.iinfo(dtype).max), dtype)
+        raise refusal(ctx.node, f"TensorFlow cannot compute in {dtype.name}")
+    steps = ctx.call("Round", ctx.cast(ctx.input(), np.float32) / _spread(ctx, 1)) + _spread(ctx, 2)
+    return ctx.cast(ctx.minimum(ctx.maximum(steps, np.iinfo(dtype).min), np.iinfo(dtype).max), dtype)

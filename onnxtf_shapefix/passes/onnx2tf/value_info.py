@@ -13,7 +13,8 @@ import re
 import onnx_graphsurgeon as gs
 
 from ...analysis.shapes.analysis import Analysis
-from ...ir.model import Builder, Model, Names, all_graphs, all_nodes, subgraphs
+from ...ir.builder import Builder
+from ...ir.model import Model, Names, all_graphs, all_nodes, replace_uses, subgraphs
 from ...results import Change
 
 
@@ -27,7 +28,7 @@ def forget_shapes(analysis: Analysis) -> list[Change]:
                     tensor.shape = None
                     continue
                 node.outputs[index] = inner = model.variable(f"{node.name}/result")
-                _replace(tensor, inner)
+                replace_uses(tensor, inner)
                 builder.op("Identity", inner, out=tensor)
             for body in subgraphs(node):
                 for position, tensor in enumerate(body.inputs):  # onnxruntime needs the counter's and the flag's
@@ -36,33 +37,27 @@ def forget_shapes(analysis: Analysis) -> list[Change]:
     return [Change("declared shapes", node.name, "hides the declared shape of an output") for node in builder.nodes]
 
 
-def _replace(old: gs.Tensor, new: gs.Tensor) -> None:
-    for user in list(old.outputs):
-        user.inputs = [new if operand is old else operand for operand in user.inputs]
-
-
 def _scalar_inputs(model: Model) -> list[gs.Node]:
-    """onnx2tf makes a vector of each."""
+    """Reshape each scalar input to a scalar, since onnx2tf makes a vector of it."""
     builder = Builder(model, "scalar")
     for tensor in model.graph.inputs:
         if not tensor.shape:
-            _replace(tensor, scalar := model.variable(tensor.name))
+            replace_uses(tensor, scalar := model.variable(tensor.name))
             builder.op("Reshape", tensor, [], out=scalar)
     return builder.nodes
 
 
 def declare_types(analysis: Analysis) -> list[Change]:
-    """Handlers read the type of a result from the file."""
+    """Declare every tensor's type, which the handlers read from the file."""
     for graph in all_graphs(analysis.model.graph):
         for tensor in (*graph.inputs, *(tensor for node in graph.nodes for tensor in node.outputs)):
             if tensor.name and (dtype := analysis.info(tensor).dtype) is not None:
                 tensor.dtype = dtype
-    _rename(analysis.model)
     return []
 
 
-def _rename(model: Model) -> None:
-    """A node gives its name to a TensorFlow operation, and onnx2tf respells a tensor's in some places only."""
+def use_plain_names(model: Model) -> None:
+    """Use names that TensorFlow accepts. onnx2tf passes on a node's, and respells a tensor's in some places only."""
     interface = {tensor.name for tensor in (*model.graph.inputs, *model.graph.outputs)}
     model.node_names, model.tensor_names = Names(), Names()
     model.tensor_names.taken |= interface
