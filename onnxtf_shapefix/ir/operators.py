@@ -49,7 +49,7 @@ class FloatForm(NamedTuple):
 
 
 @dataclass
-class Operator:
+class OperatorSpec:
     traits: Trait = Trait.NONE
     rule: Callable[..., Any] | None = None
     expansion: Callable[..., Any] | None = None  # spells it out in simpler operators, before the analysis
@@ -65,24 +65,24 @@ class Operator:
         return self.rule is not None and Trait.LEFT_TO_ONNX2TF not in self.traits
 
 
-class Node(Protocol):
+class NodeLike(Protocol):
     op: str
     domain: str | None
 
 
-OPERATORS: dict[tuple[str, str], Operator] = {}
-_UNLISTED = Operator()
+OPERATORS: dict[tuple[str, str], OperatorSpec] = {}
+_UNLISTED = OperatorSpec()
 
 
-def key_of(node: Node) -> tuple[str, str]:
+def key_of(node: NodeLike) -> tuple[str, str]:
     return node.domain or "", node.op
 
 
-def operator_of(node: Node) -> Operator:
+def operator_of(node: NodeLike) -> OperatorSpec:
     return OPERATORS.get(key_of(node), _UNLISTED)
 
 
-def has(node: Node, traits: Trait) -> bool:
+def has(node: NodeLike, traits: Trait) -> bool:
     """Whether the node's operator has any of these traits."""
     return bool(operator_of(node).traits & traits)
 
@@ -94,7 +94,7 @@ def names_with(traits: Trait) -> list[str]:
 
 def declare(ops: str | Iterable[str], traits: Trait = Trait.NONE, domain: str = "", **facts: Any) -> None:
     for op in ops.split() if isinstance(ops, str) else ops:
-        operator = OPERATORS.setdefault((domain, op), Operator())
+        operator = OPERATORS.setdefault((domain, op), OperatorSpec())
         operator.traits |= traits
         vars(operator).update(facts)
 

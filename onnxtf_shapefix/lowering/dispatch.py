@@ -16,17 +16,17 @@ from ..errors import ConversionError, InternalError, brief
 from ..ir.model import describe
 from ..ir.operators import Trait, has, key_of
 from . import portable
-from .emptiness import minding_empties, result_value
+from .emptiness import result_value, tracking_empty_tensors
 from .forms import refused_form
 from .guards import guard, keep_guard
 from .handlers import lower_with_handler, replacements_for
 from .op import LOWERINGS, Op, UnsupportedError
-from .scope import Order, Scope, Value
+from .scope import LazyTensor, Order, Scope
 
 _SCOPE_NAME = re.compile(r"onnx_node_(\d+)")
 
 
-def lower_graph(scope: Scope, graph: gs.Graph, inputs: Sequence[Value] = ()) -> list[Value]:
+def lower_graph(scope: Scope, graph: gs.Graph, inputs: Sequence[LazyTensor] = ()) -> list[LazyTensor]:
     analysis = scope.analysis
     for tensor, value in zip(graph.inputs, inputs, strict=True):
         scope.define(tensor, value)
@@ -38,7 +38,7 @@ def lower_graph(scope: Scope, graph: gs.Graph, inputs: Sequence[Value] = ()) -> 
         if node.op != "Identity" and all(scope.computes(info) or info.constant is not None for info in infos):
             continue
         try:
-            with tf.name_scope(f"onnx_node_{scope.number(node)}"), minding_empties(scope, node):
+            with tf.name_scope(f"onnx_node_{scope.number(node)}"), tracking_empty_tensors(scope, node):
                 _lower_node(scope, node, infos)
         except (ConversionError, MemoryError):
             raise
@@ -73,7 +73,7 @@ def _lower_node(scope: Scope, node: gs.Node, infos: list[Info]) -> None:
     results = results if isinstance(results, list) else [results]
     for tensor, info, result in zip(node.outputs, infos, results, strict=False):
         if tensor.name and result is not None:
-            value = result if isinstance(result, Value) else Value(result, op.layout)
+            value = result if isinstance(result, LazyTensor) else LazyTensor(result, op.layout)
             scope.define(tensor, _conform(scope, value, info))
 
 
@@ -92,7 +92,7 @@ def _pending_layout(op: Op) -> Order | None:
     return layouts.pop() if len(layouts) == 1 else None
 
 
-def _conform(scope: Scope, value: Value, info: Info) -> Value:
+def _conform(scope: Scope, value: LazyTensor, info: Info) -> LazyTensor:
     """Give a result the type and the static dims that the analysis found."""
     tensor: Any = value.source
     if value.array is not None:
@@ -101,4 +101,4 @@ def _conform(scope: Scope, value: Value, info: Info) -> Value:
         tensor = portable.cast(tensor, scope.target.working_dtype(info.dtype))
     if (shape := info.static_shape) is not None:
         tensor.set_shape([shape[value.order.index(axis)] for axis in range(len(shape))] if value.order else shape)
-    return value if tensor is value.source else Value(tensor, value.order)
+    return value if tensor is value.source else LazyTensor(tensor, value.order)

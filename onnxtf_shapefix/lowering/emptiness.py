@@ -15,7 +15,7 @@ import onnx_graphsurgeon as gs
 from ..analysis.shapes import expr as ex
 from ..analysis.shapes.analysis import Analysis
 from ..analysis.shapes.facts import Facts
-from .scope import Scope, Value
+from .scope import LazyTensor, Scope
 
 
 def may_be_empty(analysis: Analysis, tensor: gs.Tensor) -> bool:
@@ -33,22 +33,22 @@ def _may_be_zero(facts: Facts, dim: ex.Dim) -> bool:
 
 
 @contextlib.contextmanager
-def _meeting(scope: Scope, *tensors: gs.Tensor) -> Iterator[None]:
+def _tracking(scope: Scope, *tensors: gs.Tensor) -> Iterator[None]:
     before = scope.target
-    scope.target = replace(before, meets_empties=any(may_be_empty(scope.analysis, t) for t in tensors if t.name))
+    scope.target = replace(before, sees_empty_tensors=any(may_be_empty(scope.analysis, t) for t in tensors if t.name))
     try:
         yield
     finally:
         scope.target = before
 
 
-def minding_empties(scope: Scope, node: gs.Node) -> contextlib.AbstractContextManager[None]:
+def tracking_empty_tensors(scope: Scope, node: gs.Node) -> contextlib.AbstractContextManager[None]:
     """Within this, the scope's target says whether an operand or a result of the node may be empty."""
-    return _meeting(scope, *node.inputs, *node.outputs)
+    return _tracking(scope, *node.inputs, *node.outputs)
 
 
-def result_value(scope: Scope, tensor: gs.Tensor) -> Value:
+def result_value(scope: Scope, tensor: gs.Tensor) -> LazyTensor:
     """A graph's output. If it may be empty, a transpose that is pending on it is done here, where that is known."""
-    with _meeting(scope, tensor):
+    with _tracking(scope, tensor):
         value = scope.value(tensor)
-        return Value(scope.tensor(value)) if value.order and scope.target.must_fill_empties else value
+        return LazyTensor(scope.tensor(value)) if value.order and scope.target.pads_empty_tensors else value

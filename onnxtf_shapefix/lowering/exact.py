@@ -1,4 +1,4 @@
-"""Float arithmetic whose last bit matters, because a step such as Floor or a comparison follows.
+"""Float arithmetic whose last bit matters, because a discontinuous operator such as Floor or a comparison follows.
 
     the model says    Ceil(x / 60)
     an optimiser      Ceil(x * 0.016666668)    4 at x = 180
@@ -21,7 +21,7 @@ from . import portable
 from .op import Op
 from .target import Target
 
-_STEPS = {"Ceil", "Floor", "Mod", "Range", "Round", "Sign"}
+_DISCONTINUOUS = {"Ceil", "Floor", "Mod", "Range", "Round", "Sign"}
 # These round alike in every runtime, so an exact operand gives an exact result.
 _KEEP_EXACT = set(
     """Abs Add Clip Concat CumSum Div Gather GatherElements GatherND Max Min Mul Neg Pow Reciprocal ReduceMax ReduceMean
@@ -32,25 +32,25 @@ _SEARCHED_NODES = 64  # for each node asked about, which keeps the lowering line
 
 def is_needed(op: Op) -> bool:
     """Once activations are rounded to 8 bits, there is no last bit to save."""
-    return not op.target.is_quantised and _feeds_a_step(op.node)
+    return not op.target.is_quantised and _feeds_discontinuity(op.node)
 
 
-def _feeds_a_step(node: gs.Node) -> bool:
+def _feeds_discontinuity(node: gs.Node) -> bool:
     pending, seen = [node], {id(node)}
     while pending and len(seen) < _SEARCHED_NODES:
-        for reader in (reader for tensor in pending.pop(0).outputs for reader in tensor.outputs):
-            if _is_step(reader):
+        for consumer in (consumer for tensor in pending.pop(0).outputs for consumer in tensor.outputs):
+            if _is_discontinuous(consumer):
                 return True
-            if id(reader) not in seen and (reader.op in _KEEP_EXACT or has(reader, Trait.REARRANGES)):
-                seen.add(id(reader))
-                pending.append(reader)
+            if id(consumer) not in seen and (consumer.op in _KEEP_EXACT or has(consumer, Trait.REARRANGES)):
+                seen.add(id(consumer))
+                pending.append(consumer)
     return False
 
 
-def _is_step(node: gs.Node) -> bool:
+def _is_discontinuous(node: gs.Node) -> bool:
     if node.op == "Cast":
         return not is_float(numpy_type(node.attrs["to"]))
-    return node.op in _STEPS or has(node, Trait.COMPARES)
+    return node.op in _DISCONTINUOUS or has(node, Trait.COMPARES)
 
 
 def opaque(constant: Any, beside: tf.Tensor) -> tf.Tensor:

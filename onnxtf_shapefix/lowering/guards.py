@@ -17,7 +17,7 @@ from ..analysis.shapes.analysis import requirements_of
 from ..analysis.shapes.facts import Facts
 from ..ir.capabilities import Can
 from . import portable, sizes
-from .scope import Scope, Value
+from .scope import LazyTensor, Scope
 
 # What they give is known without their operand's values, so an optimiser may cut the graph there.
 _READ_ONLY_THE_SHAPE = {"Shape", "Size", "ZerosLike", "OnesLike"}
@@ -42,7 +42,7 @@ def guard(scope: Scope, graph: gs.Graph, facts: Facts | None) -> tf.Tensor | Non
     return zero
 
 
-def keep_guard(scope: Scope, zero: tf.Tensor | None, results: list[Value]) -> list[Value]:
+def keep_guard(scope: Scope, zero: tf.Tensor | None, results: list[LazyTensor]) -> list[LazyTensor]:
     """If the guard leads to no result, as when only the shapes of the inputs matter, the first one waits for it."""
     if zero is None or _leads_to(zero, [value.source for value in results if value.array is None]):
         return results
@@ -67,7 +67,7 @@ def _disagreeing_inputs(scope: Scope, inputs: list[str]) -> dict[str, tf.Tensor]
     names = list(dict.fromkeys(name for _, (name, _) in shared))
     ranks = [len(dims.shapes[name]) for name in names]
     starts = dict(zip(names, np.cumsum([0, *ranks[:-1]]).tolist(), strict=True))
-    shapes = portable.concat(scope.target, [tf.shape(scope.tensor(scope.values[name])) for name in names], 0)
+    shapes = portable.concat([tf.shape(scope.tensor(scope.values[name])) for name in names], 0)
     actual = tf.gather(shapes, [starts[name] + axis for _, (name, axis) in shared])
     differs = tf.not_equal(actual, sizes.vector([scope.dim(ex.symbol(symbol)) for symbol, _ in shared]))
     rule = f"all inputs agree on {', '.join(dict.fromkeys(symbol for symbol, _ in shared))}"
@@ -83,10 +83,10 @@ def _checked_zero(scope: Scope, violations: dict[str, tf.Tensor]) -> tf.Tensor:
     return portable.checked_zero(scope.target, total, "input_is_out_of_bounds")
 
 
-def _after(scope: Scope, zero: tf.Tensor, value: Value) -> Value:
+def _after(scope: Scope, zero: tf.Tensor, value: LazyTensor) -> LazyTensor:
     """The same value, once the guard has passed."""
     x, order = (value.source, value.order) if value.array is None else (scope.tensor(value), None)
-    return Value(x | (zero > 0) if x.dtype == tf.bool else x - tf.cast(zero, x.dtype), order)
+    return LazyTensor(x | (zero > 0) if x.dtype == tf.bool else x - tf.cast(zero, x.dtype), order)
 
 
 def _leads_to(start: tf.Tensor, ends: Sequence[tf.Tensor]) -> bool:

@@ -20,7 +20,7 @@ from ..ir.operators import Trait, has
 from ..ir.signature import to_channels_last
 from . import portable
 from .op import Op, UnsupportedError
-from .scope import Value, inverse
+from .scope import LazyTensor, inverse
 from .target import Target
 
 _DEFAULTS: dict[str, Any] = {
@@ -64,7 +64,7 @@ def lower_with_handler(op: Op) -> list[Any]:
         return call_handler(op, op.node.op, operands, dict(op.node.attrs))
     results = _through_keras(op, operands)
     if op.node.op in _CHANNELS_LAST:
-        return [Value(results[0], inverse(to_channels_last(results[0].shape.rank))), *results[1:]]
+        return [LazyTensor(results[0], inverse(to_channels_last(results[0].shape.rank))), *results[1:]]
     return results
 
 

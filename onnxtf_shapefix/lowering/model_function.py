@@ -16,7 +16,7 @@ from ..passes.masks import soften_masks
 from . import ops, portable  # noqa: F401  (importing the lowerings registers them)
 from .dispatch import lower_graph
 from .functions import expand_functions
-from .scope import Scope, Value, inverse
+from .scope import LazyTensor, Scope, inverse
 from .support import require_support
 from .target import Target
 
@@ -47,7 +47,7 @@ class GraphBuilder:
         for tensor in graph.inputs:
             source = portable.cast(feed[self.signature.inputs[tensor.name]], self.target.working_dtype(tensor.dtype))
             moved = tensor.name in self.signature.channels_last
-            inputs[tensor.name] = Value(source, inverse(to_channels_last(source.shape.rank)) if moved else None)
+            inputs[tensor.name] = LazyTensor(source, inverse(to_channels_last(source.shape.rank)) if moved else None)
         for symbol, [(name, axis), *_] in self.analysis.dims.places.items():
             source, axis = feed[self.signature.inputs[name]], order[axis] if (order := inputs[name].order) else axis
             scope.dims[ex.symbol(symbol)] = tf.shape(source)[axis] if source.shape[axis] is None else source.shape[axis]

@@ -15,10 +15,10 @@ from ..analysis.shapes.context import NodeContext, UnknownError
 from ..analysis.shapes.facts import Facts
 from ..analysis.shapes.info import Info
 from . import portable, sizes
-from .scope import Order, Scope, Value, inverse
+from .scope import LazyTensor, Order, Scope, inverse
 from .sizes import Size
 
-# A lowering gives a tensor or a Value for each output.
+# A lowering gives a tensor or a LazyTensor for each output.
 LOWERINGS: dict[tuple[str, str], Callable[[Op], Any]] = {}
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -52,7 +52,7 @@ class Op:
         """The type in which the first output is computed."""
         return self.target.working_dtype(self.result.dtype)
 
-    def value(self, index: int = 0) -> Value:
+    def value(self, index: int = 0) -> LazyTensor:
         return self.scope.value(self.node.inputs[index])
 
     def input(self, index: int = 0) -> tf.Tensor:
@@ -60,7 +60,7 @@ class Op:
         if self.layout is None or (ex.product(self.context.shape(index)) == 1 and not value.order):
             return self.scope.tensor(value)
         if (array := value.array) is not None:
-            value = Value(
+            value = LazyTensor(
                 gs.Constant(value.source.name, np.expand_dims(array, tuple(range(len(self.layout) - array.ndim))))
             )
         return self.scope.tensor(value.transposed(inverse(self.layout)), inline=array is not None)
@@ -86,14 +86,14 @@ class Op:
         self.rank(index)
         return sizes.dims_of(self.scope.tensor(self.value(index)))
 
-    def measured_context(self) -> NodeContext:
+    def run_time_context(self) -> NodeContext:
         """A context in which any formula of the first operand's dims can be computed, even if the data decide them."""
         context = self.context
         shape = tuple(
             dim if ex.is_known(dim) else ex.symbol(f"{ex.UNKNOWN}:{self.node.name}:axis{axis}")
             for axis, dim in enumerate(context.shape())
         )
-        self.scope.measure(self.value(), shape)
+        self.scope.record_lengths(self.value(), shape)
         inputs = [replace(context.info(), shape=shape), *context.inputs[1:]]
         return NodeContext(self.node, inputs, Facts(context.facts.order, context.facts), context.opset)
 

@@ -54,31 +54,33 @@ def via(dtype: Any, function: Callable[..., tf.Tensor], *operands: tf.Tensor) ->
     return cast(function(*(cast(x, dtype) for x in operands)), operands[0].dtype)
 
 
-def filled(target: Target, x: tf.Tensor, axes: Sequence[int] | None = None) -> tf.Tensor:
-    """Each of these axes, by default all, gets one slice of zeros if it is empty. `trimmed` takes them off again."""
-    if not target.must_fill_empties:
+def pad_empty_axes(target: Target, x: tf.Tensor, axes: Sequence[int] | None = None) -> tf.Tensor:
+    """Each of these axes, by default all, gets one slice of zeros if it is empty. `unpad` takes them off again."""
+    if not target.pads_empty_tensors:
         return x
     missing = [1 - sizes.minimum(dim, 1) if axes is None or at in axes else 0 for at, dim in enumerate(dims_of(x))]
     return pad(target, x, [(0, count) for count in missing], tf.zeros([], x.dtype), may_be_empty=True)
 
 
-def trimmed(target: Target, x: tf.Tensor, dims: Sequence[Size]) -> tf.Tensor:
-    for axis, dim in enumerate(dims) if target.must_fill_empties else ():
+def unpad(target: Target, x: tf.Tensor, dims: Sequence[Size]) -> tf.Tensor:
+    for axis, dim in enumerate(dims) if target.pads_empty_tensors else ():
         if not isinstance(dim, int) or dim != x.shape[axis]:
-            x = cut(target, x, axis, 0, dim)
+            x = slice_axis(target, x, axis, 0, dim)
     return x
 
 
-def _once_filled(target: Target) -> Target:
-    return replace(target, meets_empties=False)
+def _after_padding(target: Target) -> Target:
+    return replace(target, sees_empty_tensors=False)
 
 
 def transpose(target: Target, x: tf.Tensor, order: Sequence[int]) -> tf.Tensor:
     if list(order) == sorted(order):
         return x
-    if target.must_fill_empties and x.shape.rank is not None:
+    if target.pads_empty_tensors and x.shape.rank is not None:
         dims = dims_of(x)
-        return trimmed(target, transpose(_once_filled(target), filled(target, x), order), [dims[a] for a in order])
+        return unpad(
+            target, transpose(_after_padding(target), pad_empty_axes(target, x), order), [dims[a] for a in order]
+        )
     if len(order) <= 5 or target.can(Can.HIGH_RANKS):
         return tf.transpose(x, order)
     # Bring one axis at a time to its place, at rank 4.
@@ -100,7 +102,7 @@ def along(target: Target, x: tf.Tensor, axis: int, function: Callable[[tf.Tensor
     return reshape(result, [*dims[:axis], dims_of(result)[1], *dims[axis + 1 :]])
 
 
-def cut(target: Target, x: tf.Tensor, axis: int, start: Size, length: Size, step: int = 1) -> tf.Tensor:
+def slice_axis(target: Target, x: tf.Tensor, axis: int, start: Size, length: Size, step: int = 1) -> tf.Tensor:
     """StridedSlice is avoided: LiteRT reads an end of 0 as "all", and TF.js misreads strides."""
     if step != 1:
         return gather(target, x, tf.range(length) * step + start, axis)
@@ -124,7 +126,7 @@ def gather(target: Target, x: tf.Tensor, indices: tf.Tensor, axis: int) -> tf.Te
     return result
 
 
-def concat(target: Target, parts: Sequence[tf.Tensor], axis: int) -> tf.Tensor:
+def concat(parts: Sequence[tf.Tensor], axis: int) -> tf.Tensor:
     return parts[0] if len(parts) == 1 else tf.concat(list(parts), axis)
 
 
@@ -190,17 +192,17 @@ def pad(
             [] if sizes.equals(n, 0) else [tf.fill(vector([*dims[:axis], n, *dims[axis + 1 :]]), filler)]
             for n in amounts[axis]
         )
-        x = concat(target, [*before, x, *after], axis)
+        x = concat([*before, x, *after], axis)
     return x
 
 
 def matmul(target: Target, a: tf.Tensor, b: tf.Tensor, flip_b: bool = False, aligned: bool = False) -> tf.Tensor:
     """`flip_b`: b's last two axes are swapped. `aligned`: the batch axes are known to be equal."""
-    if target.must_fill_empties:
+    if target.pads_empty_tensors:
         left, right = dims_of(a), dims_of(b)
-        product = matmul(_once_filled(target), filled(target, a), filled(target, b), flip_b, aligned)
+        product = matmul(_after_padding(target), pad_empty_axes(target, a), pad_empty_axes(target, b), flip_b, aligned)
         batch = sizes.broadcast_dims(left[:-2], right[:-2])
-        return trimmed(target, product, [*batch, left[-2], right[-2 if flip_b else -1]])
+        return unpad(target, product, [*batch, left[-2], right[-2 if flip_b else -1]])
     rank = max(a.shape.rank, b.shape.rank)
     if not a.dtype.is_floating and not target.can(Can.INTEGER_MATMUL):  # float32 would round past 2**24
         terms = elementwise(target, tf.multiply, tf.expand_dims(a, -2 if flip_b else -1), tf.expand_dims(b, -3))
@@ -220,9 +222,9 @@ def matmul(target: Target, a: tf.Tensor, b: tf.Tensor, flip_b: bool = False, ali
 
 def reduce(target: Target, function: Callable[..., tf.Tensor], x: tf.Tensor, axes: Sequence[int]) -> tf.Tensor:
     """A reduction that keeps its axes. An empty one among them counts as a single 0."""
-    if target.must_fill_empties:
+    if target.pads_empty_tensors:
         dims = [1 if axis in axes else dim for axis, dim in enumerate(dims_of(x))]
-        return trimmed(target, reduce(_once_filled(target), function, filled(target, x), axes), dims)
+        return unpad(target, reduce(_after_padding(target), function, pad_empty_axes(target, x), axes), dims)
     if x.shape.rank <= target.max_rank():
         return function(x, axis=list(axes), keepdims=True)
     for axis in axes:
@@ -232,8 +234,8 @@ def reduce(target: Target, function: Callable[..., tf.Tensor], x: tf.Tensor, axe
 
 def softmax(target: Target, x: tf.Tensor, axis: int) -> tf.Tensor:
     rank = x.shape.rank
-    if target.must_fill_empties:
-        return trimmed(target, softmax(_once_filled(target), filled(target, x), axis), dims_of(x))
+    if target.pads_empty_tensors:
+        return unpad(target, softmax(_after_padding(target), pad_empty_axes(target, x), axis), dims_of(x))
     if axis not in (-1, rank - 1):
         order = [*range(axis), rank - 1, *range(axis + 1, rank - 1), axis]
         return transpose(target, softmax(target, transpose(target, x, order), -1), order)
@@ -246,14 +248,14 @@ def softmax(target: Target, x: tf.Tensor, axis: int) -> tf.Tensor:
 def cumulative_sum(
     target: Target, x: tf.Tensor, axis: int, exclusive: bool = False, reverse: bool = False
 ) -> tf.Tensor:
-    sums = along(target, filled(target, x), axis, lambda y, at: tf.cumsum(y, at, exclusive, reverse))
-    return trimmed(target, sums, dims_of(x))
+    sums = along(target, pad_empty_axes(target, x), axis, lambda y, at: tf.cumsum(y, at, exclusive, reverse))
+    return unpad(target, sums, dims_of(x))
 
 
 def top_k(target: Target, x: tf.Tensor, count: Size) -> list[tf.Tensor]:
     """The largest values along the last axis, and their positions. LiteRT aborts when asked for none."""
-    results = tf.math.top_k(filled(target, x), sizes.maximum(count, 1) if target.must_fill_empties else count)
-    return [trimmed(target, result, [*dims_of(x)[:-1], count]) for result in results]
+    results = tf.math.top_k(pad_empty_axes(target, x), sizes.maximum(count, 1) if target.pads_empty_tensors else count)
+    return [unpad(target, result, [*dims_of(x)[:-1], count]) for result in results]
 
 
 def true_positions(x: tf.Tensor) -> tf.Tensor:

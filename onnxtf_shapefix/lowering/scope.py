@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from ..analysis.shapes import expr as ex
 from ..analysis.shapes.analysis import Analysis
-from ..analysis.shapes.expr import Atom, Dim
+from ..analysis.shapes.expr import Atom, AtomKind, Dim
 from ..analysis.shapes.info import Info
 from ..errors import ConversionError
 from ..ir.limits import WEIGHT_BYTES
@@ -28,15 +28,15 @@ Order = tuple[int, ...]
 
 
 @dataclass(frozen=True, eq=False)
-class Value:
+class LazyTensor:
     """A tensor or a constant, with a transpose pending on it. Pending transposes compose, and so cancel."""
 
     source: Any  # tf.Tensor or gs.Constant
     order: Order | None = None
 
-    def transposed(self, order: Sequence[int]) -> Value:
+    def transposed(self, order: Sequence[int]) -> LazyTensor:
         combined = tuple(self.order[axis] for axis in order) if self.order else tuple(order)
-        return Value(self.source, None if list(combined) == sorted(combined) else combined)
+        return LazyTensor(self.source, None if list(combined) == sorted(combined) else combined)
 
     @property
     def array(self) -> Any:
@@ -53,12 +53,14 @@ def inverse(order: Sequence[int]) -> Order:
 class Scope:
     def __init__(self, analysis: Analysis, target: Target, outer: Scope | None = None) -> None:
         self.analysis, self.target = analysis, target
-        self.values: ChainMap[str, Value] = outer.values.new_child() if outer else ChainMap()
+        self.values: ChainMap[str, LazyTensor] = outer.values.new_child() if outer else ChainMap()
         self.dims: ChainMap[Dim, Size] = outer.dims.new_child() if outer else ChainMap()
         # Lengths that depend on the data, each with the tensor and the axis to read it from.
-        self._measured: ChainMap[Dim, tuple[tf.Tensor, int]] = outer._measured.new_child() if outer else ChainMap()
+        self._data_dependent: ChainMap[Dim, tuple[tf.Tensor, int]] = (
+            outer._data_dependent.new_child() if outer else ChainMap()
+        )
         self.guarded: set[str] = set(outer.guarded) if outer else set()
-        self._made: ChainMap[Hashable, tuple[Any, Any]] = outer._made.new_child() if outer else ChainMap()
+        self._cache: ChainMap[Hashable, tuple[Any, Any]] = outer._cache.new_child() if outer else ChainMap()
         self._numbers: dict[str, int] = (
             outer._numbers if outer else {node.name: i for i, node in enumerate(all_nodes(analysis.model.graph))}
         )
@@ -66,52 +68,53 @@ class Scope:
     def number(self, node: gs.Node) -> int:
         return self._numbers[node.name]
 
-    def define(self, tensor: gs.Tensor, value: Value) -> None:
+    def define(self, tensor: gs.Tensor, value: LazyTensor) -> None:
         self.values[tensor.name] = value
         if value.array is None:
-            self.measure(value, self.analysis.info(tensor).shape or ())
+            self.record_lengths(value, self.analysis.info(tensor).shape or ())
 
-    def measure(self, value: Value, shape: Sequence[Dim]) -> None:
+    def record_lengths(self, value: LazyTensor, shape: Sequence[Dim]) -> None:
         """The first tensor to have a length that depends on the data tells that length to all that follow."""
         for axis, dim in enumerate(shape):
             if not self.knows(dim):
-                self._measured[dim] = value.source, value.order[axis] if value.order else axis
+                self._data_dependent[dim] = value.source, value.order[axis] if value.order else axis
 
     def knows(self, *dims: Dim) -> bool:
         """Whether `dim` can give these, from the inputs and the tensors defined so far."""
         return all(
-            ex.is_known(dim) or dim in self._measured or all(map(self._knows_atom, ex.outer_atoms(dim))) for dim in dims
+            ex.is_known(dim) or dim in self._data_dependent or all(map(self._knows_atom, ex.outer_atoms(dim)))
+            for dim in dims
         )
 
     def _knows_atom(self, atom: Atom) -> bool:
-        if atom.expr in self._measured:
+        if atom.expr in self._data_dependent:
             return True
-        return ex.is_known(atom.expr) if atom.kind == "symbol" else self.knows(*atom.args)
+        return ex.is_known(atom.expr) if atom.kind == AtomKind.SYMBOL else self.knows(*atom.args)
 
     def computes(self, info: Info) -> bool:
         """Whether a tensor is shape arithmetic that can be made from dims, without its node."""
         return info.holds_sizes and self.knows(*info.elements() or [])
 
-    def value(self, tensor: gs.Tensor) -> Value:
+    def value(self, tensor: gs.Tensor) -> LazyTensor:
         if tensor.name not in self.values:
             info = self.analysis.info(tensor)
             if self.computes(info) and info.value is not None:
                 flat = self.vector(info.elements() or [])
                 result = portable.cast(portable.reshape(flat, info.value.shape), self.target.working_dtype(info.dtype))
-                self.values[tensor.name] = Value(result)
+                self.values[tensor.name] = LazyTensor(result)
             else:
                 constant = tensor if isinstance(tensor, gs.Constant) else gs.Constant(tensor.name, info.constant)
-                self.values[tensor.name] = Value(constant)
+                self.values[tensor.name] = LazyTensor(constant)
         return self.values[tensor.name]
 
-    def tensor(self, value: Value, inline: bool = False) -> tf.Tensor:
+    def tensor(self, value: LazyTensor, inline: bool = False) -> tf.Tensor:
         """`inline` keeps even a large constant in the graph, where LiteRT's converter must see it."""
         key = (id(value.source), value.order, inline)
-        if key not in self._made:
-            self._made[key] = value.source, self._make(value, inline)
-        return self._made[key][1]
+        if key not in self._cache:
+            self._cache[key] = value.source, self._make(value, inline)
+        return self._cache[key][1]
 
-    def _make(self, value: Value, inline: bool) -> tf.Tensor:
+    def _make(self, value: LazyTensor, inline: bool) -> tf.Tensor:
         array = value.array
         if array is None:
             return portable.transpose(self.target, value.source, value.order) if value.order else value.source
@@ -133,8 +136,8 @@ class Scope:
     def dim(self, dim: Dim) -> Size:
         if isinstance(dim, int):
             return dim
-        if dim in self._measured and dim not in self.dims:
-            source, axis = self._measured[dim]
+        if dim in self._data_dependent and dim not in self.dims:
+            source, axis = self._data_dependent[dim]
             self.dims[dim] = tf.shape(source)[axis]
         if dim not in self.dims:
             terms = [
@@ -146,23 +149,23 @@ class Scope:
 
     def vector(self, dims: Sequence[Dim]) -> tf.Tensor:
         key = tuple(dims)
-        if key not in self._made:
-            self._made[key] = None, sizes.vector([self.dim(dim) for dim in dims])
-        return self._made[key][1]
+        if key not in self._cache:
+            self._cache[key] = None, sizes.vector([self.dim(dim) for dim in dims])
+        return self._cache[key][1]
 
     def forget_dims(self, symbols: dict[Dim, Size]) -> None:
         """Start again from new values for the input dims."""
         self.dims = ChainMap(symbols)
-        self._made = ChainMap({key: made for key, made in self._made.items() if made[0] is not None})
+        self._cache = ChainMap({key: made for key, made in self._cache.items() if made[0] is not None})
 
     def _atom(self, atom: Atom) -> Size:
-        if atom.expr in self._measured:
+        if atom.expr in self._data_dependent:
             return self.dim(atom.expr)
         if atom.expr not in self.dims:
             args = [self.dim(arg) for arg in atom.args]
-            if atom.kind == "div":
+            if atom.kind == AtomKind.DIV:
                 safe = sizes.maximum(args[1], 1) if self.analysis.facts.at_least(atom.args[1]) else args[1]
                 self.dims[atom.expr] = args[0] // safe
             else:
-                self.dims[atom.expr] = reduce(sizes.minimum if atom.kind == "min" else sizes.broadcast, args)
+                self.dims[atom.expr] = reduce(sizes.minimum if atom.kind == AtomKind.MIN else sizes.broadcast, args)
         return self.dims[atom.expr]

@@ -22,14 +22,14 @@ class Target:
     bind_weight: WeightBinder | None = None
     handler_options: dict[str, Any] = field(default_factory=dict)  # passed on to onnx2tf's handlers
     is_quantised: bool = False  # a quantiser will measure the range of each tensor
-    meets_empties: bool = False  # the node at hand may have a tensor with no elements
+    sees_empty_tensors: bool = False  # the node at hand may have a tensor with no elements
 
     def can(self, capability: Can) -> bool:
         return capability in self.capabilities
 
     @property
-    def must_fill_empties(self) -> bool:
-        return self.meets_empties and not self.can(Can.EMPTY_TENSORS)
+    def pads_empty_tensors(self) -> bool:
+        return self.sees_empty_tensors and not self.can(Can.EMPTY_TENSORS)
 
     def max_rank(self, limit: int = 4) -> int:
         """Most kernels stop at `limit` axes; even TensorFlow's broadcasting stops at five."""

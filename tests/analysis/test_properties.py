@@ -151,7 +151,7 @@ def test_a_frozen_graph_is_freed_or_refused_but_never_wrong(tmp_path):
             continue
         frozen = freeze(chain, traced)
         try:
-            run = session(to_proto(fixed(saved(frozen, tmp_path), dynamic=["x:1=seq"])))
+            run = session(to_proto(fixed(saved(frozen, tmp_path), **FREE)))
         except ConversionError as error:
             assert not isinstance(error, InternalError), seed
             refused += 1
@@ -162,7 +162,7 @@ def test_a_frozen_graph_is_freed_or_refused_but_never_wrong(tmp_path):
     assert_counts((freed, refused), (105, 92))
 
 
-FREE = {"dynamic": ["x:1=seq"]}
+FREE = {"dynamic": ["x:1=seq"], "assume": True}
 TRACED = (12, 16, 21)
 
 

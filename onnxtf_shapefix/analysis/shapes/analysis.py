@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from ...errors import InternalError, ShapefixError, brief
 from ...ir.model import Model, describe
 from ...ir.operators import operator_of
 from . import expr as ex
@@ -90,33 +91,44 @@ def requirements_of(facts: Facts) -> list[Constraint]:
 
 
 def analyse(model: Model, flags: Mapping[str, np.ndarray] | None = None) -> Analysis:
-    """`flags` gives values to inputs, to study the one path through the model that they select."""
+    """Infer every tensor's shape. `flags` gives values to inputs, so that only the path they select is analysed."""
     analysis = Analyser(model, input_dims(model.graph), flags or {}).run()
     if not _empties_a_dim(analysis):
         return analysis
     # Exporters often give the mask the name of the ids' length, though it also covers the cache.
     shared = frozenset(name for name, places in analysis.dims.places.items() if all(axis for _, axis in places))
-    distrusting = Analyser(model, input_dims(model.graph, shared), flags or {}).run()
-    if not _empties_a_dim(distrusting):
-        return distrusting
+    unshared = Analyser(model, input_dims(model.graph, shared), flags or {}).run()
+    if not _empties_a_dim(unshared):
+        return unshared
     # The names are right, so a 1 really is broadcast: a square causal mask fits a cache only for one new token.
     analysis.unusual = set(analysis.facts.usual)
     for constraint in sorted(analysis.facts.usual, key=lambda usual: -len(ex.symbols(usual.excess))):
         analysis.unusual.discard(constraint)
         if _empties_a_dim(analysis):
             analysis.unusual.add(constraint)
-    return distrusting if _empties_a_dim(analysis) else analysis
+    return unshared if _empties_a_dim(analysis) else analysis
 
 
 def _empties_a_dim(analysis: Analysis) -> bool:
     return any(value == 0 for value in analysis.dependent_dims().values())
 
 
-def _abridged(dim: Dim) -> Dim:
-    """A long formula of lengths that depend on the data gets a symbol of its own, the same wherever it occurs."""
+def _shortened(dim: Dim) -> Dim:
+    """Replace a long formula of data-dependent lengths by a symbol, which is the same wherever it occurs."""
     if len(ex.atoms(dim)) <= _MOST_DATA_ATOMS or ex.is_known(dim):
         return dim
     return ex.symbol(f"{ex.UNKNOWN}:length:{hashlib.sha256(str(dim).encode()).hexdigest()[:16]}")
+
+
+def _why_malformed(context: NodeContext, error: Exception) -> str:
+    """Say what is wrong with a node whose rule raised. If neither the rule nor onnx can tell, the bug is ours."""
+    if isinstance(error, ContradictionError | ex.ZeroDimError):
+        return str(error)
+    if reason := generic.rejection_by_onnx(context):
+        return reason
+    raise InternalError(
+        f"working out the shapes of {describe(context.node)} crashed ({type(error).__name__}: {brief(error)})"
+    ) from error
 
 
 class Analyser:
@@ -124,20 +136,23 @@ class Analyser:
         self.model, self.dims, self.flags = model, dims, flags
         self.analysis = Analysis(model, dims, Facts(list(dims.places)))
         self.varying: dict[str, set[tuple[int, int]]] = {}
-        self.assumed_too_much = False
+        self.must_restart = False  # a loop's state was taken to keep its shape, and does not
         self._folded: dict[str, np.ndarray] = {}
 
     def run(self) -> Analysis:
         passes, before = 0, -1
         while passes < _REFINING_PASSES and before != (learnt := self._fact_count()):
-            passes, before = passes + 1, learnt
+            passes += 1
+            before = learnt
             self.analysis.contradictions.clear()
             self.visit(
                 self.model.graph, [self._input(tensor) for tensor in self.model.graph.inputs], self.analysis.facts
             )
-            if self.assumed_too_much:
+            if self.must_restart:
                 self.analysis = Analysis(self.model, self.dims, Facts(list(self.dims.places)))
-                self.assumed_too_much, self._folded, passes, before = False, {}, 0, -1
+                self.must_restart = False
+                self._folded = {}
+                passes, before = 0, -1
         return self.analysis
 
     def inner_facts(self, graph: gs.Graph, outer: Facts) -> Facts:
@@ -161,15 +176,18 @@ class Analyser:
         return (operator_of(context.node).rule or generic.infer_with_onnx)(context)
 
     def _results(self, context: NodeContext) -> list[Info]:
+        """Apply a node's rule. A node that no input can get through is recorded, and its results are unknown."""
+        result: Result = Info()
         try:
             result = self.apply_rule(context)
         except UnknownError:
-            result = Info()
-        except (ContradictionError, ArithmeticError, LookupError, ValueError, TypeError) as error:
-            # The last four come from operands of the wrong rank, length or type.
+            pass
+        except (ShapefixError, MemoryError):
+            raise
+        except Exception as error:
+            reason = _why_malformed(context, error)
             if context.facts is self.analysis.facts:
-                self.analysis.contradictions.append(f"{describe(context.node)}: {error}")
-            result = Info()
+                self.analysis.contradictions.append(f"{describe(context.node)}: {reason}")
         results = result if isinstance(result, list) else [result] * len(context.node.outputs)
         return [item if isinstance(item, Info) else Info(shape=tuple(item)) for item in results]
 
@@ -192,7 +210,7 @@ class Analyser:
             elements = info.elements() or []
             if (plainer := [facts.simplify(element) for element in elements]) != elements:
                 return of_elements(plainer, info.value.shape, info.dtype, info.denominator)
-        if info.shape and (shape := tuple(_abridged(facts.simplify(dim)) for dim in info.shape)) != info.shape:
+        if info.shape and (shape := tuple(_shortened(facts.simplify(dim)) for dim in info.shape)) != info.shape:
             return replace(info, shape=shape)
         return info
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -16,12 +16,10 @@ from .expr import Dim
 from .facts import SIGNED, ContradictionError, Facts
 from .info import MAX_SYMBOLIC_ELEMENTS, Info, Shape, of_constant, of_elements
 
-if TYPE_CHECKING:
-    from .analysis import Analyser
-
 # A shape or an Info for every output, or a list with one for each.
 Result = Shape | Info | list[Any]
 _SMALL_FOLD = 1 << 12
+_Item = TypeVar("_Item")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -37,8 +35,21 @@ def rule(*ops: str, domain: str = "") -> Callable[[_Function], _Function]:
     return decorate
 
 
+class GraphVisitor(Protocol):
+    """What a rule may ask of the analysis that runs it."""
+
+    varying: dict[str, set[tuple[int, int]]]  # for each loop, the (state, axis) pairs whose size changes
+    must_restart: bool
+
+    def visit(self, graph: gs.Graph, inputs: list[Info], facts: Facts) -> list[Info]: ...
+
+    def inner_facts(self, graph: gs.Graph, outer: Facts) -> Facts: ...
+
+    def apply_rule(self, context: NodeContext) -> Result: ...
+
+
 class NodeContext:
-    analyser: Analyser  # set while a rule runs, for those that visit subgraphs
+    analyser: GraphVisitor  # set while a rule runs
 
     def __init__(self, node: gs.Node, inputs: list[Info | None], facts: Facts, opset: int) -> None:
         self.node, self.inputs, self.facts, self.opset = node, inputs, facts, opset
@@ -51,11 +62,16 @@ class NodeContext:
         return index < len(self.inputs) and self.inputs[index] is not None
 
     def info(self, index: int = 0) -> Info:
+        require(index < len(self.inputs), f"it lacks operand {index}")
         return self.inputs[index] or Info()
 
-    def shape(self, index: int = 0) -> Shape:
+    def shape(self, index: int = 0, rank: int | None = None, min_rank: int = 0) -> Shape:
+        """An operand's shape. The node is malformed unless that has the rank, or the least rank, that is given."""
         if (shape := self.info(index).shape) is None:
             raise UnknownError
+        if len(shape) < min_rank or rank not in (None, len(shape)):
+            wanted = f"at least {min_rank}" if rank is None else rank
+            raise ContradictionError(f"operand {index} has rank {len(shape)}, and must have rank {wanted}")
         return shape
 
     def shapes(self) -> list[Shape]:
@@ -85,6 +101,10 @@ class NodeContext:
             self.facts.require_at_least(element)
         return [e if self.facts.at_least(e) else self.unknown() for e in elements]
 
+    def size(self, index: int) -> Dim:
+        """An operand that holds one size."""
+        return with_length(self.sizes(index), 1, f"operand {index}")[0]
+
     def static_ints(self, index: int) -> list[int]:
         if (constant := self.info(index).constant) is None:
             raise UnknownError
@@ -111,7 +131,7 @@ class NodeContext:
         held = [info.constant.nbytes for info in self.inputs if info and info.constant is not None]
         return count <= _SMALL_FOLD or count * np.dtype(dtype or self.info().dtype).itemsize <= max(held, default=0)
 
-    def moved(self, shape: Sequence[Dim], move: Callable[[np.ndarray], Any], keeps_all: bool = False) -> Info:
+    def rearranged(self, shape: Sequence[Dim], move: Callable[[np.ndarray], Any], keeps_all: bool = False) -> Info:
         """The result of rearranging the first operand; `keeps_all` if no element is dropped."""
         source = self.info()
         unknown = Info(source.dtype, tuple(shape), span=source.extremes() if keeps_all else None)
@@ -128,9 +148,20 @@ class NodeContext:
         return of_elements(values.reshape(-1).tolist(), values.shape, source.dtype, source.denominator)
 
 
+def require(condition: object, reason: str) -> None:
+    """Declare the node malformed, for this reason, unless the condition holds."""
+    if not condition:
+        raise ContradictionError(reason)
+
+
+def with_length(items: Sequence[_Item], length: int, name: str) -> Sequence[_Item]:
+    """Return the elements of an operand or an attribute, which must have this many."""
+    require(len(items) == length, f"{name} has {len(items)} elements, and must have {length}")
+    return items
+
+
 def positive_axis(axis: int, rank: int) -> int:
-    if not -rank <= axis < rank:
-        raise ContradictionError(f"axis {axis} is out of range for rank {rank}")
+    require(-rank <= axis < rank, f"axis {axis} is out of range for rank {rank}")
     return axis % rank
 
 

@@ -10,6 +10,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import TypeAlias
 
 Dim: TypeAlias = "int | Expr"
@@ -18,10 +19,21 @@ Monomial: TypeAlias = "tuple[Atom, ...]"
 UNKNOWN = "?"
 
 
+class ZeroDimError(ZeroDivisionError):
+    """A dim is divided by zero."""
+
+
+class AtomKind(StrEnum):
+    SYMBOL = "symbol"
+    DIV = "div"
+    MIN = "min"
+    BROADCAST = "broadcast"
+
+
 @dataclass(frozen=True, order=True)
 class Atom:
     text: str  # identifies the atom, and orders it
-    kind: str = field(default="symbol", compare=False)
+    kind: AtomKind = field(default=AtomKind.SYMBOL, compare=False)
     args: tuple[Dim, ...] = field(default=(), compare=False)
 
     @property
@@ -93,7 +105,7 @@ class Expr:
                 sign = "-" if coefficient < 0 else ""
             # A quotient needs brackets beside a factor, or after a leading minus.
             alone = len(monomial) == 1 and abs(coefficient) == 1 and sign != "-"
-            factors = [f"({a.text})" if a.kind == "div" and not alone else a.text for a in monomial]
+            factors = [f"({a.text})" if a.kind == AtomKind.DIV and not alone else a.text for a in monomial]
             if abs(coefficient) != 1 or not factors:
                 factors.insert(0, str(abs(coefficient)))
             text += sign + "*".join(factors)
@@ -145,7 +157,7 @@ def linear_atoms(dim: Dim) -> list[tuple[Atom, int]]:
 def as_clamped(dim: Dim) -> tuple[Dim, int] | None:
     """(formula, least), if the dim is the larger of a formula and a number."""
     for atom, coefficient in linear_atoms(dim):
-        if atom.kind == "min" and coefficient < 0:
+        if atom.kind == AtomKind.MIN and coefficient < 0:
             least, formula = (dim + (arg - atom.expr) * coefficient for arg in atom.args)
             if isinstance(least, int):
                 return formula, least
@@ -153,7 +165,7 @@ def as_clamped(dim: Dim) -> tuple[Dim, int] | None:
 
 
 def symbols(dim: Dim) -> set[str]:
-    return {atom.text for atom in atoms(dim) if atom.kind == "symbol"}
+    return {atom.text for atom in atoms(dim) if atom.kind == AtomKind.SYMBOL}
 
 
 def is_known(dim: Dim) -> bool:
@@ -206,7 +218,7 @@ def common_factor(*dims: Dim) -> Dim:
 
 def floor_div(dividend: Dim, divisor: Dim) -> Dim:
     if divisor == 0:
-        raise ZeroDivisionError("a dim is divided by zero")
+        raise ZeroDimError("a dim is divided by zero")
     if isinstance(dividend, int) and isinstance(divisor, int):
         return dividend // divisor
     if (quotient := exact_quotient(dividend, divisor)) is not None:
@@ -214,7 +226,7 @@ def floor_div(dividend: Dim, divisor: Dim) -> Dim:
     if (factor := common_factor(dividend, divisor)) != 1:
         return floor_div(exact_quotient(dividend, factor) or 0, exact_quotient(divisor, factor) or 0)
     if isinstance(divisor, Expr):
-        return _call("div", dividend, divisor)
+        return _call(AtomKind.DIV, dividend, divisor)
     if divisor < 0:
         return floor_div(-dividend, -divisor)
     terms = terms_of(dividend)
@@ -223,11 +235,11 @@ def floor_div(dividend: Dim, divisor: Dim) -> Dim:
     offset = terms_of(rest).get((), 0)
     if isinstance(rest, int):
         return whole
-    if (inner := as_atom(rest - offset)) and inner.kind == "div" and isinstance(inner.args[1], int):
+    if (inner := as_atom(rest - offset)) and inner.kind == AtomKind.DIV and isinstance(inner.args[1], int):
         return whole + floor_div(inner.args[0] + offset * inner.args[1], inner.args[1] * divisor)
     if (shared := math.gcd(divisor, *(c for m, c in terms_of(rest).items() if m))) > 1:
         return whole + floor_div(from_terms({m: c // shared for m, c in terms_of(rest).items()}), divisor // shared)
-    return whole + _call("div", rest, divisor)
+    return whole + _call(AtomKind.DIV, rest, divisor)
 
 
 def ceil_div(dividend: Dim, divisor: Dim) -> Dim:
@@ -239,7 +251,7 @@ def minimum(a: Dim, b: Dim) -> Dim:
     if isinstance(difference := a - b, int):
         return a if difference <= 0 else b
     first, second = sides(difference)
-    return a - first + _call("min", *sorted((first, second), key=lambda dim: (isinstance(dim, int), str(dim))))
+    return a - first + _call(AtomKind.MIN, *sorted((first, second), key=lambda dim: (isinstance(dim, int), str(dim))))
 
 
 def broadcast(a: Dim, b: Dim) -> Dim:
@@ -248,16 +260,16 @@ def broadcast(a: Dim, b: Dim) -> Dim:
         return a
     if a == 1 or isinstance(b, int):
         return b
-    return _call("broadcast", *sorted({*alternatives(a), *alternatives(b)}, key=str))
+    return _call(AtomKind.BROADCAST, *sorted({*alternatives(a), *alternatives(b)}, key=str))
 
 
 def alternatives(dim: Dim) -> tuple[Dim, ...]:
     atom = as_atom(dim)
-    return atom.args if atom and atom.kind == "broadcast" else (dim,)
+    return atom.args if atom and atom.kind == AtomKind.BROADCAST else (dim,)
 
 
-def _call(kind: str, *args: Dim) -> Expr:
-    if kind == "div":
+def _call(kind: AtomKind, *args: Dim) -> Expr:
+    if kind == AtomKind.DIV:
         text = " // ".join(map(_as_operand, args))
     else:
         text = f"{kind}({', '.join(map(str, args))})"
@@ -266,8 +278,11 @@ def _call(kind: str, *args: Dim) -> Expr:
 
 def _as_operand(dim: Dim) -> str:
     atom = as_atom(dim)
-    needs_no_brackets = isinstance(dim, int) or (atom is not None and atom.kind != "div")
+    needs_no_brackets = isinstance(dim, int) or (atom is not None and atom.kind != AtomKind.DIV)
     return str(dim) if needs_no_brackets else f"({dim})"
+
+
+_FUNCTIONS = {AtomKind.DIV: floor_div, AtomKind.MIN: minimum, AtomKind.BROADCAST: broadcast}
 
 
 def rebuild(dim: Dim, replace: Callable[[Atom], Dim]) -> Dim:
@@ -284,11 +299,11 @@ def substitute(dim: Dim, values: Mapping[str, Dim]) -> Dim:
     """Replace atoms by their text. With a size for every symbol, the result is an int."""
 
     def replace(atom: Atom) -> Dim:
-        if atom.text in values or atom.kind == "symbol":
+        if atom.text in values or atom.kind == AtomKind.SYMBOL:
             return values.get(atom.text, atom.expr)
         result, *rest = (substitute(arg, values) for arg in atom.args)
         for arg in rest:
-            result = {"div": floor_div, "min": minimum, "broadcast": broadcast}[atom.kind](result, arg)
+            result = _FUNCTIONS[atom.kind](result, arg)
         return result
 
     return rebuild(dim, replace)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from functools import reduce
 
 from . import expr as ex
-from .expr import Atom, Dim, Expr
+from .expr import Atom, AtomKind, Dim, Expr
 
 Interval = tuple[float, float]
 # Symbols for the values (not the sizes) of tensors may be negative.
@@ -131,16 +131,16 @@ class Facts:
             raise ContradictionError(f"{a} is less than {b}")
         for atom, coefficient in ex.linear_atoms(excess):
             rest = excess - atom.expr * coefficient
-            if atom.kind == "min" and coefficient > 0:
+            if atom.kind == AtomKind.MIN and coefficient > 0:
                 for arg in atom.args:
                     self.require_at_least(rest + arg * coefficient)
                 return
-            if atom.kind == "min":
+            if atom.kind == AtomKind.MIN:
                 for kept, other in (atom.args, atom.args[::-1]):
                     if self.at_least(-1, rest + other * coefficient):
                         self.require_at_least(rest + kept * coefficient)
                         return
-            if atom.kind == "div" and abs(coefficient) == 1 and isinstance(atom.args[1], int):
+            if atom.kind == AtomKind.DIV and abs(coefficient) == 1 and isinstance(atom.args[1], int):
                 slack = 0 if coefficient > 0 else atom.args[1] - 1
                 self.require_at_least(rest * atom.args[1] + atom.args[0] * coefficient + slack)
                 return
@@ -182,7 +182,7 @@ class Facts:
         for clipped, full in ((a, b), (b, a)):
             for atom, sign in ex.linear_atoms(clipped):
                 # table[:n] meets something n long. Past the table's end they differ, and neither is 1.
-                if atom.kind == "min" and sign == 1 and isinstance(atom.args[1], int):
+                if atom.kind == AtomKind.MIN and sign == 1 and isinstance(atom.args[1], int):
                     rest = clipped - atom.expr
                     if rest + atom.args[0] == full and self.at_least(rest + atom.args[1], 2):
                         self.require_at_least(atom.args[1], atom.args[0])
@@ -197,7 +197,7 @@ class Facts:
                 raise ContradictionError("two sizes that should be equal never are")
             return
         for atom, coefficient in ex.linear_atoms(excess):
-            if atom.kind == "min":
+            if atom.kind == AtomKind.MIN:
                 for kept, other in (atom.args, atom.args[::-1]):
                     if excess + (kept - atom.expr) * coefficient == 0:
                         self.require_at_least(other, kept)
@@ -212,7 +212,7 @@ class Facts:
     def _rule_out_small_sizes(self, excess: Expr) -> bool:
         """A U-Net's paths never meet at sizes so small that a pooling is clamped. Says whether that bound is new."""
         names = ex.symbols(excess)
-        if len(names) != 1 or not ex.is_known(excess) or all(atom.kind != "min" for atom in ex.atoms(excess)):
+        if len(names) != 1 or not ex.is_known(excess) or all(atom.kind != AtomKind.MIN for atom in ex.atoms(excess)):
             return False
         [name], equality = names, Constraint(excess, True)
         start = int(self.interval(ex.symbol(name))[0])
@@ -228,12 +228,12 @@ class Facts:
     def _simplify_atom(self, atom: Atom) -> Dim:
         if atom.text in (solved := self.solutions()):
             return self.simplify(solved[atom.text])
-        if atom.kind == "symbol":
+        if atom.kind == AtomKind.SYMBOL:
             return atom.expr
         args = [self.simplify(arg) for arg in atom.args]
-        if atom.kind == "min":
+        if atom.kind == AtomKind.MIN:
             return self.minimum(*args)
-        if atom.kind == "div":
+        if atom.kind == AtomKind.DIV:
             return ex.floor_div(*args)
         distinct = [a for i, a in enumerate(args) if not any(self.same(a, b) for b in args[:i])]
         return reduce(ex.broadcast, distinct)
@@ -250,13 +250,15 @@ class Facts:
                     return True
         for atom, coefficient in ex.linear_atoms(excess) if depth else ():
             rest = excess - atom.expr * coefficient
-            if atom.kind in ("min", "broadcast"):
+            if atom.kind in (AtomKind.MIN, AtomKind.BROADCAST):
                 cases = (self._prove(rest + arg * coefficient, depth - 1) for arg in atom.args)
-                return any(cases) if atom.kind == "min" and coefficient < 0 else all(cases)
-            if atom.kind == "div" and isinstance(divisor := atom.args[1], int):
+                return any(cases) if atom.kind == AtomKind.MIN and coefficient < 0 else all(cases)
+            if atom.kind == AtomKind.DIV and isinstance(divisor := atom.args[1], int):
                 worst = atom.args[0] - (divisor - 1) * (coefficient > 0)
                 return self._prove(rest * divisor + worst * coefficient + divisor - 1, depth - 1)
-        for atom in sorted(atom for monomial in excess.terms for atom in monomial if depth and atom.kind == "min"):
+        for atom in sorted(
+            atom for monomial in excess.terms for atom in monomial if depth and atom.kind == AtomKind.MIN
+        ):
             if self._atom_interval(atom) == (0, 1):
                 return all(self._prove(ex.substitute(excess, {atom.text: value}), depth - 1) for value in (0, 1))
         return False
@@ -265,14 +267,14 @@ class Facts:
         if atom in self._ranges:
             return self._ranges[atom]
         lows, highs = zip(*map(self.interval, atom.args), strict=True) if atom.args else ((), ())
-        if atom.kind == "symbol":
+        if atom.kind == AtomKind.SYMBOL:
             low, high = -math.inf if atom.text.startswith(SIGNED) else 0.0, math.inf
-        elif atom.kind == "div" and isinstance(divisor := atom.args[1], int):
+        elif atom.kind == AtomKind.DIV and isinstance(divisor := atom.args[1], int):
             low, high = (end if math.isinf(end) else end // divisor for end in (lows[0], highs[0]))
-        elif atom.kind == "div":
+        elif atom.kind == AtomKind.DIV:
             low, high = (0.0, highs[0]) if min(lows) >= 0 else (-math.inf, math.inf)
         else:
-            low, high = min(lows), min(highs) if atom.kind == "min" else max(highs)
+            low, high = min(lows), min(highs) if atom.kind == AtomKind.MIN else max(highs)
         for known in self.all_constraints():
             terms = known.excess.terms
             if not known.equality and set(terms) <= {(atom,), ()} and abs(terms[atom,]) == 1:
@@ -296,11 +298,11 @@ def solve(excess: Dim, order: list[str]) -> tuple[str, Dim] | None:
     choices = []
     for atom, coefficient in ex.linear_atoms(excess):
         value = ex.exact_quotient(atom.expr * coefficient - excess, coefficient)
-        if value is None or atom in ex.atoms(value) or atom.kind in ("min", "div"):
+        if value is None or atom in ex.atoms(value) or atom.kind in (AtomKind.MIN, AtomKind.DIV):
             continue
         if ex.is_known(atom.expr) and not ex.is_known(value):
             continue
-        if atom.kind == "symbol" and atom.text in order and ex.sides(value)[1] != 0:
+        if atom.kind == AtomKind.SYMBOL and atom.text in order and ex.sides(value)[1] != 0:
             continue
         position = order.index(atom.text) if atom.text in order else len(order)
         choices.append(((not ex.is_known(atom.expr), position, atom.text), value))

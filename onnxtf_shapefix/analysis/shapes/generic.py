@@ -10,15 +10,16 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
-from ...ir.model import numpy_type, onnx_type
+from ...errors import brief
+from ...ir.model import numpy_type, onnx_type, subgraphs
 from ...ir.operators import Trait, has
 from ...onnx_io.exporter import node_to_proto
 from .context import NodeContext
-from .expr import Dim
 from .info import MAX_SYMBOLIC_ELEMENTS, Info
 
 # onnx's reference Div and Mod round integers differently from the runtimes.
 _FLOAT_ONLY = {"Div", "Mod"}
+_REJECTIONS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError)
 
 
 @cache
@@ -49,31 +50,40 @@ def _dtype_source(op: str, domain: str | None, opset: int, index: int) -> int | 
     return None
 
 
-def infer_with_onnx(context: NodeContext) -> list[Info]:
-    """onnx's inference for one node. It is given no dim names to pass through by guesswork but our own."""
-    node, unknown = context.node, [Info() for _ in context.node.outputs]
+def _onnx_inference(context: NodeContext) -> dict[str, onnx.TypeProto]:
+    """Run onnx's inference on one node, with our expressions as dim names. It raises if the node is malformed."""
+    node = context.node
     schema = schema_of(node.op, node.domain, context.opset)
-    present = [(tensor.name, info) for tensor, info in zip(node.inputs, context.inputs, strict=True) if info]
-    if schema is None or any(info.dtype is None for _, info in present):
-        return unknown
-    named: dict[str, Dim] = {}
+    present = [(tensor.name, info) for tensor, info in zip(node.inputs, context.inputs, strict=False) if info]
+    if schema is None or subgraphs(node) or any(info.dtype is None for _, info in present):
+        return {}
     types, data = {}, {}
     for name, info in present:
-        named |= {str(dim): dim for dim in info.shape or ()}
         dims = None if info.shape is None else [dim if isinstance(dim, int) else str(dim) for dim in info.shape]
         types[name] = onnx.helper.make_tensor_type_proto(onnx_type(info.dtype), dims)
         if info.constant is not None and info.constant.size <= MAX_SYMBOLIC_ELEMENTS:
             data[name] = onnx.numpy_helper.from_array(info.constant, name)
+    opsets = [onnx.helper.make_opsetid("", context.opset)]
+    proto = node_to_proto(node, context.opset)
+    return onnx.shape_inference.infer_node_outputs(schema, proto, types, data, opset_imports=opsets)
+
+
+def rejection_by_onnx(context: NodeContext) -> str | None:
+    """Return onnx's reason for rejecting the node with these operands, if it does."""
     try:
-        inferred = onnx.shape_inference.infer_node_outputs(
-            schema,
-            node_to_proto(node, context.opset),
-            types,
-            data,
-            opset_imports=[onnx.helper.make_opsetid("", context.opset)],
-        )
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, KeyError):
-        return unknown
+        _onnx_inference(context)
+    except _REJECTIONS as error:
+        return brief(error).removeprefix("[ShapeInferenceError] ").rstrip(".")
+    return None
+
+
+def infer_with_onnx(context: NodeContext) -> list[Info]:
+    """The rule of an operator that has none of ours."""
+    try:
+        inferred = _onnx_inference(context)
+    except (*_REJECTIONS, KeyError):
+        inferred = {}
+    named = {str(dim): dim for info in context.inputs if info for dim in info.shape or ()}
 
     def read(tensor: gs.Tensor) -> Info:
         found = inferred.get(tensor.name, onnx.TypeProto()).tensor_type
@@ -85,7 +95,7 @@ def infer_with_onnx(context: NodeContext) -> list[Info]:
             numpy_type(found.elem_type) if found.elem_type else None, tuple(dims) if found.HasField("shape") else None
         )
 
-    return [read(tensor) for tensor in node.outputs]
+    return [read(tensor) for tensor in context.node.outputs]
 
 
 def fold(context: NodeContext, result: Info) -> np.ndarray | None:

@@ -11,7 +11,7 @@ FORMAT = Format(
     position=80,
     description="a frozen .pb graph",
     writers=[Writer(Deferred("formats.frozen_graph.writer:write"), "frozen_graph", through_protobuf=True)],
-    runners={"TensorFlow": Deferred("formats.frozen_graph.runner:Runner")},
+    runners={"TensorFlow": Deferred("formats.frozen_graph.runner:FrozenGraphRunner")},
     detect=lambda path: None if path.name == "fingerprint.pb" else file_ending(".pb")(path),  # a SavedModel's
     capabilities=CAPABILITIES,
     runs_in_tensorflow=True,

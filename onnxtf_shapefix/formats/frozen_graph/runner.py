@@ -12,7 +12,7 @@ from ...runtime.runner import Interface, Tensors
 from ..saved_model.runner import ports
 
 
-class Runner:
+class FrozenGraphRunner:
     def __init__(self, path: Path, options: Options) -> None:
         graph = tf.Graph()
         with graph.as_default():

@@ -13,7 +13,7 @@ from ...runtime.runner import Interface, Tensors
 from ..saved_model.runner import ports
 
 
-class Runner:
+class KerasRunner:
     def __init__(self, path: Path, options: Options) -> None:
         self.model = model = tf_keras.models.load_model(str(path), compile=False)
         inputs = dict(zip(model.input_names, model.inputs, strict=True))

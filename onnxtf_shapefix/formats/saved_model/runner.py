@@ -13,7 +13,7 @@ from ...options import Options
 from ...runtime.runner import Interface, Port, Tensors
 
 
-class Runner:
+class SavedModelRunner:
     def __init__(self, path: Path, options: Options) -> None:
         self.loaded = tf.saved_model.load(str(path))
         if "serving_default" not in self.loaded.signatures:

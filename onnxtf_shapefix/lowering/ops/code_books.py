@@ -9,7 +9,7 @@ import numpy as np
 from ...ir.packed import PackedConstant, PackedWeight
 from ...passes.expand.code_books import DOMAIN, LOOK_UP
 from ..op import Op, lowers
-from ..scope import Value
+from ..scope import LazyTensor
 
 
 @lowers(LOOK_UP, domain=DOMAIN)
@@ -20,4 +20,4 @@ def look_up(op: Op) -> Any:
         lambda: codes.astype(np.int32), rows, columns, 4, columns // blocks, scales[..., 0].astype(np.float32),
         np.zeros((1, 1), np.float32), code_book=code_book.astype(np.float32),
     )  # fmt: skip
-    return Value(PackedConstant(op.node.outputs[0].name, weight))
+    return LazyTensor(PackedConstant(op.node.outputs[0].name, weight))

@@ -14,7 +14,7 @@ from ...ir.capabilities import Can
 from .. import portable, sizes
 from ..dispatch import lower_graph
 from ..op import Op, lowers
-from ..scope import Scope, Value
+from ..scope import LazyTensor, Scope
 from ..sizes import Size, dims_of
 from ..target import Target
 
@@ -24,7 +24,7 @@ Step = Callable[[tf.Tensor, list[tf.Tensor]], tuple[Any, list[tf.Tensor], list[t
 
 def _run(op: Op, graph: gs.Graph, inputs: Sequence[tf.Tensor] = ()) -> list[tf.Tensor]:
     scope = Scope(op.scope.analysis, op.target, op.scope)
-    return [scope.tensor(value) for value in lower_graph(scope, graph, [Value(x) for x in inputs])]
+    return [scope.tensor(value) for value in lower_graph(scope, graph, [LazyTensor(x) for x in inputs])]
 
 
 @lowers("If")
@@ -151,8 +151,8 @@ def scan(op: Op) -> Any:
     results: list[Any] = list(state)
     for index, stack in enumerate(stacks):
         if (op.attr("scan_output_directions") or [0] * len(stacks))[index]:
-            stack = portable.cut(op.target, stack, 0, count - 1, count, -1)
+            stack = portable.slice_axis(op.target, stack, 0, count - 1, count, -1)
         order = list(range(1, stack.shape.rank))
         order.insert((op.attr("scan_output_axes") or [0] * len(stacks))[index] % stack.shape.rank, 0)
-        results.append(Value(stack).transposed(order))
+        results.append(LazyTensor(stack).transposed(order))
     return results

@@ -29,12 +29,12 @@ def _boxes(op: Op, overlap: tf.Tensor) -> tf.Tensor:
     """
     images, _, count = op.dims(1)
     boxes = portable.pad(op.target, portable.reshape(op.input(), [images, count, 4]), [(0, 0), (0, 1), (0, 0)], 0, True)
-    first, second = (portable.cut(op.target, boxes, 2, start, 2) for start in (0, 2))
+    first, second = (portable.slice_axis(op.target, boxes, 2, start, 2) for start in (0, 2))
     if op.attr("center_point_box"):
         low, high = first - second / 2, first + second / 2
     else:
         low, high = tf.minimum(first, second), tf.maximum(first, second)
-    height, width = (portable.cut(op.target, tf.maximum(high - low, 0), 2, side, 1) for side in (0, 1))
+    height, width = (portable.slice_axis(op.target, tf.maximum(high - low, 0), 2, side, 1) for side in (0, 1))
     clear = tf.reduce_max(tf.concat([tf.reshape(high, [-1]), [1.0]], 0))
     places = tf.cast(portable.positions(count + 1, 1, 3), tf.float32)
     stand_ins = clear * [2.0, 0.0, 3.0, 0.0] + places * [0.0, 2.0, 0.0, 2.0] + [0.0, 0.0, 0.0, 1.0]
@@ -65,10 +65,10 @@ def non_max_suppression(op: Op) -> Any:
             pad_to_max_output_size=True,
         )  # fmt: skip
         valid = tf.minimum(valid, most)
-        picked = portable.cut(op.target, tf.gather(candidates, picked), 0, 0, valid)
+        picked = portable.slice_axis(op.target, tf.gather(candidates, picked), 0, 0, valid)
         found = tf.stack([tf.fill([valid], image), tf.fill([valid], counter % classes), picked], 1)
         return True, [tf.concat([state[0], found], 0)], []
 
     # A first row that is dropped again spares the runtimes an empty loop state.
     [rows], _ = iterate(op.target, step, images * classes, True, [tf.zeros([1, 3], tf.int32)], [[None, 3]], [])
-    return portable.cut(op.target, rows, 0, 1, tf.shape(rows)[0] - 1)
+    return portable.slice_axis(op.target, rows, 0, 1, tf.shape(rows)[0] - 1)

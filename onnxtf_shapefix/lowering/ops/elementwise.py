@@ -14,7 +14,6 @@ from ...ir.capabilities import Can
 from ...ir.model import is_float, producer
 from .. import exact, integers, portable
 from ..handlers import lower_with_handler
-from ..integers import magnitude  # noqa: F401
 from ..op import Op, UnsupportedError, lowers
 
 _PLAIN: dict[str, Callable[..., tf.Tensor]] = {
@@ -31,7 +30,7 @@ def _fold(op: Op, function: Callable[..., tf.Tensor]) -> tf.Tensor:
 
 
 def _arithmetic(op: Op, function: Callable[..., tf.Tensor]) -> tf.Tensor:
-    """Where a step follows, no optimiser may turn a division into a product, or merge this constant with the last."""
+    """Apply an operator. Before a Floor or the like, keep optimisers from rewriting a division or merging constants."""
     constants = [op.context.info(index).constant is not None for index in range(len(op.node.inputs))]
     may_be_rewritten = op.node.op == "Div" or (
         any(constants) and any(producer(tensor, *_ARITHMETIC) for tensor in op.node.inputs)

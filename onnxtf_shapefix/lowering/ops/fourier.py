@@ -62,7 +62,7 @@ def dft(op: Op) -> Any:
     *outer, samples, parts = (op.dims()[other] for other in order)
     length = op.ints(1)[0] if op.has(1) else samples
     rows = portable.reshape(op.scope.tensor(op.value().transposed(order)), [sizes.product(outer), samples, parts])
-    rows = portable.cut(op.target, rows, 1, 0, sizes.minimum(samples, length)) if op.has(1) else rows
+    rows = portable.slice_axis(op.target, rows, 1, 0, sizes.minimum(samples, length)) if op.has(1) else rows
     result = _transform(op, rows, length, op.attr("onesided", 0), 1 if inverse else -1)
     result = portable.reshape(
         result / tf.cast(length, result.dtype) if inverse else result, [*outer, *dims_of(result)[1:]]

@@ -13,7 +13,7 @@ from ...ir.capabilities import Can
 from ...ir.limits import WEIGHT_BYTES
 from .. import portable, sizes
 from ..op import Op, lowers
-from ..scope import Value
+from ..scope import LazyTensor
 from ..sizes import Size, dims_of
 
 
@@ -28,7 +28,7 @@ def slice_(op: Op) -> Any:
         for cut in cuts:
             if (cut.start, cut.length, cut.step) != (0, op.context.shape()[cut.axis], 1):
                 step = max(-(2**30), min(cut.step, 2**30))
-                x = portable.cut(op.target, x, cut.axis, op.scope.dim(cut.start), op.scope.dim(cut.length), step)
+                x = portable.slice_axis(op.target, x, cut.axis, op.scope.dim(cut.start), op.scope.dim(cut.length), step)
         return x
     starts, ends, dims = op.ints(1), op.ints(2), op.dims()
     steps = op.context.static_ints(4) if op.has(4) else [1] * len(starts)
@@ -38,7 +38,7 @@ def slice_(op: Op) -> Any:
         low, high = (0, dims[axis]) if step > 0 else (-1, dims[axis] - 1)
         start, end = _clamp(start, dims[axis], 0, high), _clamp(end, dims[axis], low, high)
         distance = sizes.maximum(end - start if step > 0 else start - end, 0)
-        x = portable.cut(
+        x = portable.slice_axis(
             op.target, x, axis, start, distance if abs(step) == 1 else (distance + abs(step) - 1) // abs(step), step
         )
     return x
@@ -85,7 +85,7 @@ def gather(op: Op) -> Any:
         if table.array.nbytes >= WEIGHT_BYTES:
             # TF.js multiplies fast only by [width, vocabulary], so that is the one copy stored.
             columns = portable.gather(op.target, op.scope.tensor(table.transposed((1, 0))), indices, 1)
-            return Value(columns).transposed([*range(1, op.rank(1) + 1), 0])
+            return LazyTensor(columns).transposed([*range(1, op.rank(1) + 1), 0])
     return portable.gather(op.target, op.input(), indices, axis)
 
 
@@ -142,7 +142,7 @@ def one_hot(op: Op) -> Any:
 
 @lowers("NonZero")
 def non_zero(op: Op) -> Any:
-    return Value(portable.true_positions(op.input() if op.rank() else tf.reshape(op.input(), [1])), (1, 0))
+    return LazyTensor(portable.true_positions(op.input() if op.rank() else tf.reshape(op.input(), [1])), (1, 0))
 
 
 @lowers("Compress")
@@ -150,7 +150,7 @@ def compress(op: Op) -> Any:
     x, axis = (tf.reshape(op.input(), [-1]), 0) if op.attr("axis") is None else (op.input(), op.axis())
     condition, (given,), length = op.input(1), op.dims(1), dims_of(x)[axis]
     if op.attr("axis") is None or op.context.shape(1)[0] != op.context.shape()[axis]:  # a surplus is ignored
-        condition = portable.cut(op.target, condition, 0, 0, sizes.minimum(given, length))
+        condition = portable.slice_axis(op.target, condition, 0, 0, sizes.minimum(given, length))
     return portable.gather(op.target, x, tf.reshape(portable.true_positions(condition), [-1]), axis)
 
 
@@ -158,7 +158,7 @@ def compress(op: Op) -> Any:
 def reverse_sequence(op: Op) -> Any:
     order = [1, 0, *range(2, op.rank())] if op.attr("time_axis", 0) else range(op.rank())
     x = op.scope.tensor(op.value().transposed(order))
-    return Value(reverse_in_time(x, portable.cast(op.input(1), tf.int32))).transposed(order)
+    return LazyTensor(reverse_in_time(x, portable.cast(op.input(1), tf.int32))).transposed(order)
 
 
 def reverse_in_time(x: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:

@@ -14,7 +14,7 @@ from ...ir.capabilities import Can
 from ...ir.model import is_float, producer
 from .. import portable, sizes
 from ..op import Op, lowers
-from ..scope import Value
+from ..scope import LazyTensor
 from ..sizes import Size, vector
 
 
@@ -63,7 +63,7 @@ def reshape(op: Op) -> Any:
     return tf.reshape(op.input(), vector(target))
 
 
-def _before_reshapes(op: Op) -> Value | None:
+def _before_reshapes(op: Op) -> LazyTensor | None:
     """What an earlier Reshape was given, if this one only undoes it. The transposes around the two can then cancel.
 
     LiteRT's converter tries to cancel them too, and crashes where two dims are dynamic.
@@ -133,7 +133,7 @@ def concat(op: Op) -> Any:
     axis = op.attr("axis")
     if op.result.shape is not None:
         axis = op.layout[axis] if op.layout else axis % len(op.result.shape)
-    return portable.concat(op.target, [op.input(index) for index in indices], axis)
+    return portable.concat([op.input(index) for index in indices], axis)
 
 
 @lowers("Split")
@@ -148,7 +148,9 @@ def split(op: Op) -> Any:
     if sizes.is_static(*lengths) and min(lengths) > 0 and x.dtype.is_floating and op.rank() <= op.target.max_rank():
         return list(tf.split(x, lengths, axis))
     starts = [portable.total([0, *lengths[:index]]) for index in range(count)]
-    return [portable.cut(op.target, x, axis, start, length) for start, length in zip(starts, lengths, strict=True)]
+    return [
+        portable.slice_axis(op.target, x, axis, start, length) for start, length in zip(starts, lengths, strict=True)
+    ]
 
 
 @lowers("Pad")
@@ -160,7 +162,7 @@ def pad(op: Op) -> Any:
         amounts[axis] = sizes.maximum(before, 0), sizes.maximum(after, 0)
         if not sizes.is_static(before, after) or min(before, after) < 0:
             dims[axis] = dims[axis] + sizes.minimum(before, 0) + sizes.minimum(after, 0)
-            x = portable.cut(op.target, x, axis, sizes.maximum(-before, 0), dims[axis])
+            x = portable.slice_axis(op.target, x, axis, sizes.maximum(-before, 0), dims[axis])
     if mode == "constant":
         constant = op.context.info(2).constant if op.has(2) else np.zeros((), x.dtype.as_numpy_dtype)
         return portable.pad(op.target, x, amounts, tf.reshape(op.input(2), []) if constant is None else constant.item())

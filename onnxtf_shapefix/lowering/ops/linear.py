@@ -10,23 +10,23 @@ from ...analysis.shapes.rules.layers import einsum_labels
 from ...ir.capabilities import Can
 from .. import portable, sizes
 from ..op import Op, lowers
-from ..scope import Scope, Value
+from ..scope import LazyTensor, Scope
 from ..sizes import Size, dims_of
 
 _SWAP = (1, 0)
 
 
-def project(scope: Scope, rows: tf.Tensor, weights: Value) -> tf.Tensor:
+def project(scope: Scope, rows: tf.Tensor, weights: LazyTensor) -> tf.Tensor:
     """A matrix times a matrix, with a constant one stored the way that the runtime multiplies fastest."""
     embedding = weights.array is not None and any(node.op == "Gather" for node in weights.source.outputs)
     if embedding and scope.target.can(Can.FAST_LEFT_WEIGHTS) and weights.order == _SWAP:
         # A tied weight is stored once. Without oneDNN, transposing it as the right operand takes three times as long.
-        return tf.transpose(tf.matmul(scope.tensor(Value(weights.source)), rows, transpose_b=True))
+        return tf.transpose(tf.matmul(scope.tensor(LazyTensor(weights.source)), rows, transpose_b=True))
     flip = weights.order == _SWAP if weights.array is None else scope.target.can(Can.PACK_WEIGHTS)
     return portable.matmul(scope.target, rows, scope.tensor(weights.transposed(_SWAP) if flip else weights), flip)
 
 
-def multiply(op: Op, left: tf.Tensor, right: Value) -> tf.Tensor:
+def multiply(op: Op, left: tf.Tensor, right: LazyTensor) -> tf.Tensor:
     left_dims, right_dims = op.dims(), op.dims(1)
     if len(right_dims) == 2:
         rows = left if len(left_dims) == 2 else portable.reshape(left, [sizes.product(left_dims[:-1]), left_dims[-1]])
@@ -34,7 +34,7 @@ def multiply(op: Op, left: tf.Tensor, right: Value) -> tf.Tensor:
         return product if len(left_dims) == 2 else portable.reshape(product, [*left_dims[:-1], right_dims[1]])
     rank = len(right_dims)
     flip = right.order == (*range(rank - 2), rank - 1, rank - 2) and op.target.can(Can.FAST_TRANSPOSED_MATMUL)
-    b = op.scope.tensor(Value(right.source) if flip else right)
+    b = op.scope.tensor(LazyTensor(right.source) if flip else right)
     a, b = tf.expand_dims(left, 0) if len(left_dims) == 1 else left, tf.expand_dims(b, 1) if rank == 1 else b
     shapes = op.context.info().shape, op.context.info(1).shape
     aligned = shapes[0] is not None and shapes[1] is not None and shapes[0][:-2] == shapes[1][:-2]
@@ -82,7 +82,7 @@ def einsum(op: Op) -> Any:
             op, *_sum_out(op, x, labels, later + other), *_sum_out(op, y, other, later + labels), later
         )
     x, labels = _sum_out(op, x, labels, wanted)
-    return Value(x).transposed([labels.index(letter) for letter in wanted])
+    return LazyTensor(x).transposed([labels.index(letter) for letter in wanted])
 
 
 def _sum_out(op: Op, x: tf.Tensor, labels: str, needed: str) -> tuple[tf.Tensor, str]:

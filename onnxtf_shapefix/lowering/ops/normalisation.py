@@ -74,5 +74,5 @@ def local_response_norm(op: Op) -> Any:
     x, size, channels = op.input(), op.attr("size"), op.dims()[1]
     amounts = [(0, 0), ((size - 1) // 2, size // 2), *[(0, 0)] * (op.rank() - 2)]
     squares = portable.pad(op.target, x * x, amounts)
-    energy = portable.total([portable.cut(op.target, squares, 1, offset, channels) for offset in range(size)])
+    energy = portable.total([portable.slice_axis(op.target, squares, 1, offset, channels) for offset in range(size)])
     return x / (op.attr("bias", 1.0) + op.attr("alpha", 1e-4) / size * energy) ** op.attr("beta", 0.75)

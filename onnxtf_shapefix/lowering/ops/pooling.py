@@ -28,13 +28,13 @@ _OVERHANG_IS_LEFT_OUT = 19
 def pool(op: Op) -> Any:
     if op.wants(1) and _is_read(op, op.node.outputs[1]):
         raise UnsupportedError("its indices output has no portable form")
-    context = op.measured_context()
+    context = op.run_time_context()
     windows, x = sliding_windows(context), as_image(op, op.value())
     lifted = [FLAT] * (len(windows) == 1) + windows
     function = {"MaxPool": _largest, "AveragePool": _average, "LpPool": _norm}[op.node.op]
     pooled = function(op, x if x.dtype.is_floating else tf.cast(x, tf.float32), lifted)
     for axis in range(-1, -len(windows) - 1, -1):
-        pooled = _without_surplus(op, context, x, pooled, axis, windows[axis])
+        pooled = _drop_extra_window(op, context, x, pooled, axis, windows[axis])
     return from_image(op, pooled)
 
 
@@ -44,9 +44,9 @@ def _is_read(op: Op, tensor: Any) -> bool:
 
 def _largest(op: Op, x: tf.Tensor, windows: list[Window]) -> tf.Tensor:
     plain = len(windows) == 2 and all(w.dilation == 1 and not w.overhang for w in windows)
-    if _halves(windows) or (plain and is_same_padding(op, windows)):
+    if _pools_pairs(windows) or (plain and is_same_padding(op, windows)):
         return _slide(op, "MaxPool", x, windows, same=True)
-    return _slide(op, "MaxPool", _surrounded(op, x, windows, _never_the_maximum(op, x)), windows)
+    return _slide(op, "MaxPool", _pad_for_windows(op, x, windows, _never_the_maximum(op, x)), windows)
 
 
 def _never_the_maximum(op: Op, x: tf.Tensor) -> Any:
@@ -59,9 +59,9 @@ def _never_the_maximum(op: Op, x: tf.Tensor) -> Any:
 def _average(op: Op, x: tf.Tensor, windows: list[Window]) -> tf.Tensor:
     counts_pads = op.attr("count_include_pad")
     counts_overhang = counts_pads and not op.attr("ceil_mode") and op.context.opset < _OVERHANG_IS_LEFT_OUT
-    if _halves(windows) and not counts_overhang:
+    if _pools_pairs(windows) and not counts_overhang:
         return tf.nn.avg_pool(x, [w.kernel for w in windows], [w.stride for w in windows], "SAME")
-    means = _slide(op, "AveragePool", _surrounded(op, x, windows, 0), windows)
+    means = _slide(op, "AveragePool", _pad_for_windows(op, x, windows, 0), windows)
     overhangs = any(w.overhang for w in windows)
     has_pads = any(w.before != 0 or w.after != 0 for w in windows)
     if not ((overhangs and not counts_overhang) or (has_pads and not counts_pads)):
@@ -70,24 +70,24 @@ def _average(op: Op, x: tf.Tensor, windows: list[Window]) -> tf.Tensor:
     if counts_pads:
         counted = padded(op, padded(op, ones, pads_of(op, windows), 1), [(0, w.overhang) for w in windows])
     else:
-        counted = _surrounded(op, ones, windows, 0)
+        counted = _pad_for_windows(op, ones, windows, 0)
     return portable.elementwise(op.target, tf.realdiv, means, _slide(op, "AveragePool", counted, windows))
 
 
 def _norm(op: Op, x: tf.Tensor, windows: list[Window]) -> tf.Tensor:
     power, area = op.attr("p", 2), sizes.product([w.kernel for w in windows])
-    means = _slide(op, "AveragePool", _surrounded(op, tf.abs(x) ** power, windows, 0), windows)
+    means = _slide(op, "AveragePool", _pad_for_windows(op, tf.abs(x) ** power, windows, 0), windows)
     return (means * area) ** (1 / power)
 
 
-def _halves(windows: list[Window]) -> bool:
+def _pools_pairs(windows: list[Window]) -> bool:
     """The commonest pooling, by pairs, overhangs just as TensorFlow's SAME padding does, which costs nothing."""
     pairs = [w for w in windows if w.kernel > 1]
     unpadded = all(w.before == 0 and w.after == 0 and w.overhang == w.kernel - 1 for w in windows)
     return len(windows) == 2 and unpadded and bool(pairs) and all(w.reach == w.stride == 2 for w in pairs)
 
 
-def _surrounded(op: Op, x: tf.Tensor, windows: list[Window], value: Any) -> tf.Tensor:
+def _pad_for_windows(op: Op, x: tf.Tensor, windows: list[Window], value: Any) -> tf.Tensor:
     pads = zip(pads_of(op, windows), windows, strict=True)
     return padded(op, x, [(before, after + w.overhang) for (before, after), w in pads], value)
 
@@ -103,21 +103,23 @@ def _slide(op: Op, kind: str, x: tf.Tensor, windows: list[Window], same: bool = 
     # No kernel dilates, and LiteRT has none for volumes: pool one axis at a time.
     for axis, w in enumerate(windows, 1):
         count = (dims_of(x)[axis] - w.reach) // w.stride + 1
-        taps = [portable.cut(op.target, x, axis, tap * w.dilation, count, w.stride) for tap in range(w.kernel)]
+        taps = [portable.slice_axis(op.target, x, axis, tap * w.dilation, count, w.stride) for tap in range(w.kernel)]
         x = portable.total(taps) / w.kernel if kind == "AveragePool" else taps[0]
         for tap in taps[1:] if kind == "MaxPool" else ():
             x = portable.elementwise(op.target, tf.maximum, x, tap)
     return x
 
 
-def _without_surplus(op: Op, context: NodeContext, x: tf.Tensor, pooled: tf.Tensor, axis: int, w: Window) -> tf.Tensor:
+def _drop_extra_window(
+    op: Op, context: NodeContext, x: tf.Tensor, pooled: tf.Tensor, axis: int, w: Window
+) -> tf.Tensor:
     """`axis` counts the spatial axes from the end."""
     made = (context.shape()[axis] + w.before + w.after + w.overhang - w.reach) // w.stride + 1
     if not (w.overhang or op.attr("ceil_mode")) or context.facts.same(made, w.outputs):
         return pooled
     axis += x.shape.rank - 1
     if op.target.can(Can.LATE_SIZES) or op.attr("ceil_mode") or isinstance(w.outputs, int):
-        return portable.cut(op.target, pooled, axis, 0, op.scope.dim(w.outputs))
+        return portable.slice_axis(op.target, pooled, axis, 0, op.scope.dim(w.outputs))
     # LiteRT cannot divide while it sizes the outputs, but it can count: the first window, and the ends of the others.
     second_end = w.stride + w.reach - 1 - w.before - w.after
     ends = tf.concat([[0], tf.range(tf.shape(x)[axis])[second_end :: w.stride]], 0)

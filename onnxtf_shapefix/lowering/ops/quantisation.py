@@ -12,7 +12,7 @@ from ...ir.model import bit_width
 from ...ir.packed import PackedConstant, PackedWeight
 from .. import exact, portable
 from ..op import Op, UnsupportedError, lowers
-from ..scope import Value
+from ..scope import LazyTensor
 from .linear import multiply
 
 
@@ -69,7 +69,7 @@ def _packed(op: Op) -> PackedWeight | None:
 def dequantize(op: Op) -> Any:
     _integer_range(op.context.info().dtype)
     if weight := _packed(op):
-        return Value(PackedConstant(op.node.outputs[0].name, weight, op.node.outputs[0].outputs))
+        return LazyTensor(PackedConstant(op.node.outputs[0].name, weight, op.node.outputs[0].outputs))
     centred = portable.elementwise(op.target, tf.subtract, tf.cast(op.input(), tf.float32), _parameter(op, 2))
     return portable.elementwise(op.target, tf.multiply, centred, _parameter(op, 1))
 
@@ -94,4 +94,4 @@ def centred(op: Op, index: int, trailing: int) -> tf.Tensor:
 
 @lowers("MatMulInteger")
 def matmul_integer(op: Op) -> Any:
-    return multiply(op, centred(op, 0, min(op.rank() - 1, 1)), Value(centred(op, 1, 0)))
+    return multiply(op, centred(op, 0, min(op.rank() - 1, 1)), LazyTensor(centred(op, 1, 0)))

@@ -61,5 +61,5 @@ def multinomial(op: Op) -> Any:
     (batch, classes), samples = op.dims(), op.attr("sample_size", 1)
     probabilities = tf.nn.softmax(tf.cast(op.input(), tf.float32))
     totals = portable.reshape(tf.cumsum(probabilities, 1), [batch, 1, classes])
-    draws = _uniform(op, sizes.vector([batch, samples, 1])) * portable.cut(op.target, totals, 2, classes - 1, 1)
+    draws = _uniform(op, sizes.vector([batch, samples, 1])) * portable.slice_axis(op.target, totals, 2, classes - 1, 1)
     return tf.reduce_sum(tf.cast(totals <= draws, tf.int32), 2)

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from .. import portable, sizes
 from ..op import Op, UnsupportedError, lowers
-from ..scope import Value
+from ..scope import LazyTensor
 from .control_flow import iterate
 from .indexing import reverse_in_time
 
@@ -31,7 +31,7 @@ def recurrent(op: Op) -> Any:
     backwards = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
     passes = [_one_direction(op, x, index, back) for index, back in enumerate(backwards)]
     rows, *finals = zip(*passes, strict=True)
-    stacked = [Value(tf.stack(rows, 1)), *(Value(tf.stack(states, 0)) for states in finals)]
+    stacked = [LazyTensor(tf.stack(rows, 1)), *(LazyTensor(tf.stack(states, 0)) for states in finals)]
     return (
         [stacked[0].transposed((2, 0, 1, 3)), *(v.transposed(_SWAP) for v in stacked[1:])] if batch_first else stacked
     )
@@ -115,10 +115,16 @@ def _lstm(op: Op, activations: list[Activation], own: Callable[[int], tf.Tensor]
     (f, g, squash), weights, peepholes = activations, own(2), tf.split(own(7), 3) if op.has(7) else None
 
     def cell(x: tf.Tensor, h: tf.Tensor, c: tf.Tensor) -> list[tf.Tensor]:
-        admit, emit, keep, candidate = tf.split(x + tf.matmul(h, weights, transpose_b=True) + bias, 4, 1)
-        admit = f(admit + peepholes[0] * c if peepholes else admit)
-        keep = 1 - admit if op.attr("input_forget") else f(keep + peepholes[2] * c if peepholes else keep)
-        c = keep * c + admit * g(candidate)
-        return [f(emit + peepholes[1] * c if peepholes else emit) * squash(c), c]
+        input_gate, output_gate, forget_gate, candidate = tf.split(
+            x + tf.matmul(h, weights, transpose_b=True) + bias, 4, 1
+        )
+        input_gate = f(input_gate + peepholes[0] * c if peepholes else input_gate)
+        forget_gate = (
+            1 - input_gate
+            if op.attr("input_forget")
+            else f(forget_gate + peepholes[2] * c if peepholes else forget_gate)
+        )
+        c = forget_gate * c + input_gate * g(candidate)
+        return [f(output_gate + peepholes[1] * c if peepholes else output_gate) * squash(c), c]
 
     return cell

@@ -14,7 +14,7 @@ from ...ir.capabilities import Can
 from ...ir.operators import Trait, names_with
 from .. import exact, integers, portable, sizes
 from ..op import Op, lowers
-from ..scope import Value
+from ..scope import LazyTensor
 from ..target import Target
 
 
@@ -69,11 +69,11 @@ def reduction(op: Op) -> Any:
     x = value.source if order else op.input()
     kept = _reduced(op, x, [order[axis] for axis in axes] if order else axes, sizes.product([dims[a] for a in axes]))
     if op.attr("keepdims", 1):
-        return Value(kept, order)
+        return LazyTensor(kept, order)
     remaining = [axis for axis in range(len(dims)) if axis not in axes]
     physical = sorted(remaining, key=lambda axis: order[axis] if order else axis)
     result = portable.reshape(kept, [dims[axis] for axis in physical])
-    return Value(result).transposed([physical.index(axis) for axis in remaining])
+    return LazyTensor(result).transposed([physical.index(axis) for axis in remaining])
 
 
 @lowers("GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool")
@@ -83,16 +83,16 @@ def global_pool(op: Op) -> Any:
     x, axes = value.source if order else op.input(), [order[axis] if order else axis for axis in range(2, op.rank())]
     if op.node.op == "GlobalLpPool":
         power = op.attr("p", 2)
-        return Value(portable.reduce(op.target, tf.reduce_sum, tf.abs(x) ** power, axes) ** (1 / power), order)
+        return LazyTensor(portable.reduce(op.target, tf.reduce_sum, tf.abs(x) ** power, axes) ** (1 / power), order)
     function = tf.reduce_max if op.node.op == "GlobalMaxPool" else tf.reduce_mean
-    return Value(portable.reduce(op.target, function, x, axes), order)
+    return LazyTensor(portable.reduce(op.target, function, x, axes), order)
 
 
 def _arg_extreme(op: Op, axis: int, largest: bool, last: bool = False) -> tf.Tensor:
     length = op.dims()[axis]
 
     def find(x: tf.Tensor, at: int) -> tf.Tensor:
-        x = portable.cut(op.target, x, at, length - 1, length, -1) if last else x
+        x = portable.slice_axis(op.target, x, at, length - 1, length, -1) if last else x
         search = tf.argmax if largest else tf.argmin
         if x.dtype == tf.int64:  # LiteRT has no ArgMax for these, so find the first that equals the extreme
             extreme = (tf.reduce_max if largest else tf.reduce_min)(x, at, keepdims=True)
@@ -100,8 +100,8 @@ def _arg_extreme(op: Op, axis: int, largest: bool, last: bool = False) -> tf.Ten
         index = tf.expand_dims(search(x, at, tf.int32), at)
         return length - 1 - index if last else index
 
-    found = portable.along(op.target, portable.filled(op.target, op.input()), axis, find)
-    return portable.trimmed(op.target, found, [1 if at == axis else dim for at, dim in enumerate(op.dims())])
+    found = portable.along(op.target, portable.pad_empty_axes(op.target, op.input()), axis, find)
+    return portable.unpad(op.target, found, [1 if at == axis else dim for at, dim in enumerate(op.dims())])
 
 
 @lowers("ArgMax", "ArgMin")

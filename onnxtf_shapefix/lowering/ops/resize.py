@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from .. import exact, portable, sizes
 from ..op import Op, lowers
-from ..scope import Value, inverse
+from ..scope import LazyTensor, inverse
 from ..sizes import Size
 
 
@@ -26,21 +26,21 @@ def resize(op: Op) -> Any:
         if sizes.equals(any_change, 0) or (_is_given_by_size(op) and sizes.equals(_changes(dims[axis], length), 0)):
             continue
         coordinates, at = _source_coordinates(op, axis, dims[axis], length, scale), order[axis] if order else axis
-        coordinates = tf.where(tf.not_equal(scale, 1) & (any_change > 0), coordinates, real(tf.range(length)))
+        coordinates = tf.where(tf.not_equal(scale, 1) & (any_change > 0), coordinates, to_float(tf.range(length)))
         x = (
             _smooth(op, x, at, coordinates, dims[axis], scale)
             if smooth
             else _sample(op, x, at, coordinates, dims[axis])
         )
         if crops:
-            beyond = (coordinates < 0) | (coordinates > real(dims[axis] - 1))
+            beyond = (coordinates < 0) | (coordinates > to_float(dims[axis] - 1))
             outside.append(tf.reshape(beyond, [-1, *[1] * (len(dims) - at - 1)]))
     for beyond in outside:
         x = portable.select(op.target, beyond, tf.cast(op.attr("extrapolation_value", 0.0), x.dtype), x)
-    return Value(x, order)
+    return LazyTensor(x, order)
 
 
-def real(size: Size) -> tf.Tensor:
+def to_float(size: Size) -> tf.Tensor:
     return tf.cast(size, tf.float32)
 
 
@@ -76,36 +76,36 @@ def _targets(op: Op, dims: list[Size]) -> dict[int, tuple[Size, tf.Tensor]]:
     axes = _axes(op)
     if _has_sizes(op):
         lengths = dict(zip(axes, op.ints(3), strict=True))
-        scales = {axis: exact.quotient(real(length), real(dims[axis])) for axis, length in lengths.items()}
+        scales = {axis: exact.quotient(to_float(length), to_float(dims[axis])) for axis, length in lengths.items()}
         if (policy := op.attr("keep_aspect_ratio_policy", "stretch")) != "stretch":
             common = (tf.reduce_min if policy == "not_larger" else tf.reduce_max)(tf.stack(list(scales.values())))
-            return {axis: (tf.cast(common * real(dims[axis]) + 0.5, tf.int32), common) for axis in axes}
+            return {axis: (tf.cast(common * to_float(dims[axis]) + 0.5, tf.int32), common) for axis in axes}
         return {axis: (lengths[axis], scales[axis]) for axis in axes}
     constant, known, targets = op.context.info(2).constant, op.result_dims(), {}
     for index, axis in enumerate(axes):
         if constant is None or constant[index] != 1:
             scale = tf.gather(op.input(2), index) if constant is None else tf.constant(constant[index], tf.float32)
-            targets[axis] = known[axis] if known else tf.cast(scale * real(dims[axis]), tf.int32), scale
+            targets[axis] = known[axis] if known else tf.cast(scale * to_float(dims[axis]), tf.int32), scale
     return targets
 
 
 def _source_coordinates(op: Op, axis: int, old: Size, new: Size, scale: tf.Tensor) -> tf.Tensor:
     """In onnxruntime's order of operations: the last bit decides which pixel is the nearest."""
-    transform, positions = _transform(op), real(tf.range(new))
-    span, intervals = real(old - 1), real(sizes.maximum(new - 1, 1))
+    transform, positions = _transform(op), to_float(tf.range(new))
+    span, intervals = to_float(old - 1), to_float(sizes.maximum(new - 1, 1))
     if transform == "align_corners":
         return exact.quotient(positions * span, intervals)
     if transform == "tf_crop_and_resize":
         axes = _axes(op)
-        start, end = (real(tf.gather(op.input(1), axes.index(axis) + side)) for side in (0, len(axes)))
+        start, end = (to_float(tf.gather(op.input(1), axes.index(axis) + side)) for side in (0, len(axes)))
         spread = start * span + exact.quotient(positions * (end - start) * span, intervals)
         return tf.where(tf.greater(new, 1), spread, 0.5 * (start + end) * span)
     if transform in ("asymmetric", "tf_half_pixel_for_nn"):
         return exact.quotient(positions + (0.0 if transform == "asymmetric" else 0.5), scale)
     centred = exact.quotient(positions + 0.5, scale) - 0.5
     if transform == "half_pixel_symmetric":
-        return centred + real(old) / 2 * (1 - exact.quotient(real(new), scale * real(old)))
-    return centred * real(sizes.minimum(new - 1, 1)) if transform == "pytorch_half_pixel" else centred
+        return centred + to_float(old) / 2 * (1 - exact.quotient(to_float(new), scale * to_float(old)))
+    return centred * to_float(sizes.minimum(new - 1, 1)) if transform == "pytorch_half_pixel" else centred
 
 
 def _sample(op: Op, x: tf.Tensor, axis: int, coordinates: tf.Tensor, length: Size) -> tf.Tensor:
@@ -117,14 +117,14 @@ def _sample(op: Op, x: tf.Tensor, axis: int, coordinates: tf.Tensor, length: Siz
         rounding = {
             "floor": lambda: below,
             "ceil": lambda: tf.math.ceil(coordinates),
-            "round_prefer_floor": lambda: below + real(coordinates - below > 0.5),
-            "round_prefer_ceil": lambda: below + real(coordinates - below >= 0.5),
+            "round_prefer_floor": lambda: below + to_float(coordinates - below > 0.5),
+            "round_prefer_ceil": lambda: below + to_float(coordinates - below >= 0.5),
         }
         return at(rounding[op.attr("nearest_mode", "round_prefer_floor")]())
     taps = [below + offset for offset in ((0, 1) if mode == "linear" else (-1, 0, 1, 2))]
     weights = [_weight(op, tf.abs(coordinates - tap)) for tap in taps]
     if op.attr("exclude_outside"):
-        weights = [w * real((tap >= 0) & (tap < real(length))) for w, tap in zip(weights, taps, strict=True)]
+        weights = [w * to_float((tap >= 0) & (tap < to_float(length))) for w, tap in zip(weights, taps, strict=True)]
         weights = [weight / portable.total(weights) for weight in weights]
     dtype, shape = x.dtype if x.dtype.is_floating else tf.float32, [-1, *[1] * (x.shape.rank - axis - 1)]
     return portable.total([
@@ -138,14 +138,14 @@ def _smooth(op: Op, x: tf.Tensor, axis: int, coordinates: tf.Tensor, length: Siz
     stretch, reach = tf.minimum(scale, 1.0), 1 if op.attr("mode") == "linear" else 2
     margin = 0 if op.attr("exclude_outside") else tf.cast(reach / stretch, tf.int32) + 1
     taps = tf.range(length + 2 * margin) - margin
-    weights = _weight(op, tf.minimum(tf.abs(tf.expand_dims(real(taps), 1) - coordinates) * stretch, reach))
+    weights = _weight(op, tf.minimum(tf.abs(tf.expand_dims(to_float(taps), 1) - coordinates) * stretch, reach))
     order = [*(other for other in range(x.shape.rank) if other != axis), axis]
     rows = portable.transpose(
         op.target, portable.gather(op.target, x, tf.maximum(tf.minimum(taps, length - 1), 0), axis), order
     )
     *others, width = sizes.dims_of(rows)
     product = portable.matmul(
-        op.target, real(portable.reshape(rows, [sizes.product(others), width])), weights / tf.reduce_sum(weights, 0)
+        op.target, to_float(portable.reshape(rows, [sizes.product(others), width])), weights / tf.reduce_sum(weights, 0)
     )
     return portable.transpose(
         op.target, portable.reshape(product, [*others, sizes.dims_of(product)[1]]), inverse(order)

@@ -19,9 +19,9 @@ from ...analysis.shapes.rules.windows import sliding_windows
 from ...ir.signature import to_channels_last
 from .. import exact, portable, sizes
 from ..op import Op, UnsupportedError, lowers
-from ..scope import Value, inverse
+from ..scope import LazyTensor, inverse
 from ..sizes import Size
-from .resize import cubic_weight, real
+from .resize import cubic_weight, to_float
 
 _FAR_OUTSIDE = 2.0**23  # a coordinate is cut off here, so that it fits an integer
 
@@ -67,8 +67,8 @@ def _table(op: Op, groups: int = 1) -> tf.Tensor:
     return portable.reshape(image, [sizes.product([batch, *spatial, groups]), channels // groups])
 
 
-def _as_image(x: tf.Tensor, channels_last_dims: list[Size]) -> Value:
-    return Value(portable.reshape(x, channels_last_dims), inverse(to_channels_last(len(channels_last_dims))))
+def _as_image(x: tf.Tensor, channels_last_dims: list[Size]) -> LazyTensor:
+    return LazyTensor(portable.reshape(x, channels_last_dims), inverse(to_channels_last(len(channels_last_dims))))
 
 
 @lowers("GridSample")
@@ -77,7 +77,7 @@ def grid_sample(op: Op) -> Any:
     mode, aligned = op.attr("mode", "linear").removeprefix("bi"), bool(op.attr("align_corners"))
     grid, axes = portable.reshape(op.input(1), [batch, sizes.product(points), len(spatial)]), []
     for axis, length in enumerate(spatial):
-        shifted = portable.cut(op.target, grid, 2, len(spatial) - 1 - axis, 1) + 1  # a grid lists x first
+        shifted = portable.slice_axis(op.target, grid, 2, len(spatial) - 1 - axis, 1) + 1  # a grid lists x first
         extent = exact.opaque(tf.cast(length - 1 if aligned else length, grid.dtype), shifted)
         coordinates = shifted / 2 * extent if aligned else (shifted * extent - 1) / 2
         stride = sizes.product(spatial[axis + 1 :])
@@ -90,14 +90,14 @@ def grid_sample(op: Op) -> Any:
 @lowers("AffineGrid")
 def affine_grid(op: Op) -> Any:
     batch, _, *spatial = op.ints(1)
-    count, grid = sizes.product(spatial), portable.cut(op.target, op.input(), 2, len(spatial), 1)
+    count, grid = sizes.product(spatial), portable.slice_axis(op.target, op.input(), 2, len(spatial), 1)
     for axis, length in enumerate(spatial):
         remaining = length - 1 - tf.range(count) // sizes.product(spatial[axis + 1 :]) % length
         if op.attr("align_corners"):
-            centres = 1 - real(2 * remaining) / real(sizes.maximum(length - 1, 1))
+            centres = 1 - to_float(2 * remaining) / to_float(sizes.maximum(length - 1, 1))
         else:
-            centres = 1 - real(2 * remaining + 1) / real(length)
-        grid += portable.cut(op.target, op.input(), 2, len(spatial) - 1 - axis, 1) * tf.cast(centres, grid.dtype)
+            centres = 1 - to_float(2 * remaining + 1) / to_float(length)
+        grid += portable.slice_axis(op.target, op.input(), 2, len(spatial) - 1 - axis, 1) * tf.cast(centres, grid.dtype)
     return portable.reshape(portable.transpose(op.target, grid, [0, 2, 1]), [batch, *spatial, len(spatial)])
 
 
@@ -110,21 +110,21 @@ def _region_taps(op: Op, side: int, bins: int, length: Size, stride: Size) -> tu
     default = "half_pixel" if op.context.opset >= 16 else "output_half_pixel"
     is_centred = op.attr("coordinate_transformation_mode", default) == "half_pixel"
     corners = tf.cast(op.input(1), tf.float32) * op.attr("spatial_scale", 1.0) - (0.5 if is_centred else 0.0)
-    start, end = (tf.reshape(portable.cut(op.target, corners, 1, at, 1), [-1, 1, 1]) for at in (side, side + 2))
+    start, end = (tf.reshape(portable.slice_axis(op.target, corners, 1, at, 1), [-1, 1, 1]) for at in (side, side + 2))
     width = exact.quotient(end - start if is_centred else tf.maximum(end - start, 1), float(bins))
     if most := op.attr("sampling_ratio", 0):
         counts = exact.opaque(float(most), width)
     else:
         counts = tf.maximum(tf.math.ceil(width), 0)
         most = tf.cast(tf.reduce_max(tf.concat([tf.reshape(counts, [-1]), [1.0]], 0)), tf.int32)
-    samples, divisor = real(portable.positions(most, 2, 3)), tf.maximum(counts, 1)
+    samples, divisor = to_float(portable.positions(most, 2, 3)), tf.maximum(counts, 1)
     within_bin = (tf.minimum(samples, divisor - 1) + 0.5) * width / divisor
-    coordinates = start + real(portable.positions(bins, 1, 3)) * width + within_bin
-    share = real(samples < counts) / divisor if op.attr("mode", "avg") == "avg" else real(counts > 0)
-    share *= real((coordinates >= -1) & (coordinates <= real(length)))
-    inside = tf.minimum(tf.maximum(coordinates, 0), real(length - 1))
+    coordinates = start + to_float(portable.positions(bins, 1, 3)) * width + within_bin
+    fraction = to_float(samples < counts) / divisor if op.attr("mode", "avg") == "avg" else to_float(counts > 0)
+    fraction *= to_float((coordinates >= -1) & (coordinates <= to_float(length)))
+    inside = tf.minimum(tf.maximum(coordinates, 0), to_float(length - 1))
     return [
-        Tap(tap.offset, tap.weight * share) for tap in _taps(inside, length, stride, "linear", "border", True)
+        Tap(tap.offset, tap.weight * fraction) for tap in _taps(inside, length, stride, "linear", "border", True)
     ], most
 
 
@@ -170,8 +170,8 @@ def deform_conv(op: Op) -> Any:
     place, axes = portable.positions(places, 1, 4), []
     for axis, (window, position) in enumerate(zip(windows, (place // outputs[1], place % outputs[1]), strict=True)):
         reach = np.tile(np.indices(kernel)[axis].ravel(), offset_groups).reshape(-1, 1) * window.dilation
-        regular = real(position * window.stride - op.scope.dim(window.before)) + reach.astype(np.float32)
-        coordinates = regular + tf.cast(portable.cut(op.target, by_place(2, 2), 3, axis, 1), tf.float32)
+        regular = to_float(position * window.stride - op.scope.dim(window.before)) + reach.astype(np.float32)
+        coordinates = regular + tf.cast(portable.slice_axis(op.target, by_place(2, 2), 3, axis, 1), tf.float32)
         stride = sizes.product([*spatial[axis + 1 :], offset_groups])
         axes.append(_taps(coordinates, spatial[axis], stride, "linear", "zeros", True))
     own_group = np.arange(offset_groups, dtype=np.int32).repeat(taps).reshape(-1, 1)

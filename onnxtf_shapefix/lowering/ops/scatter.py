@@ -26,7 +26,7 @@ def _summed(target: Target, rows: tf.Tensor, values: tf.Tensor, height: Size) ->
     padded = portable.pad(target, values, [(0, 1), *[(0, 0)] * (values.shape.rank - 1)], may_be_empty=True)
     places = tf.reshape(tf.concat([rows, sizes.vector([height])], 0), [-1, 1])
     result = tf.scatter_nd(places, padded, sizes.vector([height + 1, *dims_of(values)[1:]]))
-    return portable.cut(target, result, 0, 0, height)
+    return portable.slice_axis(target, result, 0, 0, height)
 
 
 def _last_writers(target: Target, rows: tf.Tensor, height: Size) -> tf.Tensor:
@@ -36,15 +36,15 @@ def _last_writers(target: Target, rows: tf.Tensor, height: Size) -> tf.Tensor:
         return tf.math.unsorted_segment_max(tf.range(height + count), tf.concat([own, rows], 0), height)
     order = ascending(target, rows)
     in_order = portable.gather(target, rows, order, 0)
-    is_last = tf.not_equal(in_order, portable.cut(target, tf.concat([in_order, [-1]], 0), 0, 1, count))
+    is_last = tf.not_equal(in_order, portable.slice_axis(target, tf.concat([in_order, [-1]], 0), 0, 1, count))
     return tf.maximum(own, _summed(target, in_order, tf.cast(is_last, tf.int32) * (order + height), height))
 
 
 def _replaced(target: Target, matrix: tf.Tensor, rows: tf.Tensor, updates: tf.Tensor) -> tf.Tensor:
-    if target.can(Can.SCATTER_UPDATE) and not target.meets_empties:
+    if target.can(Can.SCATTER_UPDATE) and not target.sees_empty_tensors:
         return tf.tensor_scatter_nd_update(matrix, tf.reshape(rows, [-1, 1]), updates)
     sources = _last_writers(target, rows, dims_of(matrix)[0])
-    return portable.gather(target, portable.concat(target, [matrix, updates], 0), sources, 0)
+    return portable.gather(target, portable.concat([matrix, updates], 0), sources, 0)
 
 
 def _extremes(target: Target, matrix: tf.Tensor, rows: tf.Tensor, updates: tf.Tensor, largest: bool) -> tf.Tensor:
@@ -112,7 +112,7 @@ def columns_to_image(op: Op) -> Any:
     summed = _summed(op.target, portable.reshape(places, [area * blocks]), values, sizes.product(padded))
     result = portable.reshape(portable.transpose(op.target, summed, [1, 0]), [batch * channels, *padded])
     for axis, size in enumerate(image):
-        result = portable.cut(op.target, result, axis + 1, pads[axis], size) if any(pads[axis::rank]) else result
+        result = portable.slice_axis(op.target, result, axis + 1, pads[axis], size) if any(pads[axis::rank]) else result
     return portable.reshape(result, [batch, channels, *image])
 
 

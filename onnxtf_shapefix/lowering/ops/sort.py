@@ -9,7 +9,7 @@ import tensorflow as tf
 from .. import portable, sizes
 from ..handlers import lower_with_handler
 from ..op import Op, UnsupportedError, lowers
-from ..scope import Value
+from ..scope import LazyTensor
 from ..target import Target
 
 _MOST_COLUMNS = 256  # each is a sort of its own
@@ -31,7 +31,10 @@ def top_k(op: Op) -> Any:
     order = [*range(axis), rank - 1, *range(axis + 1, rank - 1), axis] if axis != rank - 1 else range(rank)
     x = op.scope.tensor(op.value().transposed(order))
     values, indices = portable.top_k(op.target, x if largest else _mirrored(x), op.ints(1)[0])
-    return [Value(values if largest else _mirrored(values)).transposed(order), Value(indices).transposed(order)]
+    return [
+        LazyTensor(values if largest else _mirrored(values)).transposed(order),
+        LazyTensor(indices).transposed(order),
+    ]
 
 
 @lowers("Unique")
@@ -57,7 +60,7 @@ def unique(op: Op) -> Any:
     for column in columns:
         is_start |= tf.not_equal(at(column, order), at(column, before))
     starts = tf.reshape(portable.true_positions(is_start), [-1])
-    ends = portable.cut(op.target, tf.concat([starts, sizes.vector([count])], 0), 0, 1, sizes.dims_of(starts)[0])
+    ends = portable.slice_axis(op.target, tf.concat([starts, sizes.vector([count])], 0), 0, 1, sizes.dims_of(starts)[0])
     runs = portable.cumulative_sum(op.target, tf.cast(is_start, tf.int32), 0) - 1
     firsts, inverse, counts = at(order, starts), at(runs, ascending(op.target, order)), ends - starts
     if not op.attr("sorted", 1):
@@ -73,4 +76,4 @@ def _columns(target: Target, x: tf.Tensor, axis: int, width: int) -> list[tf.Ten
         return [x]
     rows = portable.transpose(target, x, [axis, *(other for other in range(x.shape.rank) if other != axis)])
     rows = portable.reshape(rows, [sizes.dims_of(rows)[0], width])
-    return [tf.reshape(portable.cut(target, rows, 1, index, 1), [-1]) for index in range(width)]
+    return [tf.reshape(portable.slice_axis(target, rows, 1, index, 1), [-1]) for index in range(width)]

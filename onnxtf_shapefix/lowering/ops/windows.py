@@ -16,7 +16,7 @@ from ...ir.signature import to_channels_last
 from .. import portable, sizes
 from ..handlers import call_handler
 from ..op import Op, lowers
-from ..scope import Value, inverse
+from ..scope import LazyTensor, inverse
 from ..sizes import Size, dims_of
 from ..target import Target
 from .quantisation import centred
@@ -25,21 +25,21 @@ FLAT = Window(1, 1, 1, 0, 0, 1)
 _MOST_SKIPPED = 4
 
 
-def _refusing_empties(op: Op) -> Target:
+def _without_empty_batches(op: Op) -> Target:
     """No runtime's windows take an empty batch: even TensorFlow, with oneDNN, gives back the input's shape."""
     return replace(op.target, capabilities=op.target.capabilities & ~Can.EMPTY_TENSORS)
 
 
-def as_image(op: Op, value: Value) -> tf.Tensor:
+def as_image(op: Op, value: LazyTensor) -> tf.Tensor:
     """Channels last, and at least two spatial axes: the runtimes have no one-dimensional kernels."""
     x = op.scope.tensor(value.transposed(to_channels_last(op.rank())))
-    x = portable.filled(_refusing_empties(op), x, [0])
+    x = portable.pad_empty_axes(_without_empty_batches(op), x, [0])
     return tf.expand_dims(x, 1) if op.rank() == 3 else x
 
 
-def from_image(op: Op, x: tf.Tensor) -> Value:
-    x = portable.trimmed(_refusing_empties(op), x, op.dims()[:1]) if op.target.meets_empties else x
-    return Value(tf.squeeze(x, 1) if op.rank() == 3 else x, inverse(to_channels_last(op.rank())))
+def from_image(op: Op, x: tf.Tensor) -> LazyTensor:
+    x = portable.unpad(_without_empty_batches(op), x, op.dims()[:1]) if op.target.sees_empty_tensors else x
+    return LazyTensor(tf.squeeze(x, 1) if op.rank() == 3 else x, inverse(to_channels_last(op.rank())))
 
 
 def _lifted(windows: list[Window]) -> list[Window]:
@@ -64,7 +64,7 @@ def pads_of(op: Op, windows: list[Window]) -> list[tuple[Size, Size]]:
     return [(op.scope.dim(w.before), op.scope.dim(w.after)) for w in windows]
 
 
-def _kernel(op: Op, value: Value, windows: list[Window], dilate: bool) -> tf.Tensor:
+def _kernel(op: Op, value: LazyTensor, windows: list[Window], dilate: bool) -> tf.Tensor:
     """Spatial axes first. With `dilate`, zeros are put between the taps."""
     order = (*range(2, op.rank()), 1, 0)
     kernel = op.scope.tensor(value.transposed(order), inline=op.target.can(Can.PACK_WEIGHTS))
@@ -79,9 +79,11 @@ def _kernel(op: Op, value: Value, windows: list[Window], dilate: bool) -> tf.Ten
 
 @lowers("Conv", "ConvInteger")
 def conv(op: Op) -> Any:
-    windows, integer = _lifted(sliding_windows(op.measured_context())), op.node.op == "ConvInteger"
+    windows, integer = _lifted(sliding_windows(op.run_time_context())), op.node.op == "ConvInteger"
     data, weights = (
-        (Value(centred(op, 0, 0)), Value(centred(op, 1, op.rank() - 1))) if integer else (op.value(), op.value(1))
+        (LazyTensor(centred(op, 0, 0)), LazyTensor(centred(op, 1, op.rank() - 1)))
+        if integer
+        else (op.value(), op.value(1))
     )
     x, wanted = as_image(op, data), windows
     windows = _runnable(op, wanted)
@@ -106,7 +108,7 @@ def conv(op: Op) -> Any:
     [y] = call_handler(op, "Conv", operands, attrs)
     for axis, (ran, window) in enumerate(zip(windows, wanted, strict=True), 1):
         if ran != window:
-            y = portable.cut(op.target, y, axis, 0, op.scope.dim(window.outputs), window.stride // ran.stride)
+            y = portable.slice_axis(op.target, y, axis, 0, op.scope.dim(window.outputs), window.stride // ran.stride)
     return from_image(op, y)
 
 
@@ -128,7 +130,7 @@ def _runnable(op: Op, windows: list[Window]) -> list[Window]:
 @lowers("ConvTranspose")
 def conv_transpose(op: Op) -> Any:
     """onnx2tf's handler needs a static output shape."""
-    windows = transposed_windows(op.measured_context())
+    windows = transposed_windows(op.run_time_context())
     windows, x = [FLAT] * (len(windows) == 1) + windows, as_image(op, op.value())
     kernel, groups = _kernel(op, op.value(1), windows, True), op.attr("group", 1)
     if groups > 1 and groups == kernel.shape[-1] and len(windows) == 2:
@@ -146,11 +148,11 @@ def _grouped_transposed(op: Op, x: tf.Tensor, kernel: tf.Tensor, windows: list[W
     function = tf.nn.conv2d_transpose if len(windows) == 2 else tf.nn.conv3d_transpose
     pairs = zip(tf.split(x, groups, -1), tf.split(kernel, groups, -1), strict=True) if groups > 1 else [(x, kernel)]
     parts = [function(part, taps, shape, strides, "VALID") for part, taps in pairs]
-    x = portable.concat(op.target, parts, len(windows) + 1)
+    x = portable.concat(parts, len(windows) + 1)
     x = padded(op, x, [(0, sizes.maximum(-after, 0)) for _, after in pads_of(op, windows)])
     for axis, ((before, after), size) in enumerate(zip(pads_of(op, windows), full, strict=True), 1):
         if not (sizes.equals(before, 0) and isinstance(after, int) and after <= 0):
-            x = portable.cut(op.target, x, axis, before, size - before - after)
+            x = portable.slice_axis(op.target, x, axis, before, size - before - after)
     return x
 
 

@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from .. import expr as ex
-from ..context import NodeContext, Result, positive_axis, rule, with_dim
+from ..context import NodeContext, Result, positive_axis, require, rule, with_dim, with_length
 from ..expr import Dim
 from ..info import Info, of_elements
-
-if TYPE_CHECKING:
-    from ..analysis import Analyser
 
 _RANK = -1  # stands for "even the rank varies" among the varying axes
 
@@ -22,6 +17,7 @@ def branch(context: NodeContext) -> Result:
     walk = context.analyser
     branches = context.attr("then_branch"), context.attr("else_branch")
     if (condition := context.info().constant) is not None:
+        require(condition.size == 1, "its condition is not one value")
         return walk.visit(branches[0 if condition.item() else 1], [], context.facts)
     first, second = (walk.visit(graph, [], walk.inner_facts(graph, context.facts)) for graph in branches)
 
@@ -30,6 +26,7 @@ def branch(context: NodeContext) -> Result:
             return Info(a.dtype or b.dtype)
         return Info(a.dtype, tuple(x if x == y else context.unknown() for x, y in zip(a.shape, b.shape, strict=True)))
 
+    require(len(first) == len(second), "its branches differ in their number of outputs")
     return [merge(a, b) for a, b in zip(first, second, strict=True)]
 
 
@@ -38,18 +35,23 @@ def loop(context: NodeContext) -> Result:
     walk = context.analyser
     body = context.attr("body")
     facts = walk.inner_facts(body, context.facts)
+    with_length(body.inputs, len(context.inputs), "its body's list of inputs")
     counter = context.unknown()
-    limit = context.ints(0)[0] if context.has(0) and context.info().shape is not None else None
+    limit = (
+        with_length(context.ints(0), 1, "its trip count")[0]
+        if context.has(0) and context.info().shape is not None
+        else None
+    )
     if limit is not None:
         facts.require_at_least(limit, counter + 1)
-    carried = _carried(walk, context, range(2, len(context.inputs)))
+    carried = _carried(context, range(2, len(context.inputs)))
     flag = Info(np.dtype(bool), ())
     results = walk.visit(body, [of_elements([counter], [], np.int64), flag, *carried], facts)
-    _check_carried(walk, context, carried, results[1:])
+    _check_carried(context, carried, results[1:])
     starts = not context.has(1) or _is_true(context.info(1))
     goes_on = not context.has(1) or results[0] is flag or _is_true(results[0])
     trips = context.facts.maximum(limit, 0) if limit is not None and starts and goes_on else context.unknown()
-    finals = _carried(walk, context, range(2, len(context.inputs)))
+    finals = _carried(context, range(2, len(context.inputs)))
     return [*finals, *(_stacked(context, info, 0, trips) for info in results[1 + len(carried) :])]
 
 
@@ -61,6 +63,7 @@ def _is_true(info: Info) -> bool:
 def scan(context: NodeContext) -> Result:
     walk = context.analyser
     body, scanned = context.attr("body"), context.attr("num_scan_inputs")
+    with_length(body.inputs, len(context.inputs), "its body's list of inputs")
     states = len(context.inputs) - scanned
     rows, lengths = list[Info](), list[Dim]()
     for index, axis in enumerate(context.attr("scan_input_axes") or [0] * scanned, states):
@@ -69,17 +72,17 @@ def scan(context: NodeContext) -> Result:
             context.facts.unify(context.shape(index)[axis], lengths[0]) if lengths else context.shape(index)[axis]
         )
         rows.append(Info(context.info(index).dtype, with_dim(context.shape(index), axis)))
-    carried = _carried(walk, context, range(states))
+    carried = _carried(context, range(states))
     results = walk.visit(body, [*carried, *rows], walk.inner_facts(body, context.facts))
-    _check_carried(walk, context, carried, results)
+    _check_carried(context, carried, results)
     axes = context.attr("scan_output_axes") or [0] * (len(results) - states)
     stacks = [_stacked(context, info, axis, lengths[0]) for info, axis in zip(results[states:], axes, strict=True)]
-    return [*_carried(walk, context, range(states)), *stacks]
+    return [*_carried(context, range(states)), *stacks]
 
 
-def _carried(walk: Analyser, context: NodeContext, indices: range) -> list[Info]:
+def _carried(context: NodeContext, indices: range) -> list[Info]:
     """The loop's state, assumed to keep its initial shape except where that was seen to fail."""
-    varying, infos = walk.varying.setdefault(context.node.name, set()), []
+    varying, infos = context.analyser.varying.setdefault(context.node.name, set()), []
     for position, index in enumerate(indices):
         info = context.info(index)
         if info.shape is None or (position, _RANK) in varying:
@@ -90,8 +93,8 @@ def _carried(walk: Analyser, context: NodeContext, indices: range) -> list[Info]
     return infos
 
 
-def _check_carried(walk: Analyser, context: NodeContext, before: list[Info], after: list[Info]) -> None:
-    varying = walk.varying[context.node.name]
+def _check_carried(context: NodeContext, before: list[Info], after: list[Info]) -> None:
+    varying = context.analyser.varying[context.node.name]
     for position, (old, new) in enumerate(zip(before, after, strict=False)):
         if old.shape is None:
             continue
@@ -105,7 +108,7 @@ def _check_carried(walk: Analyser, context: NodeContext, before: list[Info], aft
             }
         if found := {(position, axis) for axis in changed} - varying:
             varying |= found
-            walk.assumed_too_much = True
+            context.analyser.must_restart = True
 
 
 def _stacked(context: NodeContext, row: Info, axis: int, count: Dim) -> Info:

@@ -11,7 +11,7 @@ import numpy as np
 from ....ir.model import is_float, numpy_type, producer
 from ....ir.operators import Trait, has, names_with
 from .. import expr as ex
-from ..context import NodeContext, Result, rule
+from ..context import NodeContext, Result, rule, with_length
 from ..expr import Dim
 from ..info import MAX_SYMBOLIC_ELEMENTS, Info, Shape, of_constant, of_elements
 
@@ -80,7 +80,7 @@ def clip(context: NodeContext) -> Result:
     elements = source.elements() or []
     for index, limit in ((1, context.facts.maximum), (2, context.facts.minimum)):
         if context.has(index):
-            [bound] = context.ints(index)
+            [bound] = with_length(context.ints(index), 1, "a bound")
             elements = [limit(element, bound) for element in elements]
     return of_elements(elements, source.value.shape, source.dtype)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..context import NodeContext, Result, positive_axis, rule, with_dim
+from ..context import NodeContext, Result, positive_axis, require, rule, with_dim
 
 
 def dft_axis(context: NodeContext) -> int:
@@ -13,7 +13,7 @@ def dft_axis(context: NodeContext) -> int:
 @rule("DFT")
 def dft(context: NodeContext) -> Result:
     shape, axis = context.shape(), dft_axis(context)
-    length = context.sizes(1)[0] if context.has(1) else shape[axis]
+    length = context.size(1) if context.has(1) else shape[axis]
     if context.attr("onesided"):
         length = context.unknown() if context.attr("inverse") else length // 2 + 1
     return *with_dim(shape[:-1], axis, length), 2
@@ -21,8 +21,9 @@ def dft(context: NodeContext) -> Result:
 
 @rule("STFT")
 def stft(context: NodeContext) -> Result:
-    batch, samples = context.shape()[:2]
-    [step] = context.sizes(1)
-    length = context.sizes(3)[0] if context.has(3) else context.shape(2)[0]
+    batch, samples = context.shape(min_rank=2)[:2]
+    step = context.size(1)
+    require(step != 0, "its frame step is 0")
+    length = context.size(3) if context.has(3) else context.shape(2, rank=1)[0]
     context.facts.require_at_least(samples, length)
     return batch, (samples - length) // step + 1, length // 2 + 1 if context.attr("onesided", 1) else length, 2

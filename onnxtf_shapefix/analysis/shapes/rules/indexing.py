@@ -7,9 +7,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from .. import expr as ex
-from ..context import NodeContext, Result, UnknownError, rule, static, with_dim
+from ..context import NodeContext, Result, UnknownError, require, rule, static, with_dim, with_length
 from ..expr import Dim
-from ..facts import ContradictionError
 from ..info import Info, of_elements
 
 # Exporters write "to the end" as the largest int32 or int64.
@@ -17,7 +16,7 @@ ENDLESS = 2**31 - 1
 
 
 @dataclass(frozen=True)
-class Cut:
+class SlicedAxis:
     """One axis of a Slice, clamped: it takes `length` elements from `start`, `step` apart."""
 
     axis: int
@@ -26,14 +25,17 @@ class Cut:
     step: int
 
 
-def slice_cuts(context: NodeContext) -> list[Cut]:
+def slice_cuts(context: NodeContext) -> list[SlicedAxis]:
     shape, starts, ends = context.shape(), context.ints(1), context.ints(2)
     axes = context.axes(3, len(shape)) if context.has(3) else range(len(starts))
     steps = context.static_ints(4) if context.has(4) else [1] * len(starts)
+    require(
+        len(axes or []) == len(starts) == len(ends) == len(steps), "its starts, ends, axes and steps differ in number"
+    )
+    require(len(starts) <= len(shape), "it slices more axes than there are")
     cuts = []
     for axis, start, end, step in zip(axes or [], starts, ends, steps, strict=True):
-        if step == 0:
-            raise ContradictionError("a step is 0")
+        require(step != 0, "a step is 0")
         dim = shape[axis]
         if step > 0:
             start, end = _clamp(context, start, dim, 0, dim), _clamp(context, end, dim, 0, dim)
@@ -42,7 +44,7 @@ def slice_cuts(context: NodeContext) -> list[Cut]:
             end = -1 if isinstance(end, int) and end >= ENDLESS else _clamp(context, end, dim, -1, dim - 1)
             start = dim - 1 if start == -1 else _clamp(context, start, dim, 0, dim - 1)
         distance = context.facts.maximum((end - start) * (1 if step > 0 else -1), 0)
-        cuts.append(Cut(axis, start, ex.ceil_div(distance, min(abs(step), ENDLESS)), step))
+        cuts.append(SlicedAxis(axis, start, ex.ceil_div(distance, min(abs(step), ENDLESS)), step))
     return cuts
 
 
@@ -76,11 +78,11 @@ def slice_(context: NodeContext) -> Result:
             values = values.take(start + min(cut.step, ENDLESS) * np.arange(length), cut.axis)
         return values
 
-    result = context.moved(shape, take)
+    result = context.rearranged(shape, take)
     return result if result.value is not None else replace(result, span=_sliced_range(context, cuts))
 
 
-def _sliced_range(context: NodeContext, cuts: list[Cut]) -> tuple[Dim, Dim] | None:
+def _sliced_range(context: NodeContext, cuts: list[SlicedAxis]) -> tuple[Dim, Dim] | None:
     """The span of a slice of a position buffer, 0, 1, 2, ..."""
     constant = context.info().constant
     cuts = [cut for cut in cuts if cut.length != context.shape()[cut.axis]]
@@ -103,7 +105,7 @@ def gather(context: NodeContext) -> Result:
     axis, indices = context.axis(), context.info(1).constant
     _require_in_range(context, context.shape()[axis])
     shape = with_dim(context.shape(), axis, *context.shape(1))
-    return shape if indices is None else context.moved(shape, lambda values: values.take(indices, axis))
+    return shape if indices is None else context.rearranged(shape, lambda values: values.take(indices, axis))
 
 
 @rule("GatherElements")
@@ -114,7 +116,7 @@ def gather_elements(context: NodeContext) -> Result:
 
 @rule("GatherND")
 def gather_nd(context: NodeContext) -> Result:
-    [depth] = static(context.shape(1)[-1:])
+    [depth] = static(context.shape(1, min_rank=1)[-1:])
     return (*context.shape(1)[:-1], *context.shape()[context.attr("batch_dims", 0) + depth :])
 
 
@@ -140,7 +142,8 @@ def scatter(context: NodeContext) -> Result:
         return context.shape()
     if context.attr("reduction", "none") != "none":
         return context.shape()
-    for index, update in zip(indices.reshape(-1), updates, strict=True):
+    for index, update in zip(indices.reshape(-1), with_length(updates, indices.size, "operand 2"), strict=True):
+        require(-len(elements) <= index < len(elements), f"the index {index} is out of range")
         elements[index] = update
     return of_elements(elements, [len(elements)], dtype)
 
@@ -162,7 +165,7 @@ def compress(context: NodeContext) -> Result:
 
 @rule("TopK")
 def top_k(context: NodeContext) -> Result:
-    axis, [count] = context.axis(-1), context.sizes(1)
+    axis, count = context.axis(-1), context.size(1)
     context.facts.require_at_least(context.shape()[axis], count)
     return with_dim(context.shape(), axis, count)
 
@@ -171,18 +174,17 @@ def top_k(context: NodeContext) -> Result:
 def one_hot(context: NodeContext) -> Result:
     shape, depth = context.shape(), context.info(1).constant
     axis = context.axis(-1, len(shape) + 1)
-    count = (
-        int(depth.item())
-        if depth is not None
-        else context.sizes(1)[0]
-        if context.info(1).denominator == 1
-        else context.unknown()
-    )
+    count: Dim
+    if depth is not None:
+        require(depth.size == 1, "its depth is not one number")
+        count = int(depth.item())
+    else:
+        count = context.size(1) if context.info(1).denominator == 1 else context.unknown()
     return Info(context.info(2).dtype, (*shape[:axis], count, *shape[axis:]))
 
 
 @rule("NonMaxSuppression")
 def non_max_suppression(context: NodeContext) -> Result:
-    context.facts.unify(context.shape()[0], context.shape(1)[0])
+    context.facts.unify(context.shape(rank=3)[0], context.shape(1, rank=3)[0])
     context.facts.unify(context.shape()[1], context.shape(1)[2])
     return context.unknown(), 3

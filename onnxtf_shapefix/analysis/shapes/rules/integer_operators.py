@@ -12,19 +12,21 @@ from ..info import Info
 _FLOAT = np.dtype(np.float32)
 
 
-def integer_operator(c: NodeContext) -> Info:
-    form = operator_of(c.node).float_form
+def integer_operator(context: NodeContext) -> Info:
+    form = operator_of(context.node).float_form
     assert form
-    starts = form.quantised_operands(len(c.inputs))
-    dtype = c.info(starts[0]).dtype if c.has(form.result_scale) else _FLOAT
-    if c.has(form.result_scale + 1):
-        dtype = c.info(form.result_scale + 1).dtype
-    if c.attr("channels_last"):
+    starts = form.quantised_operands(len(context.inputs))
+    dtype = context.info(starts[0]).dtype if context.has(form.result_scale) else _FLOAT
+    if context.has(form.result_scale + 1):
+        dtype = context.info(form.result_scale + 1).dtype
+    if context.attr("channels_last"):
         return Info(dtype)
-    operands = [*c.inputs[: form.plain], *(Info(_FLOAT, c.info(start).shape) for start in starts)]
-    in_floats = NodeContext(gs.Node(form.op, c.node.name, c.node.attrs), operands, c.facts, c.opset)
+    operands = [*context.inputs[: form.plain], *(Info(_FLOAT, context.info(start).shape) for start in starts)]
+    in_floats = NodeContext(
+        gs.Node(form.op, context.node.name, context.node.attrs), operands, context.facts, context.opset
+    )
     try:
-        result = c.analyser.apply_rule(in_floats)
+        result = context.analyser.apply_rule(in_floats)
     except UnknownError:
         return Info(dtype)
     return Info(dtype, result.shape if isinstance(result, Info) else tuple(result))

@@ -5,25 +5,23 @@ from __future__ import annotations
 import numpy as np
 
 from ....ir.model import numpy_type
-from ..context import NodeContext, Result, UnknownError, rule
+from ..context import NodeContext, Result, UnknownError, require, rule
 from ..expr import Dim
-from ..facts import ContradictionError
 from ..info import Info
 
 
 @rule("MatMul", "MatMulInteger")
 def matmul(context: NodeContext) -> Result:
     left, right = context.shape(), context.shape(1)
-    if not left or not right:
-        raise ContradictionError("an operand is a scalar")
+    require(left and right, "an operand is a scalar")
     context.facts.unify(left[-1], right[-2 if len(right) > 1 else 0])
     return (*context.broadcast(left[:-2], right[:-2]), *left[-2:-1], *(right[-1:] if len(right) > 1 else ()))
 
 
 @rule("Gemm")
 def gemm(context: NodeContext) -> Result:
-    rows, inner = context.shape()[:: -1 if context.attr("transA") else 1]
-    depth, columns = context.shape(1)[:: -1 if context.attr("transB") else 1]
+    rows, inner = context.shape(rank=2)[:: -1 if context.attr("transA") else 1]
+    depth, columns = context.shape(1, rank=2)[:: -1 if context.attr("transB") else 1]
     context.facts.unify(inner, depth)
     if context.has(2):
         context.broadcast((rows, columns), context.shape(2))
@@ -35,6 +33,7 @@ def einsum_labels(context: NodeContext) -> tuple[list[str], str]:
     equation = context.attr("equation").replace(" ", "")
     left, arrow, result = equation.partition("->")
     terms = left.split(",")
+    require(len(terms) == len(context.inputs), "its equation has not one term for each operand")
     spare = "".join(letter for letter in "ZYXWVUTSRQPONMLKzyxwvutsrqponmlk" if letter not in equation)
     counts = [
         len(shape) - len(term) + 3 if "..." in term else 0 for term, shape in zip(terms, context.shapes(), strict=True)
@@ -51,8 +50,10 @@ def einsum(context: NodeContext) -> Result:
     terms, result = einsum_labels(context)
     sizes: dict[str, Dim] = {}
     for term, shape in zip(terms, context.shapes(), strict=True):
+        require(len(term) == len(shape), f"the term {term!r} is for an operand of rank {len(shape)}")
         for letter, dim in zip(term, shape, strict=True):
             sizes[letter] = context.facts.broadcast(sizes.get(letter, 1), dim)
+    require(set(result) <= set(sizes), "its result has a label that no operand has")
     return tuple(sizes[letter] for letter in result)
 
 
@@ -66,7 +67,7 @@ def layer_norm(context: NodeContext) -> Result:
 
 @rule("BatchNormalization", "InstanceNormalization")
 def channel_norm(context: NodeContext) -> Result:
-    context.facts.unify(context.shape()[1], context.shape(1)[0])
+    context.facts.unify(context.shape(min_rank=2)[1], context.shape(1, min_rank=1)[0])
     return [context.shape(), context.shape(1), context.shape(1)]
 
 
@@ -80,12 +81,12 @@ def recurrent(context: NodeContext) -> Result:
     if context.attr("hidden_size") is None and context.info(2).shape is None:
         raise UnknownError
     batch_first = context.attr("layout", 0)
-    length, batch = context.shape()[:2][:: -1 if batch_first else 1]
-    context.facts.unify(context.shape()[2], context.shape(1)[2])
-    directions, hidden = context.shape(1)[0], context.attr("hidden_size") or context.shape(2)[2]
+    length, batch = context.shape(rank=3)[:2][:: -1 if batch_first else 1]
+    context.facts.unify(context.shape()[2], context.shape(1, rank=3)[2])
+    directions, hidden = context.shape(1)[0], context.attr("hidden_size") or context.shape(2, rank=3)[2]
     for index, axis in ((4, 0), (5, 1 - batch_first), (6, 1 - batch_first)):
         if context.has(index) and context.info(index).shape is not None:
-            batch = context.facts.unify(batch, context.shape(index)[axis])
+            batch = context.facts.unify(batch, context.shape(index, min_rank=axis + 1)[axis])
     if batch_first:
         return [(batch, length, directions, hidden), *[(batch, directions, hidden)] * 2]
     return [(length, directions, batch, hidden), *[(directions, batch, hidden)] * 2]

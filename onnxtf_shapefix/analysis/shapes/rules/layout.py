@@ -6,7 +6,7 @@ import numpy as np
 
 from ....ir.model import numpy_type
 from .. import expr as ex
-from ..context import NodeContext, Result, UnknownError, positive_axis, rule, static, with_dim
+from ..context import NodeContext, Result, UnknownError, positive_axis, require, rule, static, with_dim, with_length
 from ..expr import Dim
 from ..facts import ContradictionError
 from ..info import MAX_SYMBOLIC_ELEMENTS, Info, Shape, of_constant, of_elements
@@ -40,6 +40,9 @@ def constant_of_shape(context: NodeContext) -> Result:
 
 @rule("Range")
 def range_(context: NodeContext) -> Result:
+    for index in range(3):
+        constant = context.info(index).constant
+        require(constant is None or constant.size == 1, f"operand {index} is not one number")
     operands = [_whole_number(context.info(index)) for index in range(3)]
     start, limit, step = operands
     if start is None or limit is None or not isinstance(step, int) or step == 0:
@@ -47,6 +50,7 @@ def range_(context: NodeContext) -> Result:
         if any(constant is None for constant in constants):
             return (context.unknown(),)
         first, last, stride = (float(np.reshape(constant, ())) for constant in constants)  # type: ignore[arg-type]
+        require(stride and np.isfinite([first, last, stride]).all(), "its step is 0, or it has no end")
         return (max(int(np.ceil((last - first) / stride)), 0),)
     count = context.facts.maximum(ex.ceil_div((limit - start) * (1 if step > 0 else -1), abs(step)), 0)
     dtype = context.info().dtype
@@ -71,6 +75,7 @@ def reshape(context: NodeContext) -> Result:
     inferred = target.index(-1) if -1 in target else None
     for axis, dim in enumerate(target):
         if dim == 0 and not context.attr("allowzero"):
+            require(source is None or axis < len(source), "a 0 in its target copies an axis that is not there")
             target[axis] = context.unknown() if source is None else source[axis]
         elif isinstance(dim, int) and dim < 0 and axis != inferred:
             raise ContradictionError(f"the target {target} is not a shape")
@@ -87,7 +92,7 @@ def reshape(context: NodeContext) -> Result:
 
 
 def _reshaped(context: NodeContext, shape: Shape) -> Info:
-    return context.moved(shape, lambda values: values.reshape(static(shape)), keeps_all=True)
+    return context.rearranged(shape, lambda values: values.reshape(static(shape)), keeps_all=True)
 
 
 @rule("Flatten")
@@ -120,8 +125,7 @@ def unsqueeze(context: NodeContext) -> Result:
 def permutation(context: NodeContext) -> list[int]:
     rank = len(context.shape())
     order = [positive_axis(axis, rank) for axis in context.attr("perm", range(rank)[::-1])]
-    if sorted(order) != list(range(rank)):
-        raise ContradictionError(f"{order} is not a permutation of {rank} axes")
+    require(sorted(order) == list(range(rank)), f"{order} is not a permutation of {rank} axes")
     return order
 
 
@@ -131,20 +135,20 @@ def transpose(context: NodeContext) -> Result:
     shape = tuple(context.shape()[axis] for axis in order)
     if (constant := context.info().constant) is not None and constant.ndim == 2 and constant.size > _WEIGHT_ELEMENTS:
         return shape  # folding it would store a tied weight twice
-    return context.moved(shape, lambda values: values.transpose(order), keeps_all=True)
+    return context.rearranged(shape, lambda values: values.transpose(order), keeps_all=True)
 
 
 @rule("Expand")
 def expand(context: NodeContext) -> Result:
     shape = context.broadcast(context.shape(), tuple(context.sizes(1)))
-    return context.moved(shape, lambda values: np.broadcast_to(values, static(shape)), keeps_all=True)
+    return context.rearranged(shape, lambda values: np.broadcast_to(values, static(shape)), keeps_all=True)
 
 
 @rule("Tile")
 def tile(context: NodeContext) -> Result:
-    repeats = context.sizes(1)
+    repeats = with_length(context.sizes(1), len(context.shape()), "its repeats operand")
     shape = [dim * count for dim, count in zip(context.shape(), repeats, strict=True)]
-    return context.moved(shape, lambda values: np.tile(values, static(repeats)), keeps_all=True)
+    return context.rearranged(shape, lambda values: np.tile(values, static(repeats)), keeps_all=True)
 
 
 @rule("Concat")
@@ -154,8 +158,7 @@ def concat(context: NodeContext) -> Result:
     axis = context.axis(rank=len(shapes[0]))
     shape = list(shapes[0])
     for other in shapes[1:]:
-        if len(other) != len(shape):
-            raise ContradictionError("its inputs differ in rank")
+        require(len(other) == len(shape), "its inputs differ in rank")
         shape = [
             a + b if i == axis else context.facts.unify(a, b) for i, (a, b) in enumerate(zip(shape, other, strict=True))
         ]
@@ -189,12 +192,12 @@ def split_sizes(context: NodeContext) -> list[Dim]:
 @rule("Split")
 def split(context: NodeContext) -> Result:
     shape, axis, sizes = context.shape(), context.axis(), split_sizes(context)
-    if len(sizes) != len(context.node.outputs):
-        raise ContradictionError(f"it has {len(sizes)} sizes for {len(context.node.outputs)} outputs")
+    count = len(context.node.outputs)
+    require(len(sizes) == count, f"it has {len(sizes)} sizes for {count} outputs")
     context.facts.unify(shape[axis], sum(sizes))
 
     def part(index: int) -> Info:
-        return context.moved(
+        return context.rearranged(
             with_dim(shape, axis, sizes[index]), lambda values: np.split(values, np.cumsum(static(sizes)), axis)[index]
         )
 
@@ -204,6 +207,7 @@ def split(context: NodeContext) -> Result:
 def pad_amounts(context: NodeContext) -> list[tuple[Dim, Dim]]:
     rank, pads = len(context.shape()), context.ints(1)
     axes = context.axes(3, rank) or range(rank)
+    with_length(pads, 2 * len(axes), "its pads operand")
     amounts = dict(zip(axes, zip(pads[: len(axes)], pads[len(axes) :], strict=True), strict=True))
     return [amounts.get(axis, (0, 0)) for axis in range(rank)]
 
@@ -225,8 +229,9 @@ def pad(context: NodeContext) -> Result:
 
 @rule("DepthToSpace", "SpaceToDepth")
 def move_depth(context: NodeContext) -> Result:
-    batch, channels, height, width = context.shape()
+    batch, channels, height, width = context.shape(rank=4)
     block = context.attr("blocksize")
+    require(block > 0, "its block size is not positive")
     if context.node.op == "DepthToSpace":
         return batch, channels // block**2, height * block, width * block
     for dim in (height, width):

@@ -5,8 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from fractions import Fraction
 
+import numpy as np
+
 from .. import expr as ex
-from ..context import NodeContext, Result, rule, static
+from ..context import NodeContext, Result, positive_axis, require, rule, static, with_length
 from ..expr import Dim
 
 _EXACT_DENOMINATOR = 1 << 10
@@ -31,14 +33,17 @@ class Window:
 
 
 def _per_axis(context: NodeContext) -> list[tuple[Dim, int, int, int, int, int]]:
-    sizes = context.shape()[2:]
+    sizes = context.shape(min_rank=3)[2:]
     ones, pads = [1] * len(sizes), context.attr("pads") or [0] * 2 * len(sizes)
     kernels = context.attr("kernel_shape") or static(context.shape(1)[2:])
     strides, dilations = context.attr("strides") or ones, context.attr("dilations") or ones
+    for name, values in {"its kernel": kernels, "strides": strides, "dilations": dilations}.items():
+        require(min(with_length(values, len(sizes), name)) > 0, f"{name} has an element that is not positive")
+    with_length(pads, 2 * len(sizes), "pads")
     return list(zip(sizes, kernels, strides, dilations, pads[: len(sizes)], pads[len(sizes) :], strict=True))
 
 
-def _share(total: Dim, mode: str) -> tuple[Dim, Dim]:
+def _split_padding(total: Dim, mode: str) -> tuple[Dim, Dim]:
     half = total // 2
     return (half, total - half) if mode == "SAME_UPPER" else (total - half, half)
 
@@ -70,7 +75,7 @@ def sliding_windows(context: NodeContext) -> list[Window]:
             facts.require_at_least(size, 1)
         if mode.startswith("SAME"):
             outputs = _steps(context, size, stride - 1, stride)
-            before, after = _share(facts.maximum((outputs - 1) * stride + reach - size, 0), mode)
+            before, after = _split_padding(facts.maximum((outputs - 1) * stride + reach - size, 0), mode)
         elif context.attr("ceil_mode"):
             # A last window that would start in the padding is dropped.
             fitting = ex.ceil_div(size + slack, stride) + 1
@@ -100,7 +105,7 @@ def transposed_windows(context: NodeContext) -> list[Window]:
         outputs = full + extras[index] - sum(pads)
         if wanted or mode.startswith("SAME"):
             outputs = wanted[index] if wanted else size * stride
-            before, _ = _share(context.facts.maximum(full + extras[index] - outputs, 0), mode)
+            before, _ = _split_padding(context.facts.maximum(full + extras[index] - outputs, 0), mode)
         context.facts.require_at_least(outputs, 1)
         windows.append(Window(kernel, stride, dilation, before, full - before - outputs, outputs))
     return windows
@@ -108,13 +113,13 @@ def transposed_windows(context: NodeContext) -> list[Window]:
 
 @rule("Conv", "ConvInteger")
 def conv(context: NodeContext) -> Result:
-    context.facts.unify(context.shape()[1], context.shape(1)[1] * context.attr("group", 1))
+    context.facts.unify(context.shape(min_rank=3)[1], context.shape(1, min_rank=3)[1] * context.attr("group", 1))
     return context.shape()[0], context.shape(1)[0], *(window.outputs for window in sliding_windows(context))
 
 
 @rule("ConvTranspose")
 def conv_transpose(context: NodeContext) -> Result:
-    context.facts.unify(context.shape()[1], context.shape(1)[0])
+    context.facts.unify(context.shape(min_rank=3)[1], context.shape(1, min_rank=3)[0])
     channels = context.shape(1)[1] * context.attr("group", 1)
     return context.shape()[0], channels, *(window.outputs for window in transposed_windows(context))
 
@@ -132,13 +137,14 @@ def global_pool(context: NodeContext) -> Result:
 @rule("Resize")
 def resize(context: NodeContext) -> Result:
     shape = list(context.shape())
-    axes = [axis % len(shape) for axis in context.attr("axes") or range(len(shape))]
+    axes = [positive_axis(axis, len(shape)) for axis in context.attr("axes") or range(len(shape))]
     scales = context.info(2).constant if context.has(2) else None
     sizes: list[Dim] = [context.unknown() for _ in axes]
     if context.has(3) and context.info(3).shape != (0,):
         if context.attr("keep_aspect_ratio_policy", "stretch") == "stretch":
-            sizes = context.sizes(3)
+            sizes = list(with_length(context.sizes(3), len(axes), "its sizes operand"))
     elif scales is not None and context.attr("coordinate_transformation_mode") != "tf_crop_and_resize":
+        require(scales.shape == (len(axes),) and np.isfinite(scales).all(), "it has not one finite scale for each axis")
         for index, axis in enumerate(axes):
             scale = Fraction(float(scales[index]))
             if isinstance(dim := shape[axis], int):
