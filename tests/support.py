@@ -41,6 +41,15 @@ def write(folder, graph, opset=18, **weights):
     return folder / "model.onnx"
 
 
+def plant(monkeypatch, folder, graph, **weights):
+    """Make the rewrite give this graph, as a bug in it might. The oracle still runs the user's file."""
+    from onnxtf_shapefix.onnx_io.reading import load
+    from onnxtf_shapefix.preparing import Prepared
+
+    onnx.save(parse(graph, **weights), folder / "planted.onnx")
+    monkeypatch.setattr(Prepared, "fixed", lambda self, options: (load(folder / "planted.onnx"), []))
+
+
 def session(model):
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1

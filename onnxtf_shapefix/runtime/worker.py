@@ -28,7 +28,9 @@ from ..system.resources import return_freed_memory, usable_cpus
 _PR_SET_PDEATHSIG = 1
 # Runtimes allocate afresh at each new size, and much of that call's time would go to page faults.
 _HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
-_QUIET = {"TF_CPP_MIN_LOG_LEVEL": "3", "CUDA_VISIBLE_DEVICES": "", "PYTHONWARNINGS": "ignore", "GLOG_minloglevel": "3"}
+# On a GPU, TensorFlow would multiply in TensorFloat-32, and take all of its memory.
+_CPU_ONLY = {"CUDA_VISIBLE_DEVICES": ""}
+_QUIET = {"TF_CPP_MIN_LOG_LEVEL": "3", "PYTHONWARNINGS": "ignore", "GLOG_minloglevel": "3"}
 
 
 class Worker:
@@ -48,7 +50,7 @@ class Worker:
         require_posix()
         ours, theirs = socket.socketpair()
         # TensorFlow counts the machine's cores, not the container's.
-        environment = {"TF_NUM_INTRAOP_THREADS": str(usable_cpus()), **_HUGE_PAGES, **os.environ}
+        environment = {"TF_NUM_INTRAOP_THREADS": str(usable_cpus()), **_HUGE_PAGES, **os.environ, **_CPU_ONLY}
         environment |= {} if self.verbose else _QUIET
         environment |= {
             "PYTHONPATH": os.pathsep.join(filter(None, [*sys.path, str(Path(__file__).parents[2])])),

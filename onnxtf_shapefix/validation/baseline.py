@@ -17,7 +17,7 @@ from ..system.disk_arrays import on_disk
 from ..system.resources import return_freed_memory
 from .coverage.search import CoverageSearch
 from .probes.plan import Probe, check_requests, plan_probes, scenarios
-from .reference.expectations import Expectations, computes_in_float16, outline, with_evidence, with_probes
+from .reference.expectations import Expectations, outline, with_evidence, with_probes
 from .reference.oracle import NoOracleError, Oracle, Rounding, Subject
 from .reference.reference_outputs import ReferenceRunner
 
@@ -50,12 +50,12 @@ class Baseline:
         for probe in planned:  # a decoder's longest caches are hundreds of megabytes
             probe.feed = on_disk(probe.feed, self.scratch)
         return_freed_memory()
-        is_plain = not computes_in_float16(self.analysis) and options.rtol is None and options.atol is None
+        has_default_tolerance = options.rtol is None and options.atol is None
         try:
             probes = reference.answer_all(planned)
             for scenario in self.scenarios:
                 probes += reference.replacements(scenario, [p for p in probes if p.flags == scenario.flags])
-            return CoverageSearch(self.flow, self.scenarios, reference).explore(probes, is_plain)
+            return CoverageSearch(self.flow, self.scenarios, reference).explore(probes, has_default_tolerance)
         except NoOracleError as error:
             self._problem = str(error)
             return planned

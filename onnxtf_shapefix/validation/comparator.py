@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -130,7 +130,7 @@ def _reason_to_skip(probe: Probe, comparison: Comparison, deaths: int) -> str:
         return "the artifact kept crashing or hanging"
     if probe.edge_inputs and comparison.tolerance.is_coarse:
         return "quantised activations are not meant for such values"
-    if probe.edge_inputs and comparison.candidate.narrows_types and _needs_64_bits(probe):
+    if probe.edge_inputs and comparison.candidate.narrows_types and needs_64_bits(probe):
         return "the format has no 64-bit integers"
     return probe.skipped
 
@@ -144,7 +144,7 @@ def _first_to_grow(probes: Sequence[Probe]) -> list[int]:
     return growing[:_CALLED_TWICE]
 
 
-def _needs_64_bits(probe: Probe) -> bool:
+def needs_64_bits(probe: Probe) -> bool:
     arrays = [*probe.feed.values(), *(probe.expected or {}).values()]
     return any(values.dtype.kind in "iu" and (values != values.astype(np.int32)).any() for values in arrays)
 
@@ -200,9 +200,13 @@ def _remote(runner: object) -> RemoteRunner | None:
     return remote if isinstance(remote, RemoteRunner) else None
 
 
+def describe_place(sizes: Mapping[str, int], label: str) -> str:
+    listed = ", ".join(f"{name}={size}" for name, size in sizes.items())
+    return f"{listed} ({label})" if listed and label else listed or label
+
+
 def describe_probe(probe: ProbeCheck) -> str:
-    sizes = ", ".join(f"{name}={size}" for name, size in probe.sizes.items())
-    place = f"{sizes} ({probe.label})" if sizes and probe.label else sizes or probe.label
+    place = describe_place(probe.sizes, probe.label)
     place += f", against the {probe.evidence}" if probe.evidence == GIVEN else ""
     return f"{place}, under {probe.runner}" if probe.runner else place
 

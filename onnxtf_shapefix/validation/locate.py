@@ -18,6 +18,7 @@ from ..results import Fault
 from ..runtime.runner import Tensors
 from .metrics import Tolerance, compare
 from .probes.plan import Probe
+from .substitution import results_of
 
 # Gives a function that runs the model: in onnxruntime, or converted.
 Opener = Callable[[Model], Callable[[Tensors], Tensors]]
@@ -26,7 +27,7 @@ Opener = Callable[[Model], Callable[[Tensors], Tensors]]
 def exposing(model: Model, names: Sequence[str], keep_outputs: bool = False) -> Model:
     """A copy whose outputs are these tensors."""
     copy = clone(model)
-    analysis, tensors = analyse(copy), {t.name: t for node in copy.graph.nodes for t in node.outputs}
+    analysis, tensors = analyse(copy), results_of(copy)
     for name in names:
         info = analysis.info(tensors[name])
         tensors[name].dtype, tensors[name].shape = info.dtype, info.static_shape
@@ -41,7 +42,7 @@ def locate(
 ) -> Fault | None:
     """`reference` is the model before the rewrite, so that a fault of the rewrite is found too."""
     analysis = analyse(fixed)
-    shared = {t.name for node in reference.graph.nodes for t in node.outputs}
+    shared = results_of(reference)
     makers = {
         t.name: node for node in fixed.graph.nodes for t in node.outputs
         if t.name in shared and analysis.info(t).dtype is not None and (t.outputs or t in fixed.graph.outputs)
@@ -85,7 +86,7 @@ def _save_reproducer(fixed: Model, node: gs.Node, feed: Tensors, oracle: Opener,
     made = [name for name in operands if name not in feed]
     values = feed | (oracle(exposing(fixed, made))(feed) if made else {})
     model = exposing(fixed, [tensor.name for tensor in node.outputs if tensor.name])
-    analysis, tensors = analyse(model), {t.name: t for other in model.graph.nodes for t in other.outputs}
+    analysis, tensors = analyse(model), results_of(model)
     for name in made:
         tensors[name].dtype = values[name].dtype
         tensors[name].shape = analysis.info(tensors[name]).static_shape or [None] * values[name].ndim

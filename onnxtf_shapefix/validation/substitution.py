@@ -12,7 +12,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from ..ir.model import Builder, Model
+from ..ir.builder import Builder
+from ..ir.model import Model
 from ..runtime.runner import Tensors
 from .reference.instruments import PREFIX, add_input, rewrite_results
 
@@ -23,13 +24,23 @@ class Substitution:
 
     def apply(self, model: Model) -> None:
         def substituted(builder: Builder, tensor: gs.Tensor, name: str) -> gs.Tensor:
-            own = gs.Variable(_own(name), self.dtypes[name])
-            model.graph.outputs.append(builder.op("Identity", tensor, out=own))
+            self._output(builder, tensor, name)
             # The value arrives flat and takes its shape from the graph, which keeps the shape analysis whole.
             flat = add_input(model, _given(name), self.dtypes[name], [None])
             return builder.op("Reshape", flat, builder.op("Shape", tensor), allowzero=1)
 
         rewrite_results(model, self.dtypes, substituted)
+
+    def expose(self, model: Model) -> None:
+        """Add the same outputs as `apply` does, and substitute nothing."""
+        builder, results = Builder(model, PREFIX), results_of(model)
+        for name in self.dtypes:
+            self._output(builder, results[name], name)
+        model.graph.nodes = [*model.graph.nodes, *builder.nodes]
+
+    def _output(self, builder: Builder, tensor: gs.Tensor, name: str) -> None:
+        own = gs.Variable(_own(name), self.dtypes[name])
+        builder.model.graph.outputs.append(builder.op("Identity", tensor, out=own))
 
     def feed(self, values: Tensors) -> Tensors:
         """The further inputs that give the model these values."""
@@ -40,6 +51,11 @@ class Substitution:
         outputs = dict(results)
         own = {name: outputs.pop(_own(name)) for name in self.dtypes}
         return outputs, own
+
+
+def results_of(model: Model) -> dict[str, gs.Variable]:
+    """The tensors that the nodes of the main graph compute, by name."""
+    return {tensor.name: tensor for node in model.graph.nodes for tensor in node.outputs}
 
 
 def _own(name: str) -> str:

@@ -143,7 +143,7 @@ def test_a_quantiser_that_truncates_is_no_tie(tmp_path, monkeypatch):
     path = write(tmp_path, graph, offset=np.float32(1e-6), scale=np.float32(0.01), zero=np.uint8(128))
     assert convert(path, tmp_path / "out", to="onnx").passed
     spoil(monkeypatch, "offset", -5000, copies_too=True)
-    with pytest.raises(ValidationError, match=r"round to one side, by 0\.\d+ steps"):
+    with pytest.raises(ValidationError, match="q: .*quantised values are a step off, and not near a tie"):
         convert(path, tmp_path / "out", to="onnx")
 
 

@@ -11,7 +11,8 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from ...ir.model import Builder, Model, onnx_type, subgraphs
+from ...ir.builder import Builder
+from ...ir.model import Model, onnx_type, subgraphs
 from ...runtime.runner import Tensors
 from ..probes.plan import CoverageGoal
 from ..reference.instruments import PREFIX

@@ -16,7 +16,9 @@ import onnx_graphsurgeon as gs
 
 from ...analysis.dataflow import Flow
 from ...errors import ShapefixError, WorkerError, brief
-from ...ir.model import Builder, Model, onnx_type
+from ...ir.builder import Builder
+from ...ir.model import Model, onnx_type
+from ...ir.rewrite import rewrite_nodes
 from ...onnx_io.exporter import clone
 from ...passes.shape_fix import fix_model
 from ..comparator import cheaper_probes, run_comparison, tolerance_for
@@ -28,7 +30,7 @@ from ..metrics import COARSE
 from ..noise.fixed_noise import fix_noise, is_random
 from ..probes.plan import CoverageGoal, Probe
 from ..reference.expectations import outline, with_probes
-from ..reference.instruments import PREFIX, add_input, rewrite_nodes, rewrite_results
+from ..reference.instruments import PREFIX, add_input, rewrite_results
 from ..reference.oracle import NoOracleError, Oracle, Subject
 from ..reference.reference_outputs import ReferenceRunner
 from ..verdict import failure, inconclusive
@@ -218,7 +220,6 @@ def _add_condition_overrides(model: Model, flow: Flow, places: dict[str, int]) -
             sets, clears = pair(builder, node.name)
             lowered = builder.op("Where", sets, np.float32(-1e30), node.inputs[4])
             node.inputs[4] = builder.op("Where", clears, np.float32(1e30), lowered)
-        builder.nodes.append(node)
 
     rewrite_results(model, dtypes, forced)
-    rewrite_nodes(model, with_forced_threshold)
+    rewrite_nodes(model, with_forced_threshold, PREFIX)

@@ -24,7 +24,7 @@ from .branch_counters import BranchCounters
 from .branch_points import compared_constants, find_branch_points, settled_goals
 from .outputs import output_goals, reached_outputs, says_something
 
-# A edge_inputs probe is a copy of the smallest one with this many values: enough to hold a pattern, and quick to run.
+# A probe with edge values is a copy of the smallest with this many values: enough for a pattern, and quick to run.
 _ENOUGH_REALS, _ENOUGH_INTEGERS = 256, 12
 _SMALL_ANSWER = 1 << 16
 _SILENCED = 6
@@ -39,13 +39,13 @@ class CoverageSearch:
         self.saturating = saturating_outputs(flow)
         self._counters = BranchCounters(reference.oracle, self.decisions)
 
-    def explore(self, probes: list[Probe], is_plain_float32: bool) -> list[Probe]:
+    def explore(self, probes: list[Probe], has_default_tolerance: bool) -> list[Probe]:
         """`probes` have their answers, and so have those that are returned."""
         probes, generators = self._within_domain(probes), []
         probes += self._silenced(probes)
         for scenario in self.scenarios:
             if base := base_probe([probe for probe in probes if probe.flags == scenario.flags], scenario):
-                generators.append(EdgeValueInputs(scenario, base, is_plain_float32))
+                generators.append(EdgeValueInputs(scenario, base, has_default_tolerance))
                 probes += self.reference.answer_all(list(generators[-1].usual()), like=base)
         with contextlib.closing(self._counters):
             self._watch(probes)

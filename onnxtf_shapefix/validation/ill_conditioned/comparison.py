@@ -9,17 +9,20 @@ from __future__ import annotations
 
 import contextlib
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from ...errors import ShapefixError, WorkerError, brief
+from ...ir.model import Model
 from ...ir.weights import release_pages_after
 from ...onnx_io.exporter import save
 from ...onnx_io.reading import load
 from ...runtime.runner import Tensors
 from ..allowances import MOST_FRACTION, MULTIPLE, compare_output, noise_exceeds_tolerance
-from ..comparator import has_other_values
+from ..comparator import describe_place, has_other_values
 from ..comparison import Comparison, Result
 from ..context import Context, small_probes
 from ..end_to_end import main_result, same_weights, tight_comparison
@@ -27,7 +30,7 @@ from ..io_mapping import InterfaceError
 from ..locate import exposing
 from ..metrics import FLOAT32, Tolerance, compare
 from ..probes.plan import Probe
-from ..quantisers import are_quantised, steps_apart, zero_points
+from ..quantisers import Quantisers
 from ..reference.oracle import NoOracleError, Oracle
 from ..reference.sensitivity import measure_sensitivity, perturbed_feed, perturbed_weights, record_movement
 from ..substitution import Substitution
@@ -85,8 +88,8 @@ def compare_segments(context: Context) -> list[Result]:
                 context.say(f"{_NAME}: probe {number} of {len(known.probes)}")
                 probes.append(forcing.run(probe) if probe.expected and probe.evidence in _FROM_ONNXRUNTIME else probe)
     except (_SegmentMismatchError, WorkerError, ShapefixError, NoOracleError, InterfaceError) as error:
-        sizes = ", ".join(f"{name}={size}" for name, size in known.probes[len(probes)].sizes.items())
-        return [Result(_NAME, [failure("segments", f"{_NAME}, at {sizes or 'a probe'}: {brief(error, 600)}")])]
+        place = describe_place(known.probes[len(probes)].sizes, known.probes[len(probes)].label)
+        return [Result(_NAME, [failure("segments", f"{_NAME}, at {place}: {brief(error, 600)}")])]
     # The distance from the original's own outputs comes from its conditioning, and is no loss of quality.
     exact = tight.exact if context.options.min_agreement else None
     comparison = Comparison(_NAME, context.candidate, replace(known, probes=probes), tight.tolerance, exact=exact)
@@ -113,12 +116,16 @@ class _TeacherForcing:
         self.flow = oracle.subject.flow
         self.run_instrumented = _open_instrumented(context, cuts, oracle)
         self.substitution = Substitution({cut: self.flow.analysis.infos[cut].dtype for cut in cuts})
-        self.original = oracle.variant(oracle.rounding, self.substitution.apply)
+        self.quantisers = Quantisers(self.flow.analysis)
+        self.original = oracle.variant(oracle.rounding, self._instrument)
         self.perturbed = oracle.variant(perturbed_weights(oracle, 0), self.substitution.apply)
-        self.zero_points = zero_points(oracle.subject.model)
         # Each cut's relative tolerance. A phase may be thousands of turns, so only a long sum gets an output's rtol.
         means = {node.outputs[0].name for node in self.flow.nodes if node.op == "ReduceMean"}
         self.limits = {cut: FLOAT32.rtol if cut in means else FLOAT32.atol_fraction for cut in cuts}
+
+    def _instrument(self, model: Model) -> None:
+        self.quantisers.mark_ties(model)
+        self.substitution.apply(model)
 
     def close(self) -> None:
         self.original.close()
@@ -133,14 +140,15 @@ class _TeacherForcing:
         probe = replace(probe, expected=expected, sensitivity={}, quiet_sensitivity={}, is_teacher_forced=True)
         known, tolerance = self.comparison.expectations, self.comparison.tolerance
         checks = (compare_output(probe, name, actual[name], known, tolerance) for name in expected)
-        if self._problem(actual, own) or any(check.problem for check in checks):
+        if self._problem(actual, outputs | own, {}) or any(check.problem for check in checks):
             after, moved = self._forced(self.perturbed, perturbed_feed(probe, 0, self.flow), probe.evidence, actual)
             record_movement(probe, expected, after)
             for cut in (cut for cut in self.limits if own[cut].dtype.kind == "f"):
                 movement = compare(cut, moved[cut], own[cut], Tolerance(rtol=1, atol_fraction=1)).share
                 self.limits[cut] = min(max(self.limits[cut], MULTIPLE * movement), MOST_FRACTION)
                 release_pages_after(own[cut])
-            if problem := self._problem(actual, own):
+            flips = {cut: np.count_nonzero(moved[cut] != own[cut]) for cut in self.limits if cut in self.quantisers}
+            if problem := self._problem(actual, outputs | own, flips):
                 raise _SegmentMismatchError(problem)
         return probe
 
@@ -148,14 +156,17 @@ class _TeacherForcing:
         outputs, own = self.substitution.split(oracle.run(feed | self.substitution.feed(actual), source))
         return oracle.as_delivered(outputs), own
 
-    def _problem(self, actual: Tensors, own: Tensors) -> str | None:
-        quantised = [cut for cut in self.limits if are_quantised(cut, actual, own)]
+    def _problem(self, actual: Tensors, own: Tensors, flips: Mapping[str, int]) -> str | None:
+        """`flips` counts the quantised values that a 1-ULP change of the weights moves in the original."""
         for cut, limit in self.limits.items():
-            if not are_quantised(cut, actual, own):
-                if problem := compare(cut, actual[cut], own[cut], Tolerance(rtol=limit, atol_fraction=limit)).problem:
-                    return f"{cut}: {problem}"
-                release_pages_after(own[cut])
-        return steps_apart(quantised, actual, own, self.zero_points)
+            if cut in self.quantisers:
+                problem = self.quantisers.problem(cut, actual, own, strays=MULTIPLE * flips.get(cut, 0))
+            else:
+                problem = compare(cut, actual[cut], own[cut], Tolerance(rtol=limit, atol_fraction=limit)).problem
+            if problem:
+                return f"{cut}: {problem}"
+            release_pages_after(own[cut])
+        return None
 
 
 def _open_instrumented(context: Context, cuts: Sequence[str], oracle: Oracle) -> Callable[[Tensors], Tensors]:

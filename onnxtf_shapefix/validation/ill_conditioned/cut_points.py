@@ -10,6 +10,7 @@ from ...analysis.dataflow import Flow
 from ...ir.model import Model, producer
 from ..quantisers import quantised_activations
 from ..reference.ties import tie_operands
+from ..substitution import results_of
 
 _ANGLES = {"Sin", "Cos", "Tan", "Atan"}
 # These divide by a spread that may be tiny. Cuts there also keep errors from adding up over a deep model.
@@ -43,6 +44,6 @@ def find_cuts(flow: Flow, models: Collection[Model]) -> list[str]:
             operands += node.outputs if node.op == "ReduceMean" else []
         wanted |= {tensor.name for tensor in operands if _varies(flow, tensor)}
     for model in models:
-        wanted &= {tensor.name for node in model.graph.nodes for tensor in node.outputs}
+        wanted &= set(results_of(model))
     made = (tensor for node in flow.graph.nodes for tensor in node.outputs if tensor.name in wanted)
     return [tensor.name for tensor in made if flow.analysis.info(tensor).shape is not None]

@@ -14,9 +14,11 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from ...analysis.shapes.analysis import analyse
-from ...ir.model import Builder, Model, all_nodes, detach, onnx_type
+from ...ir.builder import Builder
+from ...ir.model import Model, all_nodes, detach, onnx_type
 from ...ir.operators import Trait, has
-from ..reference.instruments import rewrite_nodes, table_lookup
+from ...ir.rewrite import rewrite_nodes
+from ..reference.instruments import PREFIX, table_lookup
 
 _TABLE_SIZE = 65537
 _FLOAT = onnx_type(np.float32)
@@ -33,14 +35,13 @@ def fix_noise(model: Model) -> None:
 
     def rewrite(builder: Builder, node: gs.Node) -> None:
         if not has(node, Trait.RANDOM):
-            builder.nodes.append(node)
             return
         result, values = node.outputs[0], _fixed_draw(builder, node)
         dtype = onnx_type(np.int32) if node.op == "Multinomial" else types.get(node.name, _FLOAT)
         detach(node)
         builder.op("Cast", values, out=result, to=node.attrs.get("dtype", dtype))
 
-    rewrite_nodes(model, rewrite)
+    rewrite_nodes(model, rewrite, PREFIX)
 
 
 def correct_bernoulli(model: Model) -> None:
@@ -48,7 +49,6 @@ def correct_bernoulli(model: Model) -> None:
 
     def rewrite(builder: Builder, node: gs.Node) -> None:
         if node.op != "Bernoulli":
-            builder.nodes.append(node)
             return
         result, chance = node.outputs[0], builder.op("Cast", node.inputs[0], to=_FLOAT)
         dtype = node.attrs.get("dtype", types[node.name])
@@ -56,7 +56,7 @@ def correct_bernoulli(model: Model) -> None:
         builder.op("Cast", builder.op("Less", builder.op("RandomUniformLike", chance), chance), out=result, to=dtype)
 
     types = _operand_types(model)
-    rewrite_nodes(model, rewrite)
+    rewrite_nodes(model, rewrite, PREFIX)
 
 
 def _operand_types(model: Model) -> dict[str, int]:

@@ -22,9 +22,10 @@ _TIMESTAMP = 1_700_000_000_000
 
 
 class EdgeValueInputs:
-    def __init__(self, scenario: Scenario, base: Probe, is_plain_float32: bool) -> None:
-        """Unless it `is_plain_float32`, the tolerance cannot follow the noise that large values bring."""
-        self.scenario, self.base, self.flow, self.is_plain_float32 = scenario, base, scenario.flow, is_plain_float32
+    def __init__(self, scenario: Scenario, base: Probe, has_default_tolerance: bool) -> None:
+        """Very large and very small values need the default tolerance, which follows the noise that they bring."""
+        self.scenario, self.base, self.flow = scenario, base, scenario.flow
+        self.has_default_tolerance = has_default_tolerance
         self.random = np.random.default_rng([scenario.options.seed, 1])
         self.reals = [tensor for tensor in self._inputs("reals") if tensor.name not in self.flow.sets_sizes]
 
@@ -34,9 +35,9 @@ class EdgeValueInputs:
         return [t for t in self.flow.graph.inputs if roles[t.name].kind in kinds and t.name not in held]
 
     def usual(self) -> Iterator[Probe]:
-        reals, largest = self.reals, 8 if self.is_plain_float32 else 3
+        reals, largest = self.reals, 8 if self.has_default_tolerance else 3
         yield from self._with("large values", reals, lambda _, values: largest * _with_extremes(values))
-        if self.is_plain_float32:
+        if self.has_default_tolerance:
             yield from self._with("very large values", reals, lambda _, values: 100 * _with_extremes(values))
             yield from self._with("small values", reals, lambda _, values: 1e-3 * values)
         yield from self._with("at its thresholds", [t for t in reals if self._thresholds(t)], self._at_thresholds)

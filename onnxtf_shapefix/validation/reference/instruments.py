@@ -1,4 +1,4 @@
-"""Small edits to a copy of the model, by which the checks see into it or steer it."""
+"""Small edits to a copy of the model, by which the checks see into it or force its branches."""
 
 from __future__ import annotations
 
@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from ...ir.model import Builder, Model, all_graphs
+from ...ir.builder import Builder
+from ...ir.model import Model
+from ...ir.rewrite import rewrite_nodes
 
 PREFIX = "shapefix"
 
@@ -18,15 +20,6 @@ def add_input(model: Model, name: str, dtype: Any, shape: Sequence[int | None] |
     model.tensor_names.taken.add(name)
     model.graph.inputs.append(tensor)
     return tensor
-
-
-def rewrite_nodes(model: Model, rewrite: Callable[[Builder, gs.Node], None]) -> None:
-    """`rewrite` is given each node, and puts what is to stand in its place, the node included, into the builder."""
-    for graph in all_graphs(model.graph):
-        builder = Builder(model, PREFIX)
-        for node in graph.nodes:
-            rewrite(builder, node)
-        graph.nodes = builder.nodes
 
 
 def rewrite_results(
@@ -39,13 +32,13 @@ def rewrite_results(
     """
 
     def rewrite(builder: Builder, node: gs.Node) -> None:
-        builder.nodes.append(node)
+        builder.keep(node)
         for index, tensor in enumerate(list(node.outputs)):
             if tensor.name in names:
                 node.outputs[index] = old = model.variable(f"{PREFIX}/before")
                 builder.op("Identity", change(builder, old, tensor.name), out=tensor)
 
-    rewrite_nodes(model, rewrite)
+    rewrite_nodes(model, rewrite, PREFIX)
 
 
 def table_lookup(builder: Builder, table: np.ndarray, shape: gs.Tensor, start: gs.Tensor | None = None) -> gs.Tensor:

@@ -13,15 +13,17 @@ import onnx_graphsurgeon as gs
 
 from ...analysis.dataflow import Flow, carries_values
 from ...errors import WorkerError
-from ...ir.model import Builder, Model, operand
+from ...ir.builder import Builder
+from ...ir.model import Model, operand
 from ...ir.operators import Trait, has, operator_of
+from ...ir.rewrite import rewrite_nodes
 from ...ir.weights import release_pages_after
 from ...runtime.runner import Tensors
 from ...system.resources import return_freed_memory
 from ..magnitudes import SMALL_RATIO, typical_magnitude
 from ..metrics import distance
 from ..probes.plan import Probe
-from .instruments import rewrite_nodes, rewrite_results
+from .instruments import PREFIX, rewrite_results
 from .oracle import NoOracleError, Oracle, Rounding
 
 _TRIALS = 2
@@ -64,7 +66,7 @@ def perturbed_weights(oracle: Oracle, seed: int) -> Rounding:
 
 def _perturb_graph(flow: Flow, shift: float, model: Model) -> None:
     _shift_saturating(flow, shift, model)
-    rewrite_nodes(model, partial(_stretch_scale, 1 + 2 * shift))
+    rewrite_nodes(model, partial(_stretch_scale, 1 + 2 * shift), PREFIX)
 
 
 def _stretch_scale(factor: float, builder: Builder, node: gs.Node) -> None:
@@ -73,7 +75,6 @@ def _stretch_scale(factor: float, builder: Builder, node: gs.Node) -> None:
     position = form.result_scale if form else 1 if node.op == "QuantizeLinear" else None
     if position is not None and isinstance(scale := operand(node, position), gs.Constant) and scale.dtype == np.float32:
         node.inputs[position] = builder.tensor(scale.values * np.float32(factor))
-    builder.nodes.append(node)
 
 
 def _shift_saturating(flow: Flow, shift: float, model: Model) -> None:

@@ -18,16 +18,18 @@ import onnx_graphsurgeon as gs
 
 from ...analysis.dataflow import ORDERS, ROUNDS, Flow
 from ...errors import WorkerError
-from ...ir.model import Builder, Model, onnx_type
+from ...ir.builder import Builder
+from ...ir.model import Model, onnx_type
 from ...ir.operators import Trait, has
+from ...ir.rewrite import rewrite_nodes
 from ...runtime.runner import Tensors
 from ..metrics import distance
 from ..probes.plan import Probe
-from .instruments import PREFIX, add_input, rewrite_nodes, table_lookup
+from .instruments import PREFIX, add_input, table_lookup
 from .oracle import NoOracleError, Oracle
 from .sensitivity import baseline, perturbed_feed, perturbed_weights
 
-_DIRECTION, _START = f"{PREFIX}_shake", f"{PREFIX}_shake_start"
+_DIRECTION, _START = f"{PREFIX}_direction", f"{PREFIX}_noise_start"
 _REACH = 1e-4
 _UNDER_A_STEP = 0.99
 # Each pattern of noise is run with both signs. The runs at 0 show how many ties the last bit alone settles.
@@ -83,9 +85,8 @@ def _perturb_ties(flow: Flow, model: Model) -> None:
     def rewrite(builder: Builder, node: gs.Node) -> None:
         for index in operands.get(node.outputs[0].name, ()):
             node.inputs[index] = perturbed(builder, node, index)
-        builder.nodes.append(node)
 
-    rewrite_nodes(model, rewrite)
+    rewrite_nodes(model, rewrite, PREFIX)
 
 
 def measure_ties(probes: Sequence[Probe], oracle: Oracle) -> None:

@@ -12,7 +12,9 @@ import numpy as np
 import onnx_graphsurgeon as gs
 from onnx import TensorProto
 
-from ...ir.model import Builder, Model, all_constants, all_graphs
+from ...ir.builder import Builder
+from ...ir.model import Model, all_constants, all_graphs
+from ...ir.rewrite import wrap_output
 from ...onnx_io.exporter import clone
 from ...runtime.runner import Tensors
 from .instruments import PREFIX
@@ -36,13 +38,9 @@ def _widened(model: Model, folded: Tensors) -> Model:
     narrow = {*folded, *(tensor.name for tensor in given if tensor.dtype == np.float16)}
     for graph in all_graphs(model.graph):
         _widen_graph(Builder(model, PREFIX), graph, narrow, folded)
-    builder = Builder(model, PREFIX)
     for position, tensor in enumerate(model.graph.outputs):
         if tensor.dtype == np.float16 and tensor.name not in narrow:
-            name, tensor.name = tensor.name, model.tensor_names.claim(f"{PREFIX}/wide")
-            result = gs.Variable(name, tensor.dtype, tensor.shape)
-            model.graph.outputs[position] = builder.op("Cast", tensor, to=TensorProto.FLOAT16, out=result)
-    model.graph.nodes += builder.nodes
+            wrap_output(model, PREFIX, position, "Cast", to=TensorProto.FLOAT16)
     return model
 
 
@@ -51,7 +49,7 @@ def _widen_graph(builder: Builder, graph: gs.Graph, narrow: set[str], folded: Te
 
     def wide(tensor: gs.Tensor) -> gs.Tensor:
         if tensor.name in narrow and tensor.name not in copies:
-            # Given a Cast, onnxruntime would fold in float32 and skip it; and a weight would have no last bit to nudge.
+            # onnxruntime would fold in float32 and skip a Cast, and a float16 weight cannot be perturbed by 1 ULP.
             values = tensor.values if isinstance(tensor, gs.Constant) else folded.get(tensor.name)
             is_small = values is not None and values.size <= _MOST_COPIED
             copies[tensor.name] = (
