@@ -25,7 +25,7 @@ def convert(model: PathLike, output: PathLike = "saved_model", **options: Any) -
 
 def inspect(model: PathLike, **options: Any) -> Inspection:
     """Which nodes depend on a dynamic dim, the bounds, and what is frozen. It writes and runs nothing."""
-    return prepare(Path(model), make_options(options)).inspection
+    return prepare(Path(model), make_options(options | {"assume": True})).inspection  # evidence would run the model
 
 
 def fix(model: PathLike, output: PathLike, **options: Any) -> FixResult:

@@ -72,7 +72,8 @@ def converted(model: PathLike, **options: Any) -> list[Path]:
     deciding = {name: getattr(settings, name) for name, option in DECLARATIONS.items() if option.changes_output}
     digest.update(repr(deciding).encode())
     named = [file for name, value in deciding.items() if (files := DECLARATIONS[name].files) for file in files(value)]
-    sources = [*load(Path(model)).files, *map(Path, named)]
+    # The expected outputs in a feed decide how a frozen model is repaired, and which sizes it takes.
+    sources = [*load(Path(model)).files, *map(Path, [*named, *settings.feeds])]
     for path in [*sources, *_package_files()]:
         with path.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())

@@ -28,7 +28,7 @@ ROUTES = {
     "GPT-2: the rewrite": ("deep{}/decoder_model.onnx", FIX),
     "GPT-2: the rewrite for onnx2tf": ("deep{}/decoder_model.onnx", f"{FIX} --for onnx2tf:saved_model"),
     "GPT-2: to a SavedModel, validated": ("deep{}/decoder_model.onnx", "--to saved_model"),
-    "static BERT: freeing its length": ("frozen{}/model.onnx", f"{FIX} --dynamic input_ids:1=seq"),
+    "static BERT: freeing its length": ("frozen{}/model.onnx", f"{FIX} --dynamic input_ids:1=seq --assume"),
     "a fused 4-bit decoder: the rewrite": (None, FIX),
     "a fused 4-bit decoder: to fixed shapes in int8": (None, "--no-validate --to tflite_static --weights int8"),
 }

@@ -71,7 +71,7 @@ class Case:
 
 
 SAVED = "--to saved_model"
-FREE = f"{SAVED} --dynamic input_ids:1=seq"
+FREE = f"{SAVED} --dynamic input_ids:1=seq --assume"
 CASES = [
     Case("silero/silero_vad.onnx"),
     Case("rapidocr/ch_PP-OCRv4_det_infer.onnx"),

@@ -175,7 +175,7 @@ def format_remarks(artifact: ArtifactCheck) -> list[str]:
         detail = f" ({generation.message})" if generation.message else ""
         remarks.append(f"greedy decoding of {generation.steps} tokens: {generation.outcome}{detail}")
     if artifact.reason:
-        remarks.append(artifact.reason)
+        remarks += artifact.reason.split("\n")
     if fault := artifact.fault:
         remarks += [
             f"The first node that goes wrong is {fault.op} {fault.node!r}, at {fault.sizes}: {fault.problem}",
@@ -219,4 +219,9 @@ def format_outcomes(outcomes: Sequence[Outcome], output: Path) -> str:
 
 def format_failure(report: Report) -> str:
     bad = [artifact for artifact in report.artifacts if artifact.verdict in ("failed", "unverified")]
-    return as_text(f"{a.path} {'failed' if a.verdict == 'failed' else 'is unverified'}: {a.reason}" for a in bad)
+    lines = []
+    for artifact in bad:
+        first, *rest = artifact.reason.split("\n")
+        lines.append(f"{artifact.path} {'failed' if artifact.verdict == 'failed' else 'is unverified'}: {first}")
+        lines += [f"  {line}" for line in rest]
+    return as_text(lines)

@@ -111,6 +111,7 @@ class _Search:
             analysis, repair = self.repair_with(None)
             repair.notes.append(f"none of {len(self.attempts)} candidates tried gives the expected outputs of --feed")
             repair.advice = "No candidate gives the expected outputs of --feed. Export it with dynamic axes."
+            repair.is_contradicted = True
             return analysis, repair
         unresolved = {key: sizes for keys, sizes in self._unresolved(best) for key in keys}
         picks = {a.key: a.chosen for a in best.ambiguities if a.chosen or not a.assumed}

@@ -10,6 +10,7 @@ from ...analysis.shapes import expr as ex
 from ...analysis.shapes.context import NodeContext
 from ...analysis.shapes.expr import Dim
 from ...ir.model import set_operands
+from ..shape_operands import SHAPE_OPS
 from .ambiguities import Resolver
 from .attention import resolve_attention_window
 from .constants.rebuild import Constants
@@ -48,7 +49,7 @@ def _write_operand(rewriter: NodeRewriter, operand: Operand, propagator: SizePro
     set_operands(node, operand.index, [rewriter.editor.arithmetic.tensor(solved, shape, info.dtype)])
     if node.op == "Reshape":
         node.attrs["allowzero"] = 1
-    rewriter.record(str(written), str(solved))
+    rewriter.record(str(written), str(solved), is_shape_operand=node.op in SHAPE_OPS)
 
 
 def _forbid_cropping(rewriter: NodeRewriter, context: NodeContext, shape: list[Dim], amounts: list[Dim]) -> None:

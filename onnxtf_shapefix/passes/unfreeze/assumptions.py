@@ -27,13 +27,31 @@ def list_assumptions(
     traced: Mapping[str, int], ambiguities: Sequence[Ambiguity], confirmed: Sequence[Mapping[str, int]]
 ) -> list[Assumption]:
     """One entry for each ambiguity. `confirmed` has the sizes at which the repair gives the outputs of --feed."""
+    return [*(_of_nodes(group, bool(confirmed)) for group in _grouped(ambiguities)), _of_lengths(traced, confirmed)]
+
+
+def list_evidence(
+    ambiguities: Sequence[Ambiguity], evidence: Mapping[str, str], limits: Mapping[str, int]
+) -> list[Assumption]:
+    """For a model that is limited to the sizes that evidence covers: the choices made, and how far each dim goes."""
+    chosen = [_of_nodes(group, True) for group in _grouped(ambiguities) if group[0].chosen_by]
+    covered = [
+        f"{dim} <= {limits[dim]}, by {source}" if dim in limits else f"any {dim}, by {source}"
+        for dim, source in evidence.items()
+    ]
+    remedy = "A larger size raises an error. To allow it, add a --feed with the source model's outputs at that size."
+    return [*chosen, Assumption("lengths", f"evidence covers {'; '.join(covered)}", [], remedy if limits else "")]
+
+
+def _grouped(ambiguities: Sequence[Ambiguity]) -> list[list[Ambiguity]]:
+    """The decided ambiguities, each with its like in the other layers."""
     groups: dict[tuple[object, ...], list[Ambiguity]] = {}
     for ambiguity in ambiguities:
         if ambiguity.assumed is Assumed.NUMBER and not ambiguity.chosen_by:
             groups.setdefault(("numbers",), []).append(ambiguity)
         elif not ambiguity.is_undecided:
             groups.setdefault((ambiguity.signature, ambiguity.chosen, ambiguity.chosen_by), []).append(ambiguity)
-    return [*(_of_nodes(group, bool(confirmed)) for group in groups.values()), _of_lengths(traced, confirmed)]
+    return list(groups.values())
 
 
 def _of_lengths(traced: Mapping[str, int], confirmed: Sequence[Mapping[str, int]]) -> Assumption:

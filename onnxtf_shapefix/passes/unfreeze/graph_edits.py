@@ -21,6 +21,7 @@ from ..arithmetic import DimArithmetic, settle_names
 class Editor:
     def __init__(self, model: Model) -> None:
         self.model, self.repaired = model, list[FrozenNode]()
+        self.only_shape_operands = True
         self.arithmetic = DimArithmetic(model, input_dims(model.graph), Facts([]))
         self._rewriters: dict[str, NodeRewriter] = {}
 
@@ -42,7 +43,9 @@ class NodeRewriter(Builder):
         super().__init__(editor.model, f"{node.name}/freed")
         self.editor, self.node = editor, node
 
-    def record(self, frozen: str, became: str) -> None:
+    def record(self, frozen: str, became: str, is_shape_operand: bool = False) -> None:
+        """Add a change to the report. `is_shape_operand` marks the sizes of a Reshape, a Split or a Slice."""
+        self.editor.only_shape_operands &= is_shape_operand
         self.editor.repaired.append(FrozenNode(self.node.name, self.node.op, frozen, [became]))
 
     def dim(self, dim: Dim, dtype: Any = np.int64) -> gs.Tensor:

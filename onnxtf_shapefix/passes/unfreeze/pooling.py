@@ -94,6 +94,7 @@ def _pool_parts(rewriter: NodeRewriter, pool: Pool, length: Dim, rank: int) -> g
     )
     order = [*(axis for axis in range(rank) if axis != pool.axis), pool.axis]
     data = rewriter.op("Transpose", rewriter.node.inputs[0], perm=order)
+    pooled: gs.Tensor
     if rewriter.node.op == "AveragePool":
         members = rewriter.convert(inside, bool, dtype)
         pooled = rewriter.op(

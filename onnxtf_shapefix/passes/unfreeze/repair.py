@@ -19,7 +19,7 @@ from ...results import Assumption, Change, FrozenNode
 from ..shape_fix import declare_outputs
 from .ambiguities import Ambiguity, Resolver, Selection, UnrepairableError
 from .apply_sizes import rebuild
-from .assumptions import FEED_ADVICE, list_assumptions, listed, reading_flag
+from .assumptions import FEED_ADVICE, list_assumptions, list_evidence, listed, reading_flag
 from .detection import is_feature_dim, pinned_dims, sample_sizes
 from .equations import Equations
 from .graph_edits import Editor
@@ -36,6 +36,16 @@ class Repair:
     problem: str = ""
     confirmed: list[dict[str, int]] = field(default_factory=list)  # other sizes, where it gives the expected outputs
     advice: str = f"Or {FEED_ADVICE}."  # for when an ambiguity is undecided
+    static_dims: set[str] = field(default_factory=set)  # the traced dims that the file does not declare dynamic
+    only_shape_operands: bool = True  # nothing was rewritten but operands of Reshape, Split and Slice
+    is_contradicted: bool = False  # no candidate gives the expected outputs
+    evidence: dict[str, str] = field(default_factory=dict)  # by dim: what shows that the repair is right
+    limits: dict[str, int] = field(default_factory=dict)  # by dim: the largest size that its evidence covers
+    unverified: str = ""  # which evidence is missing, and how to get it
+
+    @property
+    def dims_needing_evidence(self) -> list[str]:
+        return [name for name in self.traced if name in self.static_dims or not self.only_shape_operands]
 
     @property
     def changes(self) -> list[Change]:
@@ -47,9 +57,11 @@ class Repair:
 
     @property
     def assumptions(self) -> list[Assumption]:
-        return (
-            list_assumptions(self.traced, self.ambiguities, self.confirmed) if self.traced and not self.problem else []
-        )
+        if not self.traced or self.problem:
+            return []
+        if self.evidence and set(self.dims_needing_evidence) == set(self.traced):
+            return list_evidence(self.ambiguities, self.evidence, self.limits)
+        return list_assumptions(self.traced, self.ambiguities, self.confirmed)
 
     def reopen(self, keys: Container[str]) -> None:
         self.ambiguities = [replace(a, assumed=None, chosen_by=None) if a.key in keys else a for a in self.ambiguities]
@@ -77,6 +89,7 @@ def repair_frozen(
     """Repair the model in place. What stands in the way is in the result, not raised, so that `inspect` can show it."""
     declared = {tensor.name: list(tensor.shape or ()) for tensor in model.graph.inputs}
     repair = Repair(_free_axes(model, freed))
+    repair.static_dims = set(repair.traced)
     resolver = Resolver(readings, selection)
     analysis = analyse(model)
     for name in traced.keys() - analysis.dims.places.keys():
@@ -159,6 +172,7 @@ def _rebuild(model: Model, analysis: Analysis, repair: Repair, resolver: Resolve
         editor.finish()
         model.graph.cleanup()
         repair.repaired = editor.repaired
+        repair.only_shape_operands = editor.only_shape_operands
     for graph in list(all_graphs(model.graph))[1:]:  # their declared sizes are the traced ones
         for tensor in (*graph.inputs, *graph.outputs):
             tensor.shape = tensor.shape and [dim if dim == 1 else None for dim in tensor.shape]

@@ -8,7 +8,7 @@ Softmax over seq -> MatMul over seq                the terms' weights add up to 
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -130,6 +130,7 @@ class ScaleFactors:
         queue, seen = deque([origin]), {origin.name}
         while queue and len(seen) < _NEIGHBOURHOOD:
             current = queue.popleft()
+            neighbours: Sequence[gs.Node | None]
             if upstream:
                 neighbours = [producer(tensor) for tensor in current.inputs if self._varies(tensor)]
             else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -16,6 +17,7 @@ from .oracle import Oracle
 from .padding import is_unchanged
 
 _PADDED_PROBES = 4
+_WINDOWS = 3
 
 
 def _head(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
@@ -60,28 +62,38 @@ def padded_evidence(scenario: Scenario, probes: list[Probe], oracle: Oracle) -> 
     return found
 
 
-def row_evidence(scenario: Scenario, oracle: Oracle) -> list[Probe]:
-    """For a model traced at a batch of 1: expected outputs for a larger batch, from the original run on each row."""
-    traced, analysis = oracle.subject.traced, scenario.analysis
-    found = []
-    for batch in (name for name in scenario.planner.batches if traced.get(name) == 1):
-        dim, sizes = ex.symbol(batch), scenario.planner.with_companions(**traced | {batch: 3})
-        probe = scenario.probe(Choice({name: sizes[name] for name in scenario.planner.free}, ""), "right")
-        shapes = {
-            tensor.name: analysis.info(tensor).shape or ()
-            for tensor in (*analysis.model.graph.inputs, *analysis.model.graph.outputs)
-        }
-        axes = {name: shape.index(dim) for name, shape in shapes.items() if shape.count(dim) == 1}
-        feeds = [{k: v.take([row], axes[k]) if k in axes else v for k, v in probe.feed.items()} for row in range(3)]
+def row_evidence(scenario: Scenario, oracle: Oracle, only: str | None = None) -> list[Probe]:
+    """Expected outputs for a batch larger than the traced one, from the original run on a sliding window of its rows.
+
+    Only the outputs count in which a row's result is the same wherever it lies. `only` names one batch dim.
+    """
+    traced = oracle.subject.traced
+    batches = [name for name in scenario.planner.batches if name in traced and only in (None, name)]
+    return [probe for batch in batches if (probe := _by_rows(scenario, oracle, batch))]
+
+
+def _by_rows(scenario: Scenario, oracle: Oracle, batch: str) -> Probe | None:
+    traced, analysis, dim = oracle.subject.traced, scenario.analysis, ex.symbol(batch)
+    sizes = scenario.planner.with_companions(**traced | {batch: traced[batch] + _WINDOWS - 1})
+    probe = scenario.probe(Choice({name: sizes[name] for name in scenario.planner.free}, ""), "right")
+    graph = analysis.model.graph
+    shapes = {tensor.name: analysis.info(tensor).shape or () for tensor in (*graph.inputs, *graph.outputs)}
+    axes = {name: shape.index(dim) for name, shape in shapes.items() if shape.count(dim) == 1}
+    runs = []
+    for start in range(_WINDOWS):
+        rows = np.arange(start, start + traced[batch])
+        feed = {name: values.take(rows, axes[name]) if name in axes else values for name, values in probe.feed.items()}
         try:
-            rows = [oracle.run(feed, "original") for feed in feeds]
+            runs.append(oracle.run(feed, "original"))
         except WorkerError:
-            continue
-        if expected := {
-            name: np.concatenate([row[name] for row in rows], axes[name]) for name in rows[0] if name in axes
-        }:
-            found.append(replace(probe, evidence="original, row by row", expected=expected, partial=True))
-    return found
+            return None
+    expected = {}
+    for name in (name for name in runs[0] if name in axes):
+        windows = [np.moveaxis(run[name], axes[name], 0) for run in runs]
+        if all(a.shape == b.shape and is_unchanged(a[1:], b[:-1]) for a, b in itertools.pairwise(windows)):
+            joined = np.concatenate([windows[0], *(window[-1:] for window in windows[1:])])
+            expected[name] = np.ascontiguousarray(np.moveaxis(joined, 0, axes[name]))
+    return replace(probe, evidence="original, row by row", expected=expected, partial=True) if expected else None
 
 
 def _padded(scenario: Scenario, probe: Probe, sizes: dict[str, int], repeat: int) -> Tensors:

@@ -18,12 +18,12 @@ FREE = ["x:1=seq"]
 
 
 def freed(path, **options):
-    return session(to_proto(fixed(path, **options)))
+    return session(to_proto(fixed(path, assume=True, **options)))
 
 
 def test_a_static_gpt2_traced_at_its_head_size(tmp_path):
     dynamic = ["input_ids:1=seq", "input_ids:0=batch"]
-    report = fix(GPT2_STATIC, tmp_path / "fixed.onnx", dynamic=dynamic).report
+    report = fix(GPT2_STATIC, tmp_path / "fixed.onnx", dynamic=dynamic, assume=True).report
     assert report.inspection.inputs[1].shape == ["batch", "seq"] and report.inspection.bounds == ["seq <= 64"]
     evidence = {probe.evidence for probe in report.artifacts[0].probes if probe.status == "match"}
     assert evidence == {"original", "original, padded", "original, row by row", "repaired"}
@@ -32,7 +32,7 @@ def test_a_static_gpt2_traced_at_its_head_size(tmp_path):
             {"logits": session(GPT2)(tokens(batch, length))["logits"]},
             session(tmp_path / "fixed.onnx")(tokens(batch, length)),
         )
-    assert validate(GPT2_STATIC, tmp_path / "fixed.onnx", dynamic=dynamic).passed
+    assert validate(GPT2_STATIC, tmp_path / "fixed.onnx", dynamic=dynamic, assume=True).passed
 
 
 def test_a_contradicted_dim_is_found_and_followed_not_matched_by_number(tmp_path):
@@ -76,7 +76,7 @@ def test_known_forms_are_rebuilt(tmp_path, constant, expected):
 
 def test_a_folded_table_is_sliced_and_bounds_every_format(tmp_path):
     path = write(tmp_path, "g (float[1, 6, 3] x) => (float[1, 6, 3] y) { y = Add(x, table) }", table=(1, 6, 3))
-    report = convert(path, tmp_path / "out", to="onnx,saved_model,tflite", dynamic=FREE)
+    report = convert(path, tmp_path / "out", to="onnx,saved_model,tflite", dynamic=FREE, assume=True)
     assert report.inspection.bounds == ["seq <= 6"]
     for artifact in report.artifacts:
         assert [probe.sizes for probe in artifact.probes if probe.status == "raised"] == [{"seq": 7}]
@@ -161,7 +161,7 @@ def padded_mean(length):
 
 def test_assumptions_are_printed_and_stored(tmp_path):
     arguments = ["-i", saved(tmp_path, wide_window), "--dynamic", *FREE]
-    report = json.loads(command("fix", *arguments, "-o", tmp_path / "fixed.onnx", "--json").stdout)
+    report = json.loads(command("fix", *arguments, "-o", tmp_path / "fixed.onnx", "--json", "--assume").stdout)
     assert report["verdict"] == "passed"
     assert [(item["kind"], item["nodes"]) for item in report["assumptions"]] == [
         ("window", ["Softmax"]),
@@ -187,7 +187,7 @@ def test_true_answers_choose_the_readings(tmp_path, program, chosen):
     prepared = prepare(saved(tmp_path, program), options)
     *specific, general = prepared.inspection.assumptions
     assert [item.statement.rpartition(": ")[2] for item in specific if item.kind == "reading"] == chosen
-    assert "seq = 12; seq = 5; seq = 40" in general.statement
+    assert general.statement == "evidence covers seq <= 40, by the outputs in --feed"
     assert_follows(session(to_proto(prepared.fixed(options)[0])), program)
 
 
@@ -216,7 +216,7 @@ def test_one_flag_serves_every_layer(tmp_path):
 
 @pytest.mark.parametrize(("op", "reduce"), [("AveragePool", np.mean), ("MaxPool", np.max)])
 def test_adaptive_pooling_has_pytorch_s_windows(tmp_path, op, reduce):
-    model = fixed(saved(tmp_path, lambda _: pooled(op, 3)), dynamic=FREE, readings={op: 2})
+    model = fixed(saved(tmp_path, lambda _: pooled(op, 3)), dynamic=FREE, readings={op: 2}, assume=True)
     for run in (session(to_proto(model)), in_process(model, "tflite", tmp_path / "out")):
         for length in (1, 3, 10, 12):
             x = normal(1, length, 4)
@@ -262,6 +262,6 @@ def test_a_masked_mean_is_not_asked_about(tmp_path):
     ids=["interpolated positions", "logarithmic attention"],
 )
 def test_the_padded_original_does_not_judge_values_that_follow_the_length(tmp_path, program, readings):
-    report = fix(saved(tmp_path, program), tmp_path / "fixed.onnx", dynamic=FREE, readings=readings).report
+    report = fix(saved(tmp_path, program), tmp_path / "fixed.onnx", dynamic=FREE, readings=readings, assume=True).report
     assert {probe.evidence for probe in report.artifacts[0].probes} == {"original", "repaired"}
     assert_follows(session(tmp_path / "fixed.onnx"), program)
