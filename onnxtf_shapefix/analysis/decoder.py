@@ -76,13 +76,16 @@ def _purposes(
     shapes = {name: _shape(analysis, name) for name in roles}
     floats = [name for name, role in roles.items() if role.kind == "reals" and name != tokens and name not in replaced]
     of_encoder = [name for name in floats if len(shapes[name]) > 2]
-    if roles[tokens].kind == "reals":  # further embeddings of the same tokens, such as Gemma's for each layer
-        of_encoder = [name for name in of_encoder if shapes[name][:2] != shapes[tokens][:2]]
+    # Further embeddings of the same tokens, such as Gemma's for each layer, are not an encoder's.
+    own = [name for name in of_encoder if roles[tokens].kind == "reals" or "embed" in name.lower()]
+    of_encoder = [name for name in of_encoder if name not in own or shapes[name][:2] != shapes[tokens][:2]]
     source_lengths = {shapes[name][-2] for name in of_encoder}
 
     def purpose(name: str, role: Role) -> Purpose:
         if name == tokens:
             return Purpose.TOKENS if role.kind == "ids" else Purpose.EMBEDDINGS
+        if name in floats and "embed" in name.lower() and shapes[name][:-1] == shapes[tokens]:
+            return Purpose.EMBEDDINGS  # a caller's own, beside the ids
         if name in replaced:
             return Purpose.STATE
         if name in of_encoder:

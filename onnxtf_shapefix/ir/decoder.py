@@ -14,7 +14,7 @@ class Purpose(StrEnum):
     """What a decoder's input is for. Reports and manifests store these values."""
 
     TOKENS = "tokens"
-    EMBEDDINGS = "embeddings"  # [batch, length, width], in place of tokens
+    EMBEDDINGS = "embeddings"  # [batch, length, width], in place of tokens, or beside them, where an id is -1
     MASK = "mask"
     POSITIONS = "positions"  # along the last axis; any other axis repeats them
     LOGITS_TO_KEEP = "logits_to_keep"  # how many of the last positions get logits; 0 means all

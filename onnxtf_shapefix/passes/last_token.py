@@ -10,7 +10,8 @@ import onnx_graphsurgeon as gs
 
 from ..analysis.shapes.analysis import Analysis
 from ..errors import ConversionError
-from ..ir.model import Builder, producer
+from ..ir.builder import Builder
+from ..ir.model import producer
 from ..ir.operators import Trait, has
 from ..results import Change
 

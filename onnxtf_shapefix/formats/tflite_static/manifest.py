@@ -59,12 +59,13 @@ class Decoding:
     states: dict[str, str] = field(default_factory=dict)  # as `caches`, for state that is replaced
     embeddings: str | None = None  # beside `tokens`, it is read where an id is -1
     padding_position: int | None = None  # the position of a chunk's padding; None means that it counts on
+    pads_chunks: bool = True  # if not, a prefill signature takes only a full chunk
     other_outputs: list[str] = field(default_factory=list)  # what "decode" gives besides logits and state
 
 
 @dataclass
 class Check:
-    """Every signature copies this input, a float32[1], to this output, unless an index was out of range."""
+    """Every signature copies this input, a float32[1], to this output, unless the call failed."""
 
     input: str
     output: str

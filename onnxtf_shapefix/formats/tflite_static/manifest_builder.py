@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ...analysis.shapes import expr as ex
+from ...ir.decoder import Purpose
 from ...ir.signature import Signature, to_channels_last
 from ...lowering.target import Target
-from ...passes.specialise.decoder import Decoder
+from ...passes.specialise.decoder import PADDING_POSITION, Decoder
 from ...passes.specialise.encoder import Encoder
 from ...passes.specialise.fixed_shapes import refusal
 from ...passes.specialise.step import BATCH, CONTEXT, FRESH, PAST
@@ -41,32 +42,45 @@ def describe_encoder(encoder: Encoder, signature: Signature) -> Manifest:
 
 
 def describe_decoder(decoder: Decoder, signature: Signature, last_token_only: bool) -> Manifest:
-    step, plan = decoder.step, decoder.step.plan
+    step, spec = decoder.step, decoder.step.spec
     inputs = {}
-    for name, purpose in plan.purposes.items():
+    for name, purpose in spec.purposes.items():
         port = inputs[signature.inputs[name]] = _port(step.dtypes[name], step.shapes[name])
-        port.purpose, port.usual = purpose, step.usual_value(name) if name in step.made_up else None
-    logits = step.shape(next(tensor for tensor in step.model.graph.outputs if tensor.name == plan.logits))
+        port.purpose = purpose
+        if name in step.implied or (purpose is Purpose.EMBEDDINGS and name != decoder.embeddings):
+            port.usual = step.implied_value(name)
+    tensors = {tensor.name: tensor for tensor in step.model.graph.outputs}
+    logits = step.shape(tensors[spec.logits])
     if len(logits) != 3 or not isinstance(logits[2], int):
         raise refusal(f"its logits are {logits}, not [batch, length, vocabulary]")
-    rows, fresh = step.shapes[step.tokens]
-    shapes = {plan.logits: [rows, 1 if last_token_only else fresh, logits[2]]}
-    shapes |= {
-        output: [ex.substitute(dim, {str(PAST): PAST + fresh}) for dim in step.shapes[name]]
-        for name, output in step.caches.items()
+    rows, fresh = step.shapes[spec.tokens][:2]
+    shapes: dict[str, list[ex.Dim] | None] = {spec.logits: [rows, 1 if last_token_only else fresh, logits[2]]}
+    for name, output in (step.caches | step.states | step.encoder_caches).items():
+        shapes[output] = [ex.substitute(dim, {str(PAST): PAST + fresh}) for dim in step.shapes[name]]
+    outputs = {
+        signature.outputs[name]: _port(step.analysis.info(tensors[name]).dtype, shape)
+        for name, shape in (shapes | decoder.other_outputs).items()
     }
-    started = {name: plan.continuations[name] for name in plan.names("encoder_cache")} if step.start else {}
-    shapes |= {output: step.shapes[name] for name, output in started.items()}
-    caches, encoder_caches = (
-        {signature.inputs[name]: signature.outputs[output] for name, output in pairs.items()}
-        for pairs in (step.caches, started)
-    )
     decoding = Decoding(
-        signature.inputs[step.tokens], decoder.positions, signature.outputs[plan.logits], logits[2],
-        decoder.cache_length, caches, encoder_caches, last_token_only,
-    )  # fmt: skip
+        tokens=None if spec.takes_embeddings else signature.inputs[spec.tokens],
+        positions=decoder.positions,
+        logits=signature.outputs[spec.logits],
+        vocabulary=logits[2],
+        cache_length=decoder.cache_length,
+        caches=_renamed(step.caches, signature),
+        encoder_caches=_renamed(step.encoder_caches, signature),
+        last_token_only=last_token_only,
+        states=_renamed(step.states, signature),
+        embeddings=decoder.embeddings and signature.inputs[decoder.embeddings],
+        padding_position=PADDING_POSITION,
+        pads_chunks=decoder.pads_chunks,
+        other_outputs=[signature.outputs[name] for name in decoder.other_outputs],
+    )
     room = {str(CONTEXT): step.context_length} if any(CONTEXT in shape for shape in step.shapes.values()) else {}
     signatures = {key: {str(FRESH): chunk} | room for key, chunk in ({"decode": 1} | decoder.chunks).items()}
-    outputs = {signature.outputs[name]: _port(np.float32, shape) for name, shape in shapes.items()}
     batch = str(BATCH) if rows == BATCH else None
     return Manifest(inputs, outputs, signatures | ({"start": room} if step.start else {}), batch, [*room], [], decoding)
+
+
+def _renamed(pairs: Mapping[str, str], signature: Signature) -> dict[str, str]:
+    return {signature.inputs[name]: signature.outputs[output] for name, output in pairs.items()}

@@ -13,6 +13,8 @@ from ...ir.model import Model, all_constants
 from ...ir.signature import Signature
 from ...onnx_io.exporter import pack, save, unpack
 from ...options import Options
+from ...passes.specialise.check_value import add_check_value
+from ...passes.specialise.convention import Convention
 from ...passes.specialise.decoder import Decoder
 from ...passes.specialise.encoder import Encoder
 from ...passes.specialise.fixed_shapes import refusal
@@ -23,21 +25,20 @@ from ...tflite.flatbuffer import LiteModel, Operator, declared_shape
 from ...tflite.gpu_workarounds import equalise_ranks
 from ...tflite.merge_signatures import Merger
 from ..job import Artifact, Job
-from ..tflite.converter import convert
-from ..tflite.fully_connected import use_fully_connected
+from ..tflite.converter import convert_with_weights
 from ..tflite.precisions import job_for_width, quantised_width
 from ..tflite.storage import write_at_width
 from ..tracing import trace
 from . import CAPABILITIES, FOLDER
 from .gpu_report import gpu_notes
-from .manifest import MODEL_FILE, Manifest
+from .manifest import MODEL_FILE, Check, Manifest
 from .manifest_builder import describe_decoder, describe_encoder
 
 _MOST_WIDENED_ELEMENTS = 1 << 25
 
 
 def write(job: Job) -> list[Artifact]:
-    return [write_folder(job, "tflite_static", job.folder / FOLDER, job.options.gpu_delegate)]
+    return [write_folder(job, "tflite_static", job.folder / FOLDER, Convention())]
 
 
 def write_for_gpu_delegate(job: Job) -> list[Artifact]:
@@ -46,12 +47,19 @@ def write_for_gpu_delegate(job: Job) -> list[Artifact]:
     return [] if is_written else write(job)
 
 
-def write_folder(job: Job, format: str, folder: Path, for_gpu: bool, fastest_width: str | None = None) -> Artifact:
-    width = _width(job, fastest_width)
+def write_folder(
+    job: Job, format: str, folder: Path, convention: Convention | None = None, **earlier: object
+) -> Artifact:
+    """Write model.tflite and manifest.json."""
+    convention = convention or Convention(for_browser=True)
+    for_gpu = convention.for_browser or job.options.gpu_delegate
+    width = _width(job, "int8" if convention.for_browser else None)
     folder.mkdir(exist_ok=True)
-    manifest, signatures, notes = _plan(job_for_width(job, width))
+    manifest, signatures, notes = _plan(job_for_width(job, width), convention)
     merger = Merger()
     for key, model in signatures:
+        if manifest.check:
+            add_check_value(model, manifest.check.input, manifest.check.output)
         lite = merger.add(*_converted(job, key, model, for_gpu))
     path = folder / MODEL_FILE
     stored = write_at_width(job, lite, width, path)
@@ -73,15 +81,23 @@ def _width(job: Job, fastest: str | None) -> str:
     return (fastest or own) if own else "float32"
 
 
-def _plan(job: Job) -> tuple[Manifest, Iterator[tuple[str, Model]], list[str]]:
-    model, options = unpack(job.model), job.options
-    if job.decoder and job.decoder.names("cache") and not job.decoder.takes_embeddings:
+def _plan(job: Job, convention: Convention) -> tuple[Manifest, Iterator[tuple[str, Model]], list[str]]:
+    """The manifest, each signature's model, and notes for the user."""
+    model = unpack(job.model)
+    check = Check(*map(model.tensor_names.claim, ("check_in", "check_out"))) if convention.has_check else None
+    manifest, signatures, notes = _specialise(job, model, convention)
+    return replace(manifest, check=check), signatures, notes
+
+
+def _specialise(
+    job: Job, model: Model, convention: Convention
+) -> tuple[Manifest, Iterator[tuple[str, Model]], list[str]]:
+    options = job.options
+    if job.decoder and job.decoder.has_state:
         opener = partial(_in_onnxruntime, job.folder)
-        decoder = Decoder(model, job.decoder, options.static_lengths, options.cache_length, opener)
+        decoder = Decoder(model, job.decoder, options.static_lengths, options.cache_length, opener, convention)
         manifest = describe_decoder(decoder, job.signature, options.last_token_logits)
         notes = [f"signatures {', '.join(manifest.signatures)}, over a cache of {decoder.cache_length} tokens"]
-        if left_out := [name for name in job.signature.outputs.values() if name not in manifest.outputs]:
-            notes.append(f"it gives logits and caches only, and not {', '.join(left_out[:4])}")
         return manifest, decoder.signatures(), [*notes, *decoder.notes]
     encoder = Encoder(model, options.static_lengths)
     notes = [f"signatures {', '.join(encoder.sizes)}", *encoder.notes]
@@ -111,14 +127,11 @@ def _converted(job: Job, key: str, model: Model, for_gpu: bool) -> tuple[LiteMod
     names = job.signature
     signature = Signature(
         {tensor.name: names.inputs.get(tensor.name, tensor.name) for tensor in model.graph.inputs},
-        {tensor.name: names.outputs[tensor.name] for tensor in model.graph.outputs},
+        {tensor.name: names.outputs.get(tensor.name, tensor.name) for tensor in model.graph.outputs},
         names.channels_last,
     )
     traced = trace(replace(job, model=pack(model), signature=signature), CAPABILITIES)
-    lite = convert(traced)
-    for values in traced.weights.values():
-        lite.make_constant(0, len(traced.inputs), lite.add_buffer(values.nbytes, lambda values=values: values))  # type: ignore[misc]
-    use_fully_connected(lite)
+    lite = convert_with_weights(traced)
     if for_gpu:
         equalise_ranks(lite)
     main = lite.model.subgraphs[0]

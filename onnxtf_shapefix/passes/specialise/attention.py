@@ -1,9 +1,9 @@
-"""Multiply by keys and values where they lie, however an exporter repeats, scales and turns them first.
+"""Remove repeat_kv: group the query heads, so that MatMul reads the KV cache without a copy.
 
     before   k [1, 2, T, D] -> Unsqueeze -> Expand -> Reshape [1, 6, T, D] -> Transpose -> Mul(0.35) -> MatMul(q, .)
     after    q [1, 6, S, D] -> Mul(0.35) -> Reshape [1, 2, 3*S, D] -> MatMul(., Transpose(k)) -> Reshape [1, 6, S, T]
 
-No step then copies its cache, and no tensor has five axes. What a chain of moves does is found by sending the
+No step then copies its cache, and no tensor has five axes. What a chain of layout ops does is found by sending the
 number of each element through it, so no exporter's pattern is assumed.
 """
 
@@ -16,16 +16,17 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from ...analysis.shapes.analysis import Analysis
-from ...ir.model import Builder, detach, producer
+from ...ir.builder import Builder
+from ...ir.model import detach, producer
 
-_MOVES = ("Expand", "Identity", "Reshape", "Squeeze", "Tile", "Transpose", "Unsqueeze")
+_LAYOUT_OPS = ("Expand", "Identity", "Reshape", "Squeeze", "Tile", "Transpose", "Unsqueeze")
 _LONGEST_CHAIN = 10
 
 
 @dataclass(frozen=True)
 class _Source:
     tensor: gs.Tensor  # [batch, groups, rows, columns]
-    is_turned: bool
+    is_transposed: bool
     factors: list[gs.Tensor]
 
 
@@ -44,7 +45,7 @@ def share_keys_between_heads(analysis: Analysis) -> None:
             rows = builder.op("Mul", rows, factor)
         groups = _shape(analysis, source.tensor)[1]
         rows = builder.op("Reshape", rows, [left[0], groups, left[1] // groups * left[2], left[3]])
-        columns = builder.op("Transpose", source.tensor, perm=[0, 1, 3, 2]) if source.is_turned else source.tensor
+        columns = builder.op("Transpose", source.tensor, perm=[0, 1, 3, 2]) if source.is_transposed else source.tensor
         builder.op("Reshape", builder.op("MatMul", rows, columns), [*left[:3], right[3]], out=result)
     model.graph.nodes = builder.nodes
     model.graph.cleanup()
@@ -56,17 +57,17 @@ def _shape(analysis: Analysis, tensor: gs.Tensor) -> tuple[int, ...]:
 
 
 def _source(analysis: Analysis, operand: gs.Tensor) -> _Source | None:
-    """The furthest tensor of which the operand is only a repeat, a turn or a multiple; None if nothing is gained."""
+    """The furthest tensor of which the operand is only a repeat, a transpose or a multiple; None if nothing is gained."""
     moves, factors, best, tensor = list[gs.Node](), list[gs.Tensor](), None, operand
     for _ in range(_LONGEST_CHAIN):
-        if node := producer(tensor, *_MOVES):
+        if node := producer(tensor, *_LAYOUT_OPS):
             moves, tensor = [node, *moves], node.inputs[0]
         elif (node := producer(tensor, "Mul")) and _is_number(analysis, node.inputs[1]):
             factors, tensor = [*factors, node.inputs[1]], node.inputs[0]
         else:
             break
-        if (is_turned := _turn(analysis, tensor, moves, _shape(analysis, operand))) is not None:
-            best = _Source(tensor, is_turned, factors) if len(moves) + len(factors) > is_turned else None
+        if (is_transposed := _transposes(analysis, tensor, moves, _shape(analysis, operand))) is not None:
+            best = _Source(tensor, is_transposed, factors) if len(moves) + len(factors) > is_transposed else None
     return best
 
 
@@ -75,8 +76,8 @@ def _is_number(analysis: Analysis, tensor: gs.Tensor) -> bool:
     return values is not None and values.size == 1 and values.ndim <= 4
 
 
-def _turn(analysis: Analysis, tensor: gs.Tensor, moves: list[gs.Node], wanted: tuple[int, ...]) -> bool | None:
-    """Whether the moves swap the last two axes, if all else that they do is repeat each head."""
+def _transposes(analysis: Analysis, tensor: gs.Tensor, moves: list[gs.Node], wanted: tuple[int, ...]) -> bool | None:
+    """Whether the layout ops swap the last two axes, if all else that they do is repeat each head."""
     shape = _shape(analysis, tensor)
     if len(shape) != 4 or 0 in shape or shape[0] != wanted[0] or wanted[1] % shape[1]:
         return None

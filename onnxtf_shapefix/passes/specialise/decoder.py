@@ -5,11 +5,13 @@
 
 Every axis of `past` or `past + fresh` places gets C of them, of which the first are real. Our own mask gives the rest
 a weight of 0 in each softmax. It is causal, so a chunk computes what single steps would, and may end in padding.
+A chunk's positions count on from its first. Padding is given position 0, which is how the graph tells it from tokens.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,46 +19,73 @@ import onnx_graphsurgeon as gs
 
 from ...analysis.shapes import expr as ex
 from ...analysis.shapes.rules.fixed_cache import OWN_DOMAIN
-from ...ir.decoder import DecoderSpec
-from ...ir.model import Builder, Model, describe, detach, subgraphs
+from ...ir.builder import Builder, Value
+from ...ir.decoder import DecoderSpec, Purpose
+from ...ir.model import Model, describe, detach, subgraphs
 from ...ir.operators import Trait, has
+from ...ir.rewrite import redirect
 from ...onnx_io.exporter import clone
+from .convention import Convention
 from .fixed_shapes import declare_inputs, drop_unread_inputs, freeze, refusal
+from .last_real_token import apply_edit, plan_edits
 from .step import FRESH, PAST, TOTAL, Step, operands
 from .tables import SIZE_OPERANDS, Opener, Table, Tabulator, Varies
 
-# On a CPU, each signature keeps a packed copy of the weights, and a longer chunk is no faster for each token.
-DEFAULT_CHUNKS = (32,)
 DEFAULT_CACHE_LENGTH = 1024
+PADDING_POSITION = 0
 _HIDDEN = -1e9
 
 
 class Decoder:
     def __init__(
-        self, model: Model, plan: DecoderSpec, chunks: Sequence[int], cache_length: int | None, open_model: Opener
+        self,
+        model: Model,
+        spec: DecoderSpec,
+        chunks: Sequence[int],
+        cache_length: int | None,
+        open_model: Opener,
+        convention: Convention,
     ) -> None:
         wanted = cache_length or DEFAULT_CACHE_LENGTH
-        self.step = step = Step(model, plan, wanted)
+        self.convention = convention
+        self.step = step = Step(model, spec, wanted)
         tabulator = Tabulator(step, open_model)
-        self.cache_length = tabulator.longest_text(wanted)
+        self.cache_length = tabulator.longest_sequence(wanted)
         self.tables = tabulator.tables(self.cache_length)
         self.positions = step.model.tensor_names.claim("input_pos")
-        usable = [n for n in sorted(set(chunks or DEFAULT_CHUNKS)) if n > 1 and step.takes_chunks]
-        self.chunks = {f"prefill_{n}": n for n in usable if n < self.cache_length and step.allows(0, n)}
-        self.notes = []
+        self.other_outputs = step.other_outputs if convention.other_outputs else {}
+        # The input of embeddings that the signatures take.
+        is_taken = spec.takes_embeddings or convention.own_embeddings
+        self.embeddings = next(iter(spec.names(Purpose.EMBEDDINGS)), None) if is_taken else None
+        self.edits = plan_edits(step) if step.takes_chunks else {}
+        self.notes: list[str] = []
         if cache_length and self.cache_length < cache_length:
             self.notes.append(f"the cache holds {self.cache_length} tokens, which is all that the model takes")
-        if not step.takes_chunks:
-            self.notes.append("the model takes one token at a time, so it reads a prompt by single steps")
-        elif dropped := [n for n in usable if chunks and n not in self.chunks.values()]:
-            self.notes.append(f"there is no prefill signature of {dropped[0]} tokens, as it would fill the cache")
+        self.chunks = {f"prefill_{size}": size for size in self._chunk_sizes(chunks)}
+
+    @property
+    def pads_chunks(self) -> bool:
+        """Whether a chunk may end in padding."""
+        return self.edits is not None
 
     def signatures(self) -> Iterator[tuple[str, Model]]:
-        yield "decode", _Signature(self, 1).build(with_logits=True)
+        yield "decode", _Signature(self, 1).build([self.step.spec.logits, *self.other_outputs])
         for key, chunk in self.chunks.items():
-            yield key, _Signature(self, chunk).build(with_logits=False)
+            yield key, _Signature(self, chunk).build([])
         if self.step.start:
             yield "start", self.step.start
+
+    def _chunk_sizes(self, asked: Sequence[int]) -> list[int]:
+        step, convention = self.step, self.convention
+        wanted = sorted({*(asked or convention.default_chunks), *convention.extra_chunks})
+        usable = [size for size in wanted if size < self.cache_length and step.allows(0, size)]
+        if not step.takes_chunks or (convention.pads_every_chunk and not self.pads_chunks):
+            usable = []
+            reason = "its state cannot skip padding" if step.takes_chunks else "it takes one token at a time"
+            self.notes.append(f"the model reads a prompt by single steps, as {reason}")
+        elif dropped := [size for size in asked if size > 1 and size not in usable]:
+            self.notes.append(f"there is no prefill signature of {dropped[0]} tokens, as it would fill the cache")
+        return (usable or [1]) if convention.pads_every_chunk else [size for size in usable if size > 1]
 
 
 class _Signature:
@@ -67,47 +96,69 @@ class _Signature:
         self.model = clone(self.step.model)
         self.builder = Builder(self.model, "fixed_cache")
         self.op = self.builder.op
-        self.positions = gs.Variable(self.model.tensor_names.claim(decoder.positions), np.dtype(np.int32), [chunk])
+        self.given = gs.Variable(self.model.tensor_names.claim(decoder.positions), np.dtype(np.int32), [chunk])
+        self.first = self.given if chunk == 1 else self.op("Slice", self.given, [0], [1])
+        self.positions = self.given if chunk == 1 else self.op("Add", self.first, np.arange(chunk, dtype=np.int32))
         self._made: dict[Any, gs.Tensor] = {}
 
-    def build(self, with_logits: bool) -> Model:
+    def build(self, outputs: Sequence[str]) -> Model:
+        """Build the signature that gives these outputs and the next states."""
         step, graph = self.step, self.model.graph
-        kept = [step.plan.logits] * with_logits + list(step.caches.values())
+        kept = {*outputs, *step.caches.values(), *step.states.values()}
+        if positional := kept & step.positional:
+            raise refusal(f"its output {min(positional)!r} holds positions or sizes. Leave it out with -onimc")
         graph.outputs = [tensor for tensor in graph.outputs if tensor.name in kept]
         graph.cleanup()
         for node in list(graph.nodes):
-            if node.outputs[0].name in step.data:
+            result = node.outputs[0]
+            if result.name in step.data:
                 self._rewrite(node)
-            elif node.outputs[0].name not in step.positional:
-                self.builder.nodes.append(node)
-            else:
+            elif result.name in step.positional:
                 node.inputs.clear()
+            elif len(node.outputs) == 1 and step.counts_new_tokens(result):
+                detach(node)
+                self.op("Identity", self._sizes(node, result), out=result)
+            else:
+                self.builder.keep(node)
         graph.nodes = self.builder.nodes
-        declare_inputs(self.model, step.shapes_at({str(PAST): self.length, str(FRESH): self.chunk}))
-        graph.inputs = [*graph.inputs, self.positions]
+        shapes = step.shapes_at({str(PAST): self.length, str(FRESH): self.chunk})
+        declare_inputs(self.model, shapes)
+        for name in set(step.spec.names(Purpose.EMBEDDINGS)) - {self.decoder.embeddings}:
+            redirect(self.model, {name: self.model.constant(np.zeros([1] * len(shapes[name]), step.dtypes[name]))})
+        graph.inputs = [*graph.inputs, self.given]
         graph.cleanup()
         freeze(self.model)
-        drop_unread_inputs(self.model)
+        drop_unread_inputs(self.model, but=[self.given.name])
         return self.model
 
     def _rewrite(self, node: gs.Node) -> None:
         step, result = self.step, node.outputs[0]
         if subgraphs(node) and any(t.name in step.positional or step.growing_axes(t) for t in operands(node)):
-            raise refusal(f"{describe(node)} branches or loops on the length of the text")
+            raise refusal(f"{describe(node)} branches or loops on the length of the sequence")
         growing = step.growing_axes(node.inputs[0]) if node.inputs else []
         if node.op == "Concat" and [node.attrs["axis"] % len(step.shape(result))] == growing:
             if step.shape(node.inputs[0])[growing[0]] == PAST:
                 return self._write(node, growing[0])
         if growing and not step.growing_axes(result) and not has(node, Trait.CONTRACTS) and node.op != "ReduceMax":
             raise refusal(f"{describe(node)} reads the whole cache, and is no part of an attention")
-        for index, tensor in enumerate(node.inputs):
+        original = list(node.inputs)
+        for index, tensor in enumerate(original):
             if tensor.name in step.positional:
                 is_size = index in SIZE_OPERANDS.get(node.op, ())
                 node.inputs[index] = self._sizes(node, tensor) if is_size else self._looked_up(node, tensor.name)
         if node.op == "Softmax" and growing:
             node.inputs[0] = self.op("Add", node.inputs[0], self._own_mask(node))
-        self.builder.nodes.append(node)
+        edits = self.decoder.edits if self.chunk > 1 else None
+        for edit in (edits or {}).get(node.name, ()):
+            tensor = original[edit.operand]
+            shape = [self._size(dim) for dim in step.shape(tensor)]
+            apply_edit(self.builder, node, edit, shape, np.dtype(step.analysis.info(tensor).dtype), self._is_real)
+        self.builder.keep(node)
         return None
+
+    @cached_property
+    def _is_real(self) -> Value:
+        return self.builder.call("Equal", self.given, self.positions)
 
     def _size(self, dim: ex.Dim) -> int:
         past = self.length if dim == PAST else self.length - self.chunk
@@ -116,12 +167,11 @@ class _Signature:
         return size
 
     def _sizes(self, node: gs.Node, tensor: gs.Tensor) -> gs.Tensor:
-        info = self.step.analysis.info(tensor)
-        dims = [ex.substitute(dim, self.step.dependent) for dim in info.elements() or []]
-        is_start = node.op == "Slice" and tensor is node.inputs[1]
+        info, dims = self.step.analysis.info(tensor), self.step.elements(tensor)
+        is_start = node.op == "Slice" and node.inputs and tensor is node.inputs[1]
         if not info.is_computable or (is_start and any(str(PAST) in ex.symbols(dim) for dim in dims)):
-            raise refusal(f"{describe(node)} cuts at a place that moves with the text")
-        return self.model.constant([self._size(dim) for dim in dims], info.dtype)
+            raise refusal(f"{describe(node)} cuts at a place that moves with the sequence")
+        return self.model.constant(np.reshape([self._size(dim) for dim in dims], info.shape), info.dtype)
 
     def _own(self, op: str, *operands: Any, out: gs.Variable | None = None) -> gs.Variable:
         result = self.op(op, *operands, out=out)
@@ -135,13 +185,10 @@ class _Signature:
             raise refusal(f"{describe(node)} appends more to the cache than the new tokens")
         if (axis, rank) not in self._made:
             before, after = ([np.zeros(count, np.int32)] * (count > 0) for count in (axis, rank - axis - 1))
-            self._made[axis, rank] = self.op("Concat", *before, self._position(0), *after, axis=0)
+            self._made[axis, rank] = self.op("Concat", *before, self.first, *after, axis=0)
         detach(node)
         block = parts[0] if len(parts) == 1 else self.op("Concat", *parts, axis=axis)
         self._own("WriteSlice", cache, block, self._made[axis, rank], out=result)
-
-    def _position(self, index: int) -> gs.Tensor:
-        return self.positions if self.chunk == 1 else self.op("Slice", self.positions, [index], [index + 1])
 
     def _ahead(self, positions: gs.Tensor, keys: np.ndarray) -> gs.Tensor:
         """[positions, keys]: how far each key lies after each position."""
@@ -191,7 +238,9 @@ class _Signature:
         if table.varies in (Varies.NOT_AT_ALL, Varies.WITH_KEY):
             values = np.broadcast_to(table.last, (self.chunk if FRESH in shape else 1, *table.last.shape))
             return self.model.constant(values.reshape(stored).transpose(back).copy(), name="fixed_cache/same")
-        positions = self.positions if FRESH in shape else self._position(self.chunk - 1 if TOTAL in shape else 0)
+        positions = self.positions
+        if FRESH not in shape and self.chunk > 1:
+            positions = self.op("Add", self.first, np.int32(self.chunk - 1)) if TOTAL in shape else self.first
         if table.rows is None:
             behind = self.op("Min", self._ahead(positions, np.arange(self.length)), np.int32(0))
             source, indices = table.last, self.op("Reshape", self.op("Add", behind, np.int32(self.length - 1)), [-1])

@@ -11,11 +11,10 @@ from collections.abc import Iterator, Sequence
 from ...analysis.roles import batch_dims, rows_looked_up
 from ...analysis.shapes import expr as ex
 from ...analysis.shapes.analysis import analyse
-from ...analysis.shapes.facts import Constraint
 from ...errors import BadInputError
 from ...ir.model import Model
 from ...onnx_io.exporter import clone
-from .fixed_shapes import declare_inputs, freeze, refusal, resolved
+from .fixed_shapes import declare_inputs, freeze, refusal, resolved, rules_in_free_dims
 from .text_end import mark_the_end
 
 DEFAULT_LENGTHS = (32, 128, 512)
@@ -70,8 +69,3 @@ class Encoder:
         if found != wanted and is_asked_for:
             self.notes.append(f"length {found} takes the place of {wanted}, as the model requires that {broken}")
         return found
-
-
-def rules_in_free_dims(rules: Sequence[Constraint], dependent: dict[str, ex.Dim]) -> list[Constraint]:
-    excesses = [(ex.substitute(rule.excess, dependent), rule.equality) for rule in rules]
-    return list(dict.fromkeys(Constraint(e, equality) for e, equality in excesses if isinstance(e, ex.Expr)))

@@ -12,12 +12,14 @@ import numpy as np
 
 from ...analysis.shapes import expr as ex
 from ...analysis.shapes.analysis import Analysis, analyse
+from ...analysis.shapes.facts import Constraint
 from ...errors import ConversionError
-from ...ir.model import Builder, Model, all_nodes, describe, onnx_type
+from ...ir.builder import Builder
+from ...ir.model import Model, all_nodes, describe, onnx_type
+from ...ir.rewrite import redirect
 from ..shape_fix import fix_model
-from ..simplify import redirect
 from .attention import share_keys_between_heads
-from .identity_elimination import tidy
+from .identity_elimination import eliminate_identities
 
 ADVICE = "Use --to tflite or --to tfjs, which keep dynamic shapes."
 
@@ -31,19 +33,24 @@ def resolved(analysis: Analysis, name: str, dependent: Mapping[str, ex.Dim]) -> 
     return [ex.substitute(dim, dependent) for dim in analysis.dims.shapes[name]]
 
 
+def rules_in_free_dims(rules: Sequence[Constraint], dependent: dict[str, ex.Dim]) -> list[Constraint]:
+    excesses = [(ex.substitute(rule.excess, dependent), rule.equality) for rule in rules]
+    return list(dict.fromkeys(Constraint(e, equality) for e, equality in excesses if isinstance(e, ex.Expr)))
+
+
 def declare_inputs(model: Model, shapes: Mapping[str, Sequence[ex.Dim]]) -> None:
     for tensor in model.graph.inputs:
         tensor.shape = [dim if isinstance(dim, int) else str(dim) for dim in shapes[tensor.name]]
 
 
-def drop_unread_inputs(model: Model) -> None:
+def drop_unread_inputs(model: Model, but: Sequence[str] = ()) -> None:
     graph = model.graph
     read = {tensor.name for node in all_nodes(graph) for tensor in node.inputs} | {t.name for t in graph.outputs}
-    graph.inputs = [tensor for tensor in graph.inputs if tensor.name in read]
+    graph.inputs = [tensor for tensor in graph.inputs if tensor.name in read or tensor.name in but]
 
 
 def freeze(model: Model) -> None:
-    """In place. The inputs must have been declared with sizes."""
+    """Fold every size of a model whose inputs have been declared with fixed shapes, in place."""
     fix_model(model)
     analysis = analyse(model)
     if analysis.contradictions:
@@ -54,12 +61,12 @@ def freeze(model: Model) -> None:
             if tensor.name and shape is not None and None in shape and node.op not in ("If", "Loop"):
                 raise refusal(f"the size of the result of {describe(node)} depends on the data")
     share_keys_between_heads(analysis)
-    tidy(analysis)
+    eliminate_identities(analysis)
     _carry_booleans_as_integers(analysis)
 
 
 def _carry_booleans_as_integers(analysis: Analysis) -> None:
-    """LiteRT.js has no boolean tensor."""
+    """Make boolean inputs and outputs int32, as LiteRT.js has no boolean tensor."""
     model = analysis.model
     graph, before, after = model.graph, Builder(model, "interface"), Builder(model, "interface")
     for position, tensor in enumerate(graph.outputs):

@@ -1,4 +1,4 @@
-"""Drop what fixed sizes have made pointless.
+"""Remove the nodes that fixed sizes have turned into identities.
 
 Add(x, zeros), Where(all true, x, y)            become   x
 ScatterND(mask, every index in order, values)   becomes  values, without its indices of five axes
@@ -10,12 +10,13 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from ...analysis.shapes.analysis import Analysis
-from ...ir.model import Builder, detach
+from ...ir.builder import Builder
+from ...ir.model import detach
 
 
-def tidy(analysis: Analysis) -> None:
+def eliminate_identities(analysis: Analysis) -> None:
     model = analysis.model
-    builder = Builder(model, "tidied")
+    builder = Builder(model, "identity")
     for node in model.graph.nodes:
         result = node.outputs[0]
         shape = analysis.info(result).shape

@@ -75,14 +75,14 @@ class Tabulator:
         self.inputs = [tensor.name for tensor in model.graph.inputs]
         self.run = open_model(model) if self.shapes else lambda feed: {}
 
-    def longest_text(self, wanted: int) -> int:
-        """A table of positions ends somewhere, whether or not the shapes show it."""
+    def longest_sequence(self, wanted: int) -> int:
+        """Find how many positions the model has, up to `wanted`. Its table ends, whether or not the shapes show it."""
         low, high = 0, wanted + 1
         while high - low > 1:
             middle = wanted if high > wanted else (low + high) // 2
             low, high = (middle, high) if self._reaches(middle - 1) else (low, middle)
         if low < 2:
-            raise refusal("its positions and masks cannot be computed for a text of two tokens")
+            raise refusal("its positions and masks cannot be computed for a sequence of two tokens")
         return low
 
     def tables(self, length: int) -> dict[str, Table]:
@@ -122,7 +122,7 @@ class Tabulator:
 
 
 def _counts_the_keys(step: Step, dim: ex.Dim) -> bool:
-    """The end of a table has a long formula, which is the text's length as far as the table goes."""
+    """Whether a dim is the sequence's length. The end of a table has a long formula that only comes to that."""
     if isinstance(dim, int) or not ex.is_known(dim):
         return False
     samples = [{str(PAST): past, str(FRESH): fresh} for past in (1, 2, 5) for fresh in (1, 3)]
@@ -140,6 +140,8 @@ def _frontier(step: Step) -> dict[str, list[ex.Dim]]:
             dynamic = [dim for dim in shape if not isinstance(dim, int)]
             is_plain = set(dynamic) <= {FRESH, TOTAL} and len(set(dynamic)) == len(dynamic)
             if step.analysis.info(tensor).shape is None or not is_plain:
-                raise refusal(f"{describe(node)} reads {tensor.name!r}, whose shape {shape} does not follow the text's")
+                raise refusal(
+                    f"{describe(node)} reads {tensor.name!r}, whose shape {shape} does not follow the sequence's"
+                )
             found[tensor.name] = shape
     return found

@@ -19,8 +19,9 @@ from ...analysis.shapes.analysis import Analysis, analyse
 from ...analysis.shapes.context import UnknownError
 from ...analysis.shapes.expr import Dim
 from ...analysis.shapes.rules.layout import pad_amounts
-from ...ir.model import Builder, Model, is_float, onnx_type, operand
-from ..simplify import redirect
+from ...ir.builder import Builder
+from ...ir.model import Model, is_float, onnx_type, operand
+from ...ir.rewrite import redirect
 
 
 def mark_the_end(model: Model, analysis: Analysis | None = None) -> dict[str, int]:

@@ -1,0 +1,17 @@
+"""How a runtime calls a static file. It is the only difference between the formats that hold one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Convention:
+    # On a CPU, each signature keeps a packed copy of the weights, and a longer chunk is no faster for each token.
+    default_chunks: tuple[int, ...] = (32,)
+    extra_chunks: tuple[int, ...] = ()  # prefill signatures that are written whatever --static-lengths says
+    pads_every_chunk: bool = False  # the caller reads a whole prompt by prefill signatures, and pads them as it likes
+    other_outputs: bool = True  # a decoder gives its outputs besides logits and states
+    own_embeddings: bool = True  # a decoder that takes ids and embeddings keeps both inputs
+    has_check: bool = False  # the runtime does not report a failed call, so each signature returns a check value
+    for_browser: bool = False  # it runs on wasm, whose heap and kernels limit the choices
