@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import onnx_graphsurgeon as gs
 
 from ..errors import BadInputError
 from ..ir.decoder import DecoderSpec, Purpose, decoder_spec, output_named_like
-from ..ir.operators import Trait, has
+from ..ir.operators import Trait, has, operator_of
 from .dataflow import Flow, carries_values
 from .roles import Role, find_roles
 from .shapes import expr as ex
@@ -46,12 +47,17 @@ def require_decoder(analysis: Analysis, roles: Mapping[str, Role] | None = None)
 def find_streaming_states(analysis: Analysis) -> dict[str, str]:
     """From each input that a caller carries between calls, such as an LSTM's state, to its next value.
 
-    Only the name tells such an input from the signal of a denoiser, which also comes back changed in the same shape.
+    A denoiser's signal also comes back changed in the same shape. So a state has to be named as one, or to be the
+    initial state of a recurrent layer.
     """
-    graph, roles = analysis.model.graph, find_roles(analysis)
-    outputs = [tensor.name for tensor in graph.outputs]
-    signals = [tensor for tensor in graph.inputs if output_named_like(tensor.name, outputs) is None]
-    return _replaced_states(Flow(analysis), roles, signals or graph.inputs[:1])
+    flow, outputs = Flow(analysis), [tensor.name for tensor in analysis.model.graph.outputs]
+
+    def is_state(tensor: gs.Tensor) -> bool:
+        is_named = output_named_like(tensor.name, outputs) or re.search("state|cache", tensor.name.lower())
+        return bool(is_named) or any(index in operator_of(node).state_operands for node, index in flow.uses(tensor))
+
+    signals = [tensor for tensor in flow.graph.inputs if not is_state(tensor)]
+    return _replaced_states(flow, find_roles(analysis), signals or flow.graph.inputs[:1])
 
 
 def _token_input(analysis: Analysis, roles: Mapping[str, Role]) -> str | None:
@@ -110,7 +116,7 @@ def _nearest_copies(flow: Flow, caches: Iterable[gs.Tensor]) -> dict[str, str]:
     return _unshared({name: found[0] for name, found in reached.items() if found})
 
 
-def _replaced_states(flow: Flow, roles: Mapping[str, Role], signals: list[gs.Tensor]) -> dict[str, str]:
+def _replaced_states(flow: Flow, roles: Mapping[str, Role], signals: Sequence[gs.Tensor]) -> dict[str, str]:
     """From each float input to an output of the same shape that the signals update.
 
     Layers have states of equal shapes, and an LSTM's two states reach each other, so a like name comes before nearness.

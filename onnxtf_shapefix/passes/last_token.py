@@ -18,7 +18,8 @@ from ..results import Change
 
 def find_logits(analysis: Analysis) -> list[tuple[gs.Graph, gs.Node]]:
     """The vocabulary projections behind the first output: one, or one in each branch of a merged decoder."""
-    found, pending = [], [(analysis.model.graph, analysis.model.graph.outputs[0])]
+    found = []
+    pending: list[tuple[gs.Graph, gs.Tensor]] = [(analysis.model.graph, analysis.model.graph.outputs[0])]
     while pending:
         graph, tensor = pending.pop()
         node = producer(tensor)

@@ -57,7 +57,7 @@ def _shape(analysis: Analysis, tensor: gs.Tensor) -> tuple[int, ...]:
 
 
 def _source(analysis: Analysis, operand: gs.Tensor) -> _Source | None:
-    """The furthest tensor of which the operand is only a repeat, a transpose or a multiple; None if nothing is gained."""
+    """The furthest tensor of which the operand is a repeat, a transpose or a multiple; None if nothing is gained."""
     moves, factors, best, tensor = list[gs.Node](), list[gs.Tensor](), None, operand
     for _ in range(_LONGEST_CHAIN):
         if node := producer(tensor, *_LAYOUT_OPS):
