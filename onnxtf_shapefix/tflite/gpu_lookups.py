@@ -1,0 +1,60 @@
+"""Look up 4-bit tables in a form that LiteRT's GPU accelerator takes. It aborts on a table that has blocks.
+
+    before   EMBEDDING_LOOKUP(ids, table with a scale for each block)
+    after    EMBEDDING_LOOKUP(ids, the same bytes with a scale of 1) * GATHER(scales, ids)
+
+The bytes stay shared with the matmul that gives the logits.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+
+from .builder import GraphEditor, editors
+from .flatbuffer import LiteModel, SharedQuantization
+from .graph import Op, Operator, Subgraph, Tensor, Type, record
+
+
+def scale_blocks_after_lookups(lite: LiteModel) -> None:
+    unit_scales: dict[int, SharedQuantization] = {}  # by the number of rows
+    for editor in editors(lite):
+        for operator in editor.take_operators():
+            if operator.kind == Operator.EMBEDDING_LOOKUP and _has_blocks(editor.graph.tensors[operator.inputs[1]]):
+                rows = editor.shape(operator.inputs[1])[0]
+                ones = record(SharedQuantization, scale=np.ones(rows, np.float32), zeroPoint=np.zeros(rows, np.int64))
+                _look_up(editor, operator, unit_scales.setdefault(rows, ones))
+            else:
+                editor.keep(operator)
+
+
+def unscaled_tables(graph: Subgraph) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield each table that is read with a scale of 1, with the tensor that describes its blocks."""
+    in_blocks = {tensor.buffer: tensor for tensor in graph.tensors if _has_blocks(tensor)}
+    for tensor in graph.tensors:
+        if tensor.buffer in in_blocks and not _has_blocks(tensor):
+            yield tensor, in_blocks[tensor.buffer]
+
+
+def _has_blocks(tensor: Tensor) -> bool:
+    return tensor.type == Type.INT4 and tensor.quantization.details is not None
+
+
+def _look_up(editor: GraphEditor, operator: Op, unit_scales: SharedQuantization) -> None:
+    (ids, index), [result] = operator.inputs, operator.outputs
+    table = editor.graph.tensors[index]
+    blocks, (count, columns) = table.quantization.details, editor.shape(result)
+    operator.inputs[1] = editor.tensor(table.dims, Type.INT4, table.buffer)
+    editor.graph.tensors[operator.inputs[1]].quantization = unit_scales
+    operator.outputs = [editor.like(result)]
+    editor.keep(operator)
+    per_row = columns // blocks.blockSize
+    scales = editor.tensor([count, per_row], Type.FLOAT16)
+    editor.op(Operator.GATHER, [blocks.scales, ids], scales, schema.GatherOptionsT())
+    scales = editor.reshape(editor.op(Operator.CAST, [scales], editor.tensor([count, per_row])), [count, per_row, 1])
+    values = editor.reshape(operator.outputs[0], [count, per_row, blocks.blockSize])
+    editor.op(
+        Operator.RESHAPE, [editor.elementwise(Operator.MUL, values, scales), editor.constant([count, columns])], result
+    )

@@ -1,0 +1,206 @@
+"""Keep normalisations, and the residual stream that they read, within float16's range.
+
+A square overflows from 256 on, and loses its digits under 0.008. So each row is scaled before it is squared:
+
+    before   RSQRT(MEAN(x * x) + epsilon)
+    after    s = max(|x|, sqrt(epsilon));  y = x / s;  RSQRT(MEAN(y * y) + epsilon / s^2) / s
+
+A normalisation gives the same result for k * x as for x, if epsilon is scaled along. So where x itself is too large,
+it is computed k times smaller, from the first tensors on that are small enough. k is a power of two, which is exact.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from .builder import GraphEditor
+from .graph import Op, Operator, Type, operators_named
+
+_SMALLEST_NORMAL = 2.0**-14  # of float16. GPUs may take anything smaller for zero
+# A stream is scaled to stay under this. That leaves room for other inputs, and keeps 1 / s a normal number.
+_LARGEST_STREAM = 8192.0
+_SMALLEST_SCALE = 2.0**-8  # with less, the ordinary values of the stream would underflow
+_ROOTS = operators_named("SQRT RSQRT")
+_SUMS = operators_named("ADD SUB CONCATENATION")
+# Scaling the first operand scales the result.
+_LINEAR = operators_named("RESHAPE TRANSPOSE SLICE STRIDED_SLICE GATHER MEAN SUM NEG RELU DIV FULLY_CONNECTED")
+_PRODUCTS = operators_named("MUL BATCH_MATMUL")
+
+
+@dataclass(frozen=True)
+class _Norm:
+    """root(factor * reduction(square) + epsilon)"""
+
+    root: Op
+    reduction: Op
+    square: Op
+    factor: float
+    epsilon: float
+
+
+def rescale_norms(editor: GraphEditor, peaks: Mapping[int, float]) -> float:
+    """Rewrite the graph's normalisations. Returns k, which is 1 unless a stream had to be scaled."""
+    producers = editor.graph.producers()
+    roots = [operator for operator in editor.graph.operators if operator.kind in _ROOTS]
+    norms = {root.outputs[0]: norm for root in roots if (norm := _match(editor, producers, root))}
+    sizes = [peaks.get(index, 0) for norm in norms.values() for index in norm.square.inputs]
+    largest = max(filter(math.isfinite, [_LARGEST_STREAM, *sizes]))
+    scale = 2.0 ** -math.ceil(math.log2(largest / _LARGEST_STREAM))
+    rewriter = _Rewriter(editor, peaks, scale if scale >= _SMALLEST_SCALE else 1.0)
+    for operator in editor.take_operators():
+        if norm := norms.get(operator.outputs[0]):
+            rewriter.normalise(norm)
+        else:
+            rewriter.keep(operator)
+    _drop_unused_operators(editor)
+    return rewriter.scale
+
+
+def _match(editor: GraphEditor, producers: Mapping[int, Op], root: Op) -> _Norm | None:
+    def producer(index: int) -> Op | None:
+        operator = producers.get(index)
+        if operator and operator.kind == Operator.RESHAPE:
+            return producer(operator.inputs[0])
+        return None if operator is None or _has_activation(operator) else operator
+
+    def without_number(operator: Op | None, kind: int, neutral: float) -> tuple[Op | None, float]:
+        if operator and operator.kind == kind:
+            for one, other in (operator.inputs, reversed(operator.inputs)):
+                if (number := _number(editor, other)) is not None:
+                    return producer(one), number
+        return operator, neutral
+
+    if editor.type(root.outputs[0]) != Type.FLOAT32:
+        return None
+    product, epsilon = without_number(producer(root.inputs[0]), Operator.ADD, 0.0)
+    reduction, factor = without_number(product, Operator.MUL, 1.0)
+    if not reduction or reduction.kind not in (Operator.MEAN, Operator.SUM) or epsilon < 0 or factor <= 0:
+        return None
+    square = producer(reduction.inputs[0])
+    if not square or not editor.is_constant(reduction.inputs[1]) or 0 in editor.shape(reduction.inputs[0]):
+        return None
+    is_square = (
+        square.kind in (Operator.SQUARE, Operator.SQUARED_DIFFERENCE)
+        or (square.kind == Operator.MUL and len(set(square.inputs)) == 1)
+        or (square.kind == Operator.POW and _number(editor, square.inputs[1]) == 2)
+    )
+    return _Norm(root, reduction, square, factor, epsilon) if is_square else None
+
+
+def _number(editor: GraphEditor, index: int) -> float | None:
+    tensor = editor.graph.tensors[index]
+    is_number = tensor.type == Type.FLOAT32 and tensor.size == 1 and editor.is_constant(index)
+    return float(editor.lite.contents(tensor, np.float32)[0]) if is_number else None
+
+
+def _has_activation(operator: Op) -> bool:
+    return bool(getattr(operator.builtinOptions, "fusedActivationFunction", 0))
+
+
+class _Rewriter:
+    def __init__(self, editor: GraphEditor, peaks: Mapping[int, float], scale: float) -> None:
+        self.editor, self.peaks, self.scale = editor, peaks, scale
+        self.producers = editor.graph.producers()
+        self._scaled: dict[int, int] = {}  # from x to k * x
+        self._scaled_roots: dict[
+            int, tuple[int, int]
+        ] = {}  # from a root to that of k * x, and the kind that applies it
+
+    def keep(self, operator: Op) -> None:
+        """Keep an operator. If it divides a large tensor by its norm, it gets both scaled."""
+        for position, index in enumerate(operator.inputs):
+            root, kind = self._scaled_roots.get(index, (None, None))
+            if root is not None and operator.kind == kind and (position or kind == Operator.MUL):
+                other = operator.inputs[1 - position]
+                if other != index:
+                    operator.inputs = [self.scaled(other), root]
+                break
+        self.editor.keep(operator)
+
+    def normalise(self, norm: _Norm) -> None:
+        editor, [result] = self.editor, norm.root.outputs
+        operands = norm.square.inputs[: 2 if norm.square.kind == Operator.SQUARED_DIFFERENCE else 1]
+        is_large = any(map(self._is_large, operands))
+        scale = self.scale if is_large else 1.0
+        x, *mean = map(self.scaled, operands) if is_large else operands
+        if mean:
+            x = editor.op(Operator.SUB, [x, *mean], editor.like(norm.square.outputs[0]))
+        x = editor.reshape(x, editor.shape(norm.reduction.inputs[0]))
+        root = editor.reshape(self._root(norm, x, norm.epsilon * scale**2), editor.shape(result))
+        is_inverse = norm.root.kind == Operator.RSQRT
+        if is_large:
+            self._scaled_roots[result] = root, Operator.MUL if is_inverse else Operator.DIV
+            editor.op(Operator.MUL, [root, self._constant(scale if is_inverse else 1 / scale)], result)
+        else:
+            editor.graph.operators[-1].outputs = [result]
+
+    def _root(self, norm: _Norm, x: int, epsilon: float) -> int:
+        editor, apply = self.editor, self.editor.elementwise
+        rank = len(editor.shape(x))
+        axes = (editor.lite.contents(editor.graph.tensors[norm.reduction.inputs[1]], np.int32) % rank).tolist()
+        floor = self._constant(least := max(math.sqrt(epsilon), _SMALLEST_NORMAL))
+        size = apply(Operator.MAXIMUM, editor.reduce(Operator.REDUCE_MAX, apply(Operator.ABS, x), axes, True), floor)
+        y = apply(Operator.DIV, x, size)
+        total = self._times(editor.reduce(norm.reduction.kind, apply(Operator.MUL, y, y), axes, True), norm.factor)
+        if epsilon:
+            ratio = editor.op(Operator.DIV, [floor, size], editor.like(size))
+            total = apply(Operator.ADD, total, self._times(apply(Operator.MUL, ratio, ratio), epsilon / least**2))
+        undo = Operator.DIV if norm.root.kind == Operator.RSQRT else Operator.MUL
+        return apply(undo, apply(norm.root.kind, total), size)
+
+    def scaled(self, index: int) -> int:
+        """Compute k times a tensor, without the tensor itself if that is large."""
+        if index not in self._scaled:
+            operator = self.producers.get(index)
+            positions = self._operands_to_scale(operator) if operator and self._is_large(index) else []
+            if operator and positions:
+                inputs = [self.scaled(i) if place in positions else i for place, i in enumerate(operator.inputs)]
+                smaller = copy.copy(operator)
+                smaller.inputs, smaller.outputs = inputs, [self.editor.like(index)]
+                self.editor.keep(smaller)
+                self._scaled[index] = smaller.outputs[0]
+            elif self.editor.is_constant(index):
+                tensor = self.editor.graph.tensors[index]
+                values = self.editor.lite.contents(tensor, np.float32).reshape(tensor.dims)
+                self._scaled[index] = self._constant(values * self.scale)
+            else:
+                self._scaled[index] = self._times(index, self.scale)
+        return self._scaled[index]
+
+    def _operands_to_scale(self, operator: Op) -> list[int]:
+        inputs = operator.inputs
+        if _has_activation(operator):
+            return []
+        if operator.kind in _SUMS:
+            return list(range(len(inputs)))
+        if operator.kind in _PRODUCTS:
+            return [int(self.peaks.get(inputs[1], 0) > self.peaks.get(inputs[0], 0))]
+        if operator.kind == Operator.FULLY_CONNECTED and len(inputs) > 2 and inputs[2] >= 0:
+            return [0, 2]
+        is_lookup = operator.kind == Operator.GATHER and self.editor.is_constant(inputs[0])  # no second table
+        return [0] if operator.kind in _LINEAR and not is_lookup else []
+
+    def _is_large(self, index: int) -> bool:
+        return self.scale < 1 and self.peaks.get(index, 0) > _LARGEST_STREAM
+
+    def _constant(self, values: float | np.ndarray) -> int:
+        return self.editor.constant(values, np.float32)
+
+    def _times(self, index: int, factor: float) -> int:
+        if math.isclose(factor, 1):
+            return index
+        return self.editor.elementwise(Operator.MUL, index, self._constant(factor))
+
+
+def _drop_unused_operators(editor: GraphEditor) -> None:
+    needed, kept = set(editor.graph.outputs), []
+    for operator in reversed(editor.take_operators()):
+        if needed.intersection(operator.outputs):
+            needed.update(operator.inputs)
+            kept.append(operator)
+    editor.graph.operators = kept[::-1]
