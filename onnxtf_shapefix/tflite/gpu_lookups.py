@@ -8,14 +8,13 @@ The bytes stay shared with the matmul that gives the logits.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from .builder import GraphEditor, editors
 from .flatbuffer import LiteModel, SharedQuantization
-from .graph import Op, Operator, Subgraph, Tensor, Type, record
+from .gpu_workarounds import drop_unused_operators
+from .graph import Op, Operator, Tensor, Type, record
 
 
 def scale_blocks_after_lookups(lite: LiteModel) -> None:
@@ -30,12 +29,22 @@ def scale_blocks_after_lookups(lite: LiteModel) -> None:
                 editor.keep(operator)
 
 
-def unscaled_tables(graph: Subgraph) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yield each table that is read with a scale of 1, with the tensor that describes its blocks."""
-    in_blocks = {tensor.buffer: tensor for tensor in graph.tensors if _has_blocks(tensor)}
-    for tensor in graph.tensors:
-        if tensor.buffer in in_blocks and not _has_blocks(tensor):
-            yield tensor, in_blocks[tensor.buffer]
+def restore_block_lookups(lite: LiteModel) -> None:
+    """Undo `scale_blocks_after_lookups`, so that each integer tensor says again what its values are."""
+    for editor in editors(lite):
+        graph = editor.graph
+        in_blocks = {tensor.buffer: index for index, tensor in enumerate(graph.tensors) if _has_blocks(tensor)}
+        consumers = graph.consumers()
+        for lookup in [operator for operator in graph.operators if operator.kind == Operator.EMBEDDING_LOOKUP]:
+            table = graph.tensors[lookup.inputs[1]]
+            if table.buffer in in_blocks and not _has_blocks(table):
+                last = lookup
+                for _ in (Operator.RESHAPE, Operator.MUL, Operator.RESHAPE):
+                    [last] = consumers[last.outputs[0]]
+                lookup.inputs[1] = in_blocks[table.buffer]
+                lookup.outputs, last.outputs = last.outputs, []
+                table.type, table.buffer, table.quantization = Type.FLOAT32, 0, None
+                drop_unused_operators(editor)
 
 
 def _has_blocks(tensor: Tensor) -> bool:

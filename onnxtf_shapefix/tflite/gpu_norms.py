@@ -19,6 +19,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from .builder import GraphEditor
+from .gpu_workarounds import drop_unused_operators
 from .graph import Op, Operator, Type, operators_named
 
 _SMALLEST_NORMAL = 2.0**-14  # of float16. GPUs may take anything smaller for zero
@@ -57,7 +58,7 @@ def rescale_norms(editor: GraphEditor, peaks: Mapping[int, float]) -> float:
             rewriter.normalise(norm)
         else:
             rewriter.keep(operator)
-    _drop_unused_operators(editor)
+    drop_unused_operators(editor)
     return rewriter.scale
 
 
@@ -107,9 +108,8 @@ class _Rewriter:
         self.editor, self.peaks, self.scale = editor, peaks, scale
         self.producers = editor.graph.producers()
         self._scaled: dict[int, int] = {}  # from x to k * x
-        self._scaled_roots: dict[
-            int, tuple[int, int]
-        ] = {}  # from a root to that of k * x, and the kind that applies it
+        # From a norm's root to that of k * x, and the kind of operator that applies it.
+        self._scaled_roots: dict[int, tuple[int, int]] = {}
 
     def keep(self, operator: Op) -> None:
         """Keep an operator. If it divides a large tensor by its norm, it gets both scaled."""
@@ -195,12 +195,3 @@ class _Rewriter:
         if math.isclose(factor, 1):
             return index
         return self.editor.elementwise(Operator.MUL, index, self._constant(factor))
-
-
-def _drop_unused_operators(editor: GraphEditor) -> None:
-    needed, kept = set(editor.graph.outputs), []
-    for operator in reversed(editor.take_operators()):
-        if needed.intersection(operator.outputs):
-            needed.update(operator.inputs)
-            kept.append(operator)
-    editor.graph.operators = kept[::-1]

@@ -43,6 +43,15 @@ def equalise_ranks(lite: LiteModel) -> None:
             editor.keep(operator)
 
 
+def drop_unused_operators(editor: GraphEditor) -> None:
+    needed, kept = set(editor.graph.outputs), []
+    for operator in reversed(editor.take_operators()):
+        if needed.intersection(operator.outputs):
+            needed.update(operator.inputs)
+            kept.append(operator)
+    editor.graph.operators = kept[::-1]
+
+
 def _reshaped(editor: GraphEditor, index: int, shape: list[int]) -> int:
     """Reshape a tensor. A constant gets no operator, since the accelerator takes none that has only constants."""
     if editor.is_constant(index):

@@ -18,7 +18,7 @@ from ...tflite.gpu_ranges import FLOAT16_MAX
 from ...tflite.gpu_workarounds import equalise_ranks, replace_refused_forms
 from ...tflite.graph import record
 from .gpu_calibration import Problem, Ranges, first_problem, measure_ranges
-from .gpu_report import refusal_notes
+from .gpu_report import gpu_notes
 from .manifest import Manifest
 
 _HEADROOM = 2  # for inputs other than the samples
@@ -58,7 +58,7 @@ def fit_for_gpu(
     lite.drop_unused_buffers()
     lite.write(rewritten := path.with_suffix(".gpu"))  # the weights are still read from `path`
     rewritten.replace(path)
-    return [*notes, *refusal_notes(lite, options.check_gpu_delegate)]
+    return [*notes, *gpu_notes(lite, options.check_gpu_delegate)]
 
 
 def _describe(problem: Problem | None, nodes: Mapping[str, Sequence[str]]) -> str | None:

@@ -25,7 +25,7 @@ _PARSED = operators_named(
 _MOST_AXES = 4
 
 
-def refusal_notes(lite: LiteModel, in_detail: bool) -> list[str]:
+def gpu_notes(lite: LiteModel, in_detail: bool) -> list[str]:
     """Name the refused operators. `in_detail` gives a line to each kind, with the reason."""
     refused = Counter(
         (OPERATOR_NAMES[operator.kind], reason)
