@@ -10,7 +10,7 @@ import numpy as np
 from ..ir.weights import release_pages
 from ..results import OutputCheck, ProbeCheck
 from ..runtime.runner import Tensors
-from .magnitudes import typical_magnitude
+from .magnitudes import MASK_LIKE, typical_magnitude
 from .metrics import FLOAT32, Allowance, Tolerance, compare
 from .probes.plan import Probe
 from .reference.expectations import Expectations
@@ -52,7 +52,11 @@ def _compare(
 
 def _most_atol(probe: Probe, name: str, known: Expectations) -> float:
     assert probe.expected
-    magnitude = max(typical_magnitude(probe.expected[name]) or 0, known.scales.get(name, 0))
+    values = probe.expected[name]
+    magnitude = max(typical_magnitude(values) or 0, known.scales.get(name, 0))
+    if values.size and values.min() >= 0 and values.max() < MASK_LIKE:
+        # Probabilities and other exponentials are mostly tiny, and the errors of the few large ones follow their size.
+        magnitude = max(magnitude, float(values.max()))
     return max(MOST_FRACTION * magnitude, MOST_SATURATED_ATOL * (name in known.saturating))
 
 

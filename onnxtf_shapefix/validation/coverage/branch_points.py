@@ -1,4 +1,4 @@
-"""The places where the data decides what a model computes. Each has cases, and each case has to be compared."""
+"""The places where the data decides what a model computes. Each outcome there has to be compared."""
 
 from __future__ import annotations
 
@@ -9,9 +9,10 @@ import onnx_graphsurgeon as gs
 
 from ...analysis.dataflow import Flow, readers
 from ...analysis.shapes.analysis import Analysis
-from ...ir.model import producer, subgraphs
+from ...ir.model import operand, producer, subgraphs
 from ...ir.operators import Trait, has
 from ..probes.plan import CoverageGoal
+from ..probes.settings import COMPARISONS
 
 _SELECTS = {"NonZero", "Compress", "NonMaxSuppression"}
 _MOST_CONDITIONS = 12
@@ -28,19 +29,56 @@ def find_branch_points(flow: Flow) -> list[BranchPoint]:
     found = []
     for node in _live_nodes(flow.analysis, flow.graph):
         if node.op == "If" and flow.analysis.info(node.inputs[0]).constant is None:
-            found.append(_decision(node, node.inputs[0], "branch", ["then", "else"]))
+            found.append(_point(node, node.inputs[0], "branch", ["then", "else"]))
         elif node.op == "Loop":
-            found.append(_decision(node, node.outputs[0], "loop", ["body"]))
+            found.append(_point(node, node.outputs[0], "loop", ["body"]))
         elif node.op in _SELECTS and not flow.has_known_shape(node.outputs[0]):
             # A mask that hides everything is no input to expect. Scores that all miss a threshold are.
-            is_measured = node.outputs[0].name in flow.measured
-            found.append(_decision(node, node.outputs[0], "size", ["not empty", "empty"][: 1 + is_measured]))
+            may_be_empty = node.outputs[0].name in flow.measured and not _keeps_the_best_box(node)
+            found.append(_point(node, node.outputs[0], "size", ["not empty", "empty"][: 1 + may_be_empty]))
         elif selection := _selection(flow, node):
-            found.append(_decision(node, selection[0], "comparison", selection[1]))
+            found.append(_point(node, selection[0], "comparison", selection[1]))
     return found
 
 
-def _decision(node: gs.Node, watched: gs.Tensor, kind: str, outcomes: list[str]) -> BranchPoint:
+def _keeps_the_best_box(node: gs.Node) -> bool:
+    """With no score threshold, NonMaxSuppression is empty only if an earlier selection is."""
+    return node.op == "NonMaxSuppression" and operand(node, 4) is None
+
+
+def goals_when_empty(flow: Flow, point: BranchPoint) -> list[CoverageGoal]:
+    """The goals that only an empty tensor reaches: an empty selection, or the branch that guards against one."""
+    taken = _truth_when_empty(flow, point.watched) if point.node.op == "If" else None
+    outcome = {None: "empty", True: "then", False: "else"}[taken]
+    return [goal for goal in point.cases if goal.outcome == outcome]
+
+
+def _truth_when_empty(flow: Flow, condition: gs.Tensor) -> bool | None:
+    """The value of a test of whether a size is 0, when it is. None for any other condition."""
+    if (node := producer(condition)) is None:
+        return None
+    if node.op == "Cast" and _is_size(node.inputs[0]):
+        return False
+    if node.op == "Not" or has(node, Trait.REARRANGES):
+        truth = _truth_when_empty(flow, node.inputs[0])
+        return None if truth is None else truth != (node.op == "Not")
+    for index in (0, 1) if has(node, Trait.COMPARES) else ():
+        constant = flow.analysis.info(node.inputs[1 - index]).constant
+        if constant is not None and constant.size == 1 and _is_size(node.inputs[index]):
+            pairs = [(size, constant.item()) if index == 0 else (constant.item(), size) for size in (0, 1, 2)]
+            empty, one, two = (COMPARISONS[node.op](*pair) for pair in pairs)
+            return empty if empty != one == two else None
+    return None
+
+
+def _is_size(tensor: gs.Tensor) -> bool:
+    node = producer(tensor)
+    while node and (node.op in ("Gather", "ReduceProd") or has(node, Trait.REARRANGES)):
+        node = producer(node.inputs[0])
+    return node is not None and node.op in ("Shape", "Size")
+
+
+def _point(node: gs.Node, watched: gs.Tensor, kind: str, outcomes: list[str]) -> BranchPoint:
     return BranchPoint(node, watched, tuple(CoverageGoal(kind, node.name, outcome) for outcome in outcomes))
 
 
@@ -83,21 +121,21 @@ def _is_made_for(flow: Flow, tensor: gs.Tensor, node: gs.Node) -> bool:
     return bool(tensor.inputs) and is_alone and tensor.name in flow.measured
 
 
-def conditions_of(flow: Flow, decision: BranchPoint) -> list[gs.Tensor]:
-    """The boolean tensors that the decision is made from, nearest first."""
-    node = decision.node
+def conditions_of(flow: Flow, point: BranchPoint) -> list[gs.Tensor]:
+    """The boolean tensors that the point is made from, nearest first."""
+    node = point.node
     roots = {"Loop": node.inputs[1:2], "Compress": node.inputs[1:2], "NonZero": node.inputs[:1]}
     found = flow.upstream(
-        roots.get(node.op, [] if node.op in _SELECTS else [decision.watched]),
+        roots.get(node.op, [] if node.op in _SELECTS else [point.watched]),
         lambda maker, index: not has(maker, Trait.COMPARES) and (index == 0 or has(maker, Trait.BROADCASTS)),
     )
     booleans = [t for t in found.values() if flow.analysis.info(t).dtype == bool and t.inputs]
     return booleans[:_MOST_CONDITIONS]
 
 
-def compared_constants(flow: Flow, decisions: list[BranchPoint]) -> list[float]:
-    comparisons = [producer(tensor) for decision in decisions for tensor in conditions_of(flow, decision)]
+def compared_constants(flow: Flow, points: list[BranchPoint]) -> list[float]:
+    comparisons = [producer(tensor) for point in points for tensor in conditions_of(flow, point)]
     operands = [t for node in comparisons if node and has(node, Trait.COMPARES) for t in node.inputs]
-    operands += [t for d in decisions if d.node.op == "NonMaxSuppression" for t in d.node.inputs[4:] if t.name]
+    operands += [t for d in points if d.node.op == "NonMaxSuppression" for t in d.node.inputs[4:] if t.name]
     values = (flow.analysis.info(tensor).constant for tensor in operands)
     return list(dict.fromkeys(float(v.flat[0]) for v in values if v is not None and v.size and v.dtype.kind in "fiu"))

@@ -35,7 +35,7 @@ from ..reference.oracle import NoOracleError, Oracle, Subject
 from ..reference.reference_outputs import ReferenceRunner
 from ..verdict import failure, inconclusive
 from .branch_counters import BranchCounters
-from .branch_points import BranchPoint, conditions_of, find_branch_points
+from .branch_points import BranchPoint, conditions_of, find_branch_points, goals_when_empty
 from .outputs import FINITE, VARIED, output_goals, reached_outputs, sources_of
 from .search import base_probe
 
@@ -179,8 +179,9 @@ class _InstrumentedModel:
                                 wanted -= new
                                 starts.append((base, (*on, flag)))
                                 yield replace(answered, reaches=reached)
-        # A model may be unable to go on from an empty selection. A branch that fails may only need other sizes.
-        result.impossible = {case for case in refused & wanted if case.outcome == "empty"}
+        # A model may be unable to go on from an empty tensor. Any other branch that fails may only need other sizes.
+        when_empty = {goal for point in self.points for goal in goals_when_empty(self.context.baseline.flow, point)}
+        result.impossible = refused & wanted & when_empty
 
     def _bases(self) -> list[Probe]:
         probes, bases = self.context.expectations.probes, []

@@ -79,9 +79,7 @@ class Probe(PlannedProbe):
     noisy: dict[str, bool] = field(default_factory=dict)  # outputs that random numbers reach, and whether in size too
     reaches: list[CoverageGoal] = field(default_factory=list)  # as far as that was looked into
     seconds: float = 0.0
-    is_teacher_forced: bool = (
-        False  # its answers are those of an unstable original that followed the artifact's runtime
-    )
+    is_teacher_forced: bool = False  # the original was fed the artifact's intermediate values
     # By output, and measured only when they matter: see reference/sensitivity.py and reference/ties.py.
     sensitivity: dict[str, float] = field(default_factory=dict)
     quiet_sensitivity: dict[str, float] = field(default_factory=dict)
@@ -132,12 +130,8 @@ class Scenario:
         ]
         probe = Probe(sizes, ", ".join(filter(None, notes)), {}, choice.past_bound, choice.long_dim, flags=self.flags)
         probe.length, probe.optional, probe.is_padded = choice.length, choice.optional, has_mask and padding != "none"
-        needed, room = (
-            self.planner.memory_needed(choice.sizes),
-            min(usable_memory() // 2, _MOST_BYTES),
-        )
-        if needed > room or min(sizes.values(), default=0) < 0:
-            probe.skipped = f"it would need about {needed / 1e9:.1f} GB, and probes get {room / 1e9:.1f}"
+        probe.skipped = self._reason_to_skip(choice, sizes)
+        if probe.skipped:
             return probe
         # Seeded by the sizes, so a probe is the same whatever other probes there are.
         random = np.random.default_rng([self.options.seed, repeat, zlib.crc32(repr(sorted(sizes.items())).encode())])
@@ -152,6 +146,15 @@ class Scenario:
                     probe.feed[key] = np.full_like(probe.feed[key], value)
         probe.feed |= self.values
         return probe
+
+    def _reason_to_skip(self, choice: Choice, sizes: Sizes) -> str:
+        needed, room = self.planner.memory_needed(choice.sizes), min(usable_memory() // 2, _MOST_BYTES)
+        if needed > room or min(sizes.values(), default=0) < 0:
+            return f"it would need about {needed / 1e9:.1f} GB, and probes get {room / 1e9:.1f}"
+        is_optional = self.planner.lengths and not choice.is_requested
+        if is_optional and (work := self.planner.work_needed(choice.sizes)) > self.planner.most_work:
+            return f"it would compute about {work / 1e9:.1f} billion values; ask for it with --lengths or --dim"
+        return ""
 
     def past(self, sizes: Sizes) -> int:
         """The length of the cache, if this path reads it."""
@@ -217,10 +220,10 @@ def plan_probes(cases: list[Scenario], options: Options, traced: Sizes, samples:
     for scenario in cases:
         planner, extra = scenario.planner, []
         if hinted := sizes_of(scenario.analysis, {name: tuple(shape) for name, shape in options.shape_hints.items()}):
-            extra.append(Choice(planner.with_companions(**hinted), "hinted"))
+            extra.append(Choice(planner.with_companions(**hinted), "hinted", is_requested=True))
         if traced:
             sizes = planner.with_companions(**{name: size for name, size in traced.items() if name in planner.free})
-            extra += [Choice(planner.nearest(sizes, list(traced)) or sizes, "as traced")] * 3
+            extra += [Choice(planner.nearest(sizes, list(traced)) or sizes, "as traced", is_requested=True)] * 3
         probes += scenario.probes(extra)
     probes += [_from_file(cases[0].analysis, Path(path)) for path in options.feeds]
     probes += [
@@ -241,7 +244,7 @@ def _from_sample(scenario: Scenario, sample: Tensors, label: str) -> Probe:
         return Probe(sizes, label, sample)
     given = {name: size for name, size in sizes.items() if name in planner.free}
     wanted = planner.with_companions(**given)
-    probe = scenario.probe(Choice(planner.nearest(wanted, list(given)) or wanted, label))
+    probe = scenario.probe(Choice(planner.nearest(wanted, list(given)) or wanted, label, is_requested=True))
     probe.feed = probe.feed and probe.feed | sample
     return probe
 

@@ -16,7 +16,7 @@ from ...ir.operators import Trait, has
 _MOST_COMBINATIONS = 4
 _MOST_VALUES = 6
 _LOGIC = {"Not", "And", "Or", "Xor"}
-_TESTS = {
+COMPARISONS = {
     "Equal": operator.eq, "Greater": operator.gt, "GreaterOrEqual": operator.ge,
     "Less": operator.lt, "LessOrEqual": operator.le,
 }  # fmt: skip
@@ -45,7 +45,7 @@ def _deciding_values(flow: Flow, tensor: gs.Variable) -> list[int]:
     for node, index in flow.uses(tensor):
         constant = flow.analysis.info(node.inputs[1 - index]).constant if has(node, Trait.COMPARES) else None
         if constant is not None and constant.size == 1 and abs(constant.item()) < 2**31 and _decides(flow, node):
-            tests.append((_TESTS[node.op], index, int(constant.item())))
+            tests.append((COMPARISONS[node.op], index, int(constant.item())))
     constants = [constant for _, _, constant in tests]
     # Half of a sample rate is a sample rate, so it is the likeliest other value to be accepted.
     halves = [constant // 2 for test, _, constant in tests if test is operator.eq and constant > 2]

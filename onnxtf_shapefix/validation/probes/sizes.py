@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from ...analysis.roles import batch_dims, empty_dims
 from ...analysis.shapes import expr as ex
 from ...analysis.shapes.analysis import Analysis
 from ...analysis.shapes.facts import Constraint
 from ...ir.model import all_nodes
+from .cost import CostModel
 
 Sizes = dict[str, int]
 _SHORT = (2, 3, 7, 8, 13, 16, 31)
@@ -22,6 +25,9 @@ _JOINT_LIMIT = 128  # up to here, all dims grow together
 _STATIC_LIMIT = 1024
 _LONGEST = 8192
 _SWING_BYTES = 1 << 29
+# A probe may compute this many values, which takes a second or two, or else so many times those of a long one.
+_CHEAP_WORK = 500_000_000
+_TIMES_A_LONG_PROBE = 16
 _SEARCH = 1 << 16
 _STEPWISE = {"Loop", "Scan", "LSTM", "GRU", "RNN"}
 
@@ -34,6 +40,7 @@ class Choice:
     long_dim: str | None = None
     length: int | None = None  # the entry of --lengths that it serves
     optional: bool = False  # the original is expected to refuse it
+    is_requested: bool = False  # by the user, so it is run however long it takes
 
     @property
     def is_ordinary(self) -> bool:
@@ -155,7 +162,9 @@ class SizePlanner:
             sizes = (self.nearest(rest | given, list(given)) or rest) | given
             beyond = any(rule.is_upper_bound and not rule.holds(sizes) for rule in self.rules)
             length = lengths[turn % len(lengths)] if lengths else None
-            choices.append(Choice(sizes, f"length {length}" if lengths else "requested", beyond, length=length))
+            choices.append(
+                Choice(sizes, f"length {length}" if lengths else "requested", beyond, length=length, is_requested=True)
+            )
         return _distinct(choices)
 
     def _candidates(self, name: str, least: int) -> tuple[list[int], dict[int, str]]:
@@ -201,13 +210,16 @@ class SizePlanner:
         choices = []
         for name in self.lengths:
             limit = self._limit(name, base := self.with_companions())
-            long = max(_LONG, 8 * least[name] + 1)
+            long = _long_size(least[name])
             # A bound that is out of reach is still listed, so that the report shows it as skipped.
             sizes = (
                 {long: "long"}
                 if limit is None
                 else {limit - 1: "at the bound"} | ({long: "long"} if limit > 8 * long else {})
             )
+            if limit and self.work_needed(base | {name: limit - 1}) > self.most_work:
+                cheap = self._longest_cheap(name, long, limit)
+                sizes |= {cheap: "long"} if cheap > 2 * long else {}
             for size, label in sizes.items():
                 if (found := self.nearest(base | {name: size}, [name])) is not None:
                     choices.append(Choice(found, label, long_dim=name if limit is None or label != "long" else None))
@@ -238,20 +250,30 @@ class SizePlanner:
             Choice(sizes, "under the bound", optional=True) for sizes in wanted if all(r.holds(sizes) for r in exact)
         ]
 
+    @cached_property
+    def _cost(self) -> CostModel:
+        return CostModel(self.analysis)
+
     def memory_needed(self, sizes: Sizes) -> int:
-        """A rough peak: the outputs, and a few of the largest intermediate tensors at once."""
-        graph, everything = self.analysis.model.graph, self.complete(sizes)
+        return self._cost.peak_bytes(self.complete(sizes))
 
-        def bytes_of(shape: tuple[ex.Dim, ...] | None) -> int:
-            try:
-                count = ex.substitute(ex.product(shape or ()), everything)
-            except ZeroDivisionError:
-                return 0
-            return 4 * count if isinstance(count, int) else 0
+    def work_needed(self, sizes: Sizes) -> int:
+        return self._cost.values_computed(self.complete(sizes))
 
-        shapes = {self.analysis.info(t).shape for node in all_nodes(graph) for t in node.outputs}
-        ends = sum(bytes_of(self.analysis.info(tensor).shape) for tensor in (*graph.inputs, *graph.outputs))
-        return 3 * ends + 6 * max(map(bytes_of, shapes), default=0)
+    @cached_property
+    def most_work(self) -> int:
+        """The most values that a probe may compute, unless the user asked for it."""
+        least = self.smallest()
+        long = (self.with_companions(**{name: _long_size(least[name])}) for name in self.lengths)
+        return max([_CHEAP_WORK, *(_TIMES_A_LONG_PROBE * self.work_needed(sizes) for sizes in long)])
+
+    def _longest_cheap(self, name: str, low: int, high: int) -> int:
+        base = self.with_companions()
+        return low + bisect.bisect(range(low + 1, high), _CHEAP_WORK, key=lambda n: self.work_needed(base | {name: n}))
+
+
+def _long_size(least: int) -> int:
+    return max(_LONG, 8 * least + 1)
 
 
 def _first_change(excess: ex.Dim, name: str) -> int | None:

@@ -13,6 +13,7 @@ from ...errors import WorkerError, brief
 from ..noise.reach import NoiseReach
 from ..probes.plan import Probe, Scenario
 from ..probes.sizes import Choice, SizePlanner
+from ..probes.stated_sizes import find_consistent_probes
 from .oracle import Oracle
 
 # For outputs whose size follows from values, so that no estimate of memory is possible: half a minute of speech.
@@ -73,6 +74,8 @@ class ReferenceRunner:
         refused = [probe for probe in probes if probe.refusal and not (probe.past_bound or probe.is_given)]
         if scenario.options.lengths or scenario.options.dims or not refused:
             return []
+        if 2 * len(refused) > len(probes) and (consistent := find_consistent_probes(scenario, self.answer)):
+            return consistent
         found = self._for_branches(scenario, probes) + self._for_a_decoder(scenario, probes, refused)
         accepted = [probe for probe in probes if probe.expected]
         if len(refused) <= len(accepted) or not scenario.planner.lengths:
