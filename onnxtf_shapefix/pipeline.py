@@ -40,13 +40,20 @@ _OVERLAP_BYTES = 1 << 30
 _PROTOBUF_BYTES = 2**31
 
 
-def make_validator(prepared: Prepared, options: Options, scratch: Path, samples: Sequence[Tensors] = ()) -> Validator:
+def make_baseline(prepared: Prepared, options: Options, scratch: Path, samples: Sequence[Tensors] = ()) -> Baseline:
     path = None if prepared.is_cut else prepared.path
-    subject = Subject(path, prepared.original, prepared.model, prepared.repair.traced, options.last_token_logits)
+    repair = prepared.repair
+    subject = Subject(
+        path, prepared.original, prepared.model, repair.traced, options.last_token_logits, repair.unverified
+    )
     if options.dynamic:  # a freed axis is not fixed by -ois, but probed at that size
         whole = {name: shape for name, shape in options.input_shapes.items() if min(shape, default=0) > 0}
         options = replace(options, shape_hints={**whole, **options.shape_hints})
-    return Validator(Baseline(subject, prepared.analysis, options, scratch, samples))
+    return Baseline(subject, prepared.analysis, options, scratch, samples)
+
+
+def make_validator(prepared: Prepared, options: Options, scratch: Path, samples: Sequence[Tensors] = ()) -> Validator:
+    return Validator(make_baseline(prepared, options, scratch, samples))
 
 
 class Pipeline:

@@ -15,7 +15,7 @@ from .analysis.shapes.analysis import Analysis, analyse
 from .errors import BadInputError, ConversionError
 from .formats.obstacles import find_obstacles
 from .ir import interface_edits
-from .ir.decoder import DecoderPlan
+from .ir.decoder import DecoderSpec
 from .ir.model import Model
 from .onnx_io.exporter import clone
 from .onnx_io.reading import load
@@ -28,6 +28,8 @@ from .passes.whole_powers import multiply_out_powers
 from .report.inspection import describe_model
 from .results import Change, Inspection
 from .search.frozen_candidates import repair_with_search
+from .search.frozen_evidence import limit_to_evidence
+from .validation.reference.oracle import Subject
 
 
 @dataclass
@@ -42,7 +44,7 @@ class Prepared:
     expanded: Expanded
 
     @property
-    def decoder(self) -> DecoderPlan | None:
+    def decoder(self) -> DecoderSpec | None:
         try:
             return plan_from_graph(self.analysis, find_roles(self.analysis))
         except BadInputError:
@@ -83,6 +85,8 @@ def prepare(path: Path, options: Options) -> Prepared:
             flags = " ".join(f"--dynamic {shlex.quote(f'{name}:{axis}=size{axis}')}" for name, axis in resized)
             advice = f"Give -ois every input that has this size. If the graph holds the old size, add {flags}"
         raise BadInputError(f"no input can get through {analysis.contradictions[0]}. {advice}")
+    subject = Subject(None if is_cut or resized else path, original, model, repair.traced)
+    analysis = limit_to_evidence(subject, analysis, repair, options)
     inspection = describe_model(path, original.file_nodes, analysis, repair)
     inspection.notes += expanded.notes
     inspection.obstacles = find_obstacles(analysis, expanded.refused)

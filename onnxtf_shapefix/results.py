@@ -103,6 +103,8 @@ class OutputCheck:
     mismatch: Mismatch | None = None  # the kind of the problem
     share: float = 0.0  # the largest error as a share of that value's own tolerance: up to 1 passes
     ties: int = 0  # values that differ as the original's own do when its rounding changes
+    relative_error: float | None = None  # RMS, as a fraction of the output, where that is what is limited
+    relative_limit: float | None = None
 
 
 @dataclass
@@ -149,18 +151,25 @@ class Quality:
     kl_divergence: float
     max_error: float
     measured_on: str = "the probes' random inputs"
-    cosine_similarity: float | None = None  # the mean over rows, unless they are logits over a vocabulary
+    cosine_similarity: float | None = None  # the mean over rows
     perplexity: float | None = None  # on the user's text
     reference_perplexity: float | None = None  # the original's, on the same text
+    metric: Literal["KL divergence", "1 - cosine"] = "KL divergence"  # the one that suits the output
+    loss: float = 0.0
+    limit: float | None = None  # None where the rounding is the model's own, or --min-agreement decides
+
+    @property
+    def figure(self) -> str:
+        """The one figure that suits the output, with its limit."""
+        if self.metric == "KL divergence":
+            return f"KL {self.kl_divergence:.2g}" + ("" if self.limit is None else f" (limit {self.limit:g})")
+        return f"cosine {1 - self.loss:.4f}" + ("" if self.limit is None else f" (at least {1 - self.limit:g})")
 
     def __str__(self) -> str:
-        parts = [f"top-1 agreement {self.top1_agreement:.1%}", f"KL {self.kl_divergence:.2g}"]
-        parts.append(f"largest error {self.max_error:.2g}")
-        if self.cosine_similarity is not None:
-            parts.insert(0, f"cosine similarity {self.cosine_similarity:.4f}")
+        text = f"{self.output}: {self.figure}, on {self.measured_on}"
         if self.perplexity and self.reference_perplexity:
-            parts.insert(0, f"perplexity {self.perplexity:.2f} against {self.reference_perplexity:.2f}")
-        return f"quality of {self.output}, on {self.measured_on}: {', '.join(parts)}"
+            text += f"; perplexity {self.perplexity:.2f} against {self.reference_perplexity:.2f}"
+        return text
 
 
 @dataclass

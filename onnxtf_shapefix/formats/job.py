@@ -9,9 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
-from ..ir.decoder import DecoderPlan
+from ..ir.decoder import DecoderSpec
 from ..ir.signature import Signature
 from ..options import Options
+from ..quantise.plan import Plan
 from ..quantise.precision import Fingerprint
 from ..system.deferred import Deferred
 from ..system.resources import return_freed_memory
@@ -27,7 +28,8 @@ class Job:
     reducible: frozenset[Fingerprint] = frozenset()
     calibration: tuple[dict[str, np.ndarray], ...] = ()
     file_name: str | None = None  # the user's choice, where the artifact is one file
-    decoder: DecoderPlan | None = None
+    decoder: DecoderSpec | None = None
+    plan: Plan = field(default_factory=Plan)
 
 
 class Precision(Enum):

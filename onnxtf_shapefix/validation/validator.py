@@ -20,6 +20,7 @@ from .noise.fixed_noise import fix_noise, is_random
 from .quantised.samples import text_samples
 from .strategies import FIXED_SHAPE_PROBES, FURTHER_CHECKS, STRATEGIES, Check, OnCopy, Strategy
 from .summary import summarise
+from .verdict import inconclusive
 
 __all__ = ["Conversion", "Validator"]
 
@@ -42,6 +43,8 @@ class Validator:
         _judge(context, FURTHER_CHECKS)
         worker.stop()
         context.results.extend(check_nodes(context))  # after a failure too: it names the node
+        if reason := self.baseline.subject.unverified:
+            context.results.append(Result("evidence for the freed sizes", [inconclusive("freed sizes", reason)]))
         return summarise(artifact.format, artifact.path, context.results)
 
 

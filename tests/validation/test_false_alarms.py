@@ -16,8 +16,10 @@ GUARD = """g (float[n, 4] x) => (float[1, 4] y) {
     rows = If(none) <then_branch = a () => (float[?, 4] e) { e = Slice(x, zero, zero, zero) },
         else_branch = b () => (float[?, 4] t) { t = Mul(kept, knob) }>
     y = Gather(rows, zero) }"""
-PEAKED = """g (float[n, 8] x) => (float[n, 30] y) {
-    a = MatMul(x, w) far = Add(a, offset) back = Sub(far, offset) z = MatMul(back, v) p = Softmax(z) y = Mul(p, knob) }"""
+# Each doubling of an angle doubles its error.
+DOUBLINGS = " ".join(f"s{i} = Mul(h{i}, h{i}) d{i} = Add(s{i}, s{i}) h{i + 1} = Sub(d{i}, unit)" for i in range(10))
+PEAKED = f"""g (float[n, 8] x) => (float[n, 30] y) {{
+    a = MatMul(x, w) t = Tanh(a) h0 = Mul(t, gain) {DOUBLINGS} z = MatMul(h10, v) p = Softmax(z) y = Mul(p, knob) }}"""
 GRID = """g (float[n, 4] patches, int64[1, 2] grid) => (float[h, w, 4] y) {
     sides = Squeeze(grid, zero) shape = Concat<axis=0>(sides, four) image = Reshape(patches, shape)
     p = Softmax<axis=1>(image) y = Mul(p, knob) }"""
@@ -29,7 +31,8 @@ LENGTHS = """g (float[n, 4] x, int64[2] lengths) => (float[a, 4] y, float[b, 4] 
     first, z = Split(x, lengths) y = Mul(first, knob) }"""
 CONSTANTS = {
     "zero": np.array([0]), "one": np.array([1]), "four": np.array([4]), "most": np.array([1 << 40]),
-    "nought": np.array(0), "level": F(0), "w": normal(8, 8) / 3, "v": 4 * normal(8, 30), "offset": F(600),
+    "nought": np.array(0), "level": F(0), "w": normal(8, 8) / 3, "v": 4 * normal(8, 30),
+    "gain": F(0.7), "unit": F(1),
 }  # fmt: skip
 
 
@@ -61,7 +64,7 @@ def test_a_branch_for_a_large_selection_is_no_guard(tmp_path):
 
 def test_tiny_probabilities_do_not_cap_the_allowance_of_large_ones(tmp_path, monkeypatch):
     path = write(tmp_path, PEAKED, **CONSTANTS, knob=F(1))
-    rounded_otherwise = CONSTANTS | {"offset": F(1100.3)}
+    rounded_otherwise = CONSTANTS | {"gain": np.nextafter(F(0.7), F(1))}
     plant(monkeypatch, tmp_path, PEAKED, **rounded_otherwise, knob=F(1))
     [check] = convert(path, tmp_path / "out", to="onnx").artifacts
     assert any("1-ULP" in note for note in check.notes)

@@ -83,9 +83,8 @@ def _probe(scenario: Scenario, inputs: list[str], relation: _Relation, turn: int
     stated = ", ".join(f"{name}={part.tolist()}" for name, part in zip(inputs, values, strict=True))
     probe = scenario.probe(Choice(sizes | dict.fromkeys(relation.dims, size), stated))
     if not probe.skipped:
-        probe.feed |= {
-            name: np.asarray(part, probe.feed[name].dtype) for name, part in zip(inputs, values, strict=True)
-        }
+        for name, part in zip(inputs, values, strict=True):
+            probe.feed[name] = np.asarray(part, probe.feed[name].dtype)
     return probe
 
 

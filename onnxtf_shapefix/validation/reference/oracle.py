@@ -43,6 +43,7 @@ class Subject:
     model: Model  # with its frozen sizes freed
     traced: Sizes  # where there are any, the original works at these sizes only
     last_token: bool = False
+    unverified: str = ""  # set if no evidence shows that the freed model is right at other sizes
 
     @cached_property
     def flow(self) -> Flow:
