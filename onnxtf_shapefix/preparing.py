@@ -8,8 +8,7 @@ from pathlib import Path
 
 import onnx_graphsurgeon as gs
 
-from .analysis.decoder import plan_from_graph
-from .analysis.roles import find_roles
+from .analysis.decoder import find_decoder
 from .analysis.shapes import expr as ex
 from .analysis.shapes.analysis import Analysis, analyse
 from .errors import BadInputError, ConversionError
@@ -45,10 +44,7 @@ class Prepared:
 
     @property
     def decoder(self) -> DecoderSpec | None:
-        try:
-            return plan_from_graph(self.analysis, find_roles(self.analysis))
-        except BadInputError:
-            return None
+        return find_decoder(self.analysis)
 
     def require_other_file(self, path: Path, flag: str) -> None:
         """A path that is to be written must not be a folder, nor one of the model's files."""

@@ -27,6 +27,7 @@ class Usage:
     template: str
     input_line: str  # with $name and $keyword (both quoted), $shape and $dtype
     keeps_decoder_state: bool = False  # so a cached decoder is given no cache, mask or positions
+    fill: Callable[[Path], Mapping[str, str]] = lambda path: {}  # further words of the template, from the artifact
 
 
 @dataclass(frozen=True, kw_only=True)

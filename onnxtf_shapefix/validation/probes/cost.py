@@ -5,19 +5,32 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping
 
+import onnx_graphsurgeon as gs
+
 from ...analysis.shapes import expr as ex
 from ...analysis.shapes.analysis import Analysis
-from ...ir.model import all_nodes
+from ...ir.model import subgraphs
 
 Shape = tuple[ex.Dim, ...] | None
+_MOST_TRIPS = 10_000  # a larger limit stands for a while loop
 
 
 class CostModel:
     def __init__(self, analysis: Analysis) -> None:
         graph = analysis.model.graph
-        results = (analysis.info(tensor) for node in all_nodes(graph) for tensor in node.outputs)
-        self._results = Counter(info.shape for info in results if info.constant is None)
+        self._results = Counter[Shape]()
+        self._count(analysis, graph, 1)
         self._ends = [analysis.info(tensor).shape for tensor in (*graph.inputs, *graph.outputs)]
+
+    def _count(self, analysis: Analysis, graph: gs.Graph, times: int) -> None:
+        for node in graph.nodes:
+            for info in map(analysis.info, node.outputs):
+                if info.constant is None:
+                    self._results[info.shape] += times
+            trips = analysis.info(node.inputs[0]).constant if node.op == "Loop" and node.inputs[0].name else None
+            repeats = int(trips.item()) if trips is not None and trips.item() <= _MOST_TRIPS else 1
+            for inner in subgraphs(node):
+                self._count(analysis, inner, times * repeats)
 
     def peak_bytes(self, sizes: Mapping[str, int]) -> int:
         """A rough peak: copies of the inputs and outputs, and a few of the largest intermediate tensors at once."""

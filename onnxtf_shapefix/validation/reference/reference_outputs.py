@@ -74,7 +74,7 @@ class ReferenceRunner:
         refused = [probe for probe in probes if probe.refusal and not (probe.past_bound or probe.is_given)]
         if scenario.options.lengths or scenario.options.dims or not refused:
             return []
-        if 2 * len(refused) > len(probes) and (consistent := find_consistent_probes(scenario, self.answer)):
+        if consistent := find_consistent_probes(scenario, self.answer):
             return consistent
         found = self._for_branches(scenario, probes) + self._for_a_decoder(scenario, probes, refused)
         accepted = [probe for probe in probes if probe.expected]
