@@ -98,24 +98,28 @@ def recheck(
             i for i in left if any(output.problem and test(known.probes[i], output) for output in results[i].outputs)
         ]
 
-    notes = []
-    if amplified := still(lambda probe, output: _may_be_amplified(probe, output, known, tolerance)):
-        if oracle:
+    def allow_for_amplification(with_ties: bool) -> list[int]:
+        indices = still(lambda probe, output: _may_be_amplified(probe, output, known, tolerance))
+        if oracle and indices:
             say("measuring how the original amplifies rounding errors")
-            measure_sensitivity([known.probes[index] for index in amplified], oracle)
-        for index in amplified:
-            _judge_again(known.probes[index], results[index], misses[index], known, tolerance, with_ties=False)
-        if count := sum(results[index].status == "match" for index in amplified):
-            notes.append(
-                f"at {count} of the probes a 1-ULP change of its weights moves the original's own outputs, "
-                f"so atol there is up to {MULTIPLE} times that movement"
-            )
+            measure_sensitivity([known.probes[index] for index in indices], oracle)
+        for index in indices:
+            _judge_again(known.probes[index], results[index], misses[index], known, tolerance, with_ties)
+        return indices
+
+    notes, amplified = [], allow_for_amplification(with_ties=False)
+    if count := sum(results[index].status == "match" for index in amplified):
+        notes.append(
+            f"at {count} of the probes a 1-ULP change of its weights moves the original's own outputs, "
+            f"so atol there is up to {MULTIPLE} times that movement"
+        )
     if tied := still(lambda probe, output: _may_be_tied(output, known, tolerance)):
         if oracle:
             say("looking for near ties in the original")
             measure_ties([known.probes[index] for index in tied], oracle)
         for index in tied:
             _judge_again(known.probes[index], results[index], misses[index], known, tolerance, with_ties=True)
+        allow_for_amplification(with_ties=True)  # the large error from a tie may have hidden small ones
         if count := sum(results[index].status != "mismatch" for index in tied):
             notes.append(f"at {count} of the probes it settles a near tie the other way, as the original may too")
     return notes

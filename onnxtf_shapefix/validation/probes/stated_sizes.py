@@ -78,7 +78,7 @@ def _probe(scenario: Scenario, inputs: list[str], relation: _Relation, turn: int
         units = [np.cumsum(part).reshape(part.shape) - part.flat[0] for part in units]
     values = [part * relation.unit for part in units]
     size = _total(relation.total, units if relation.counts_units else values) + relation.extra
-    if not 0 < size <= _LARGEST:
+    if not relation.extra < size <= _LARGEST:
         return None
     stated = ", ".join(f"{name}={part.tolist()}" for name, part in zip(inputs, values, strict=True))
     probe = scenario.probe(Choice(sizes | dict.fromkeys(relation.dims, size), stated))
