@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from ..ir.decoder import DecoderSpec
+from ..ir.padding import Padding
 from ..ir.signature import Signature
 from ..options import Options
 from ..quantise.plan import Plan
@@ -30,6 +31,7 @@ class Job:
     file_name: str | None = None  # the user's choice, where the artifact is one file
     decoder: DecoderSpec | None = None
     plan: Plan = field(default_factory=Plan)
+    padding: Padding = field(default_factory=Padding)
 
 
 class Precision(Enum):

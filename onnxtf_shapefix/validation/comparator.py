@@ -223,10 +223,12 @@ def _refused_feeds(results: Sequence[ProbeCheck], probes: Sequence[Probe]) -> li
     """Object to each --feed that was not compared: the user asked for it, so no other probe can stand in."""
     return [
         inconclusive(
-            "feeds", f"the feed {probe.label} could not be compared: {result.message}. Check its values.", index
+            "feeds",
+            f"the feed {probe.label} could not be compared: {result.message}. Change it, or leave it out.",
+            index,
         )
         for index, (probe, result) in enumerate(zip(probes, results, strict=True))
-        if probe.is_given and result.status == "refused"
+        if probe.is_given and result.status in ("refused", "skipped")
     ]
 
 

@@ -66,6 +66,7 @@ class PlannedProbe:
     is_padded: bool = False
     edge_inputs: list[str] = field(default_factory=list)  # the inputs that were given unusual values
     optional: bool = False  # it is left out if the original refuses it
+    may_raise: bool = False  # an input is empty, so the artifact may refuse it, but must not answer wrongly
 
 
 @dataclass
