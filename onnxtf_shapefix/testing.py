@@ -31,7 +31,8 @@ from .output_folder import clear_errors
 from .pipeline import make_validator
 from .preparing import prepare
 from .pytest_plugin import CACHE_VARIABLE
-from .report.text import as_text, format_artifact
+from .report.details import format_artifact
+from .report.terminal import as_text
 from .results import REPORT_NAME, ArtifactCheck
 from .runtime.worker import Worker
 from .system.atomic_output import write_file

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import shutil
 import sys
 import threading
@@ -10,35 +11,41 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from ..results import Stage
+from ..report.terminal import printable
 
 _LOG_PAUSE_SECONDS = 5  # a log gets a stage's steps this far apart
 _TICK_SECONDS = 0.5
+_PROGRESS = logging.getLogger("onnxtf_shapefix.progress")
+_LEVELS = {"warn": logging.WARNING, "error": logging.ERROR}
 
 
-class Console:
-    """A terminal gets one live line, and a log plain ones. Neither stays silent while a stage works."""
+class Console(logging.Handler):
+    """Shows the progress logger's records. A terminal gets one live line, and a log plain ones."""
 
-    def __init__(self, level: str = "info", as_json: bool = False) -> None:
-        self.level, self.as_json = level, as_json
+    def __init__(self, verbosity: str | None = None, as_json: bool = False) -> None:
+        """`verbosity` is the level given to -v, if any."""
+        super().__init__(_LEVELS.get(verbosity or "", logging.DEBUG))
+        self.as_json = as_json
+        self.is_verbose = verbosity in ("info", "debug")
         self._lock = threading.RLock()
-        self._activity, self._has_live_line = "", False
+        self._activity = ""
+        self._has_live_line = False
         self._began = self._printed = time.monotonic()
 
-    def progress(self, message: str) -> None:
-        """The name of a stage stays on the screen. A step within it passes."""
-        if self.level in ("warn", "error"):
-            return
+    def emit(self, record: logging.LogRecord) -> None:
+        """A stage, logged as INFO, stays on the screen. A step within it, logged as DEBUG, gives way to the next."""
         with self._lock:
-            self._activity, self._began = _one_line(message), time.monotonic()
-            if isinstance(message, Stage):
+            self._activity = printable(record.getMessage())
+            self._began = time.monotonic()
+            if record.levelno >= logging.INFO:
                 self._log(self._activity)
             else:
                 self._tick()
 
     @contextlib.contextmanager
-    def ticking(self) -> Iterator[None]:
-        done = threading.Event()
+    def showing_progress(self) -> Iterator[None]:
+        """Listen to the logger, and repeat the last step with its time while nothing else is logged."""
+        done, level, propagates = threading.Event(), _PROGRESS.level, _PROGRESS.propagate
 
         def tick_until_done() -> None:
             with contextlib.suppress(OSError):  # whoever read the log has gone
@@ -46,9 +53,15 @@ class Console:
                     self._tick()
 
         threading.Thread(target=tick_until_done, daemon=True).start()
+        _PROGRESS.addHandler(self)
+        _PROGRESS.setLevel(logging.DEBUG)
+        _PROGRESS.propagate = False  # a library may have given the root logger a handler
         try:
             yield
         finally:
+            _PROGRESS.removeHandler(self)
+            _PROGRESS.setLevel(level)
+            _PROGRESS.propagate = propagates
             done.set()
             self._finish()
 
@@ -56,13 +69,13 @@ class Console:
         from ..report.as_json import to_json
 
         self._finish()
-        if self.as_json or always or self.level != "error":
+        if self.as_json or always or self.level < logging.ERROR:
             print(to_json(result) if self.as_json else text, flush=True)
 
     def fail(self, error: object) -> None:
         """Later lines are indented, so that a newline in a name cannot start what looks like a line of ours."""
         self._finish()
-        self._log("error: " + "\n  ".join(map(_one_line, str(error).split("\n"))))
+        self._log("error: " + "\n  ".join(map(printable, str(error).split("\n"))))
 
     def _tick(self) -> None:
         with self._lock:
@@ -91,9 +104,3 @@ class Console:
         with self._lock:
             self._activity = ""
             self._erase()
-
-
-def _one_line(text: str) -> str:
-    from ..report.text import printable
-
-    return printable(text)

@@ -14,6 +14,7 @@ from ..results import Outcome, Report
 from ..system.platform import ENDING_SIGNALS
 from .arguments import options_from
 from .console import Console
+from .folders import find_models
 from .generate import generate
 from .parser import parse
 
@@ -28,11 +29,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         signal.signal(number, lambda caught, _: sys.exit(128 + caught))
     try:
         given = vars(parse(sys.argv[1:] if arguments is None else arguments))
-        console = Console("error" if given.get("-n") else given.get("-v", "info"), given.get("json", False))
+        console = Console("error" if given.get("-n") else given.get("-v"), given.get("json", False))
         if given["command"] == "generate":
             return generate(given)
-        options, model = options_from(given) | {"progress": console.progress}, Path(given["-i"])
-        with console.ticking():
+        options, model = options_from(given), Path(given["-i"])
+        with console.showing_progress():
             if given["command"] == "convert" and model.is_dir():
                 return _convert_folder(model, given, options, console)
             return _attempt(model, given, options, console).exit_code
@@ -55,7 +56,7 @@ def _attempt(model: Path, given: Mapping[str, Any], options: dict[str, Any], con
     try:
         return Outcome(model, 0, _run(model, given, options, console))
     except ValidationError as error:
-        console.show(error.report, format_report(error.report))
+        console.show(error.report, format_report(error.report, console.is_verbose))
         console.fail(error)
         return Outcome(model, error.exit_code, error.report)
     except ShapefixError as error:
@@ -82,7 +83,7 @@ def _run(model: Path, given: Mapping[str, Any], options: dict[str, Any], console
         return None
     if given["command"] == "fix":
         fixed = api.fix(model, given["-o"], **options)
-        console.show(fixed.report, format_fix(fixed))
+        console.show(fixed.report, format_fix(fixed, console.is_verbose))
         return fixed.report
     if given["command"] == "validate":
         report = api.validate(model, given["artifact"], **options)
@@ -90,7 +91,7 @@ def _run(model: Path, given: Mapping[str, Any], options: dict[str, Any], console
             raise ValidationError(format_failure(report), report)
     else:
         report = api.convert(model, given.get("-o", "saved_model"), **options)
-    console.show(report, format_report(report))
+    console.show(report, format_report(report, console.is_verbose))
     return report
 
 
@@ -98,19 +99,20 @@ def _convert_folder(folder: Path, given: Mapping[str, Any], options: dict[str, A
     """Each model gets a folder of its own, and one that fails does not stop the others."""
     from ..output_folder import clear_errors, write_page
     from ..report.as_html import folder_to_html
-    from ..report.text import format_outcomes
+    from ..report.text import format_left_out, format_outcomes
 
     output, page = Path(given.get("-o", "saved_model")), options.pop("html", None)
-    found = sorted(folder.glob("*.onnx")) or sorted(folder.glob("onnx/*.onnx"))
+    found, left_out = find_models(folder, output)
     if not found:
-        raise BadInputError(f"{folder} holds no .onnx file. Give -i a model, or a folder of them.")
+        problem = f"{folder} holds no .onnx file. Give -i a model, or a folder of them."
+        raise BadInputError("\n".join([problem, *format_left_out(left_out)]))
     if console.as_json:
         raise BadInputError("--json describes one model. Each folder's shapefix_report.json has its result.")
     if page and Path(page).exists() and Path(page).suffix not in (".html", ".htm"):
         raise BadInputError(f"--html {page} exists and is not a page. Give a file name that ends in .html.")
-    outcomes = [_attempt(model, {**given, "-o": output / model.stem}, options, console) for model in found]
+    outcomes = [_attempt(model, {**given, "-o": output / name}, options, console) for model, name in found.items()]
     if page:
         with clear_errors():
             write_page(Path(page), folder_to_html(folder, outcomes))
-    console.show(None, format_outcomes(outcomes, output))
+    console.show(None, format_outcomes(outcomes, output, left_out))
     return min((outcome.exit_code for outcome in outcomes if outcome.exit_code), default=0)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -33,6 +34,7 @@ _DESCRIPTIONS = {
     "generate": "Continue a text with a converted decoder.",
     "validate": "Check a SavedModel, .tflite file or TF.js folder against the ONNX model.",
 }
+_VERBOSITY = "-v shows every check, and -v debug TensorFlow's log too; -n shows only errors. "
 _EXIT_CODES = "exit: 0 all matched, 1 wrong or unchecked, 2 bad input, 3 cannot be converted"
 _OF_EVERY_COMMAND = {"-n", "-v", "-V"}
 _PARSING: dict[str, dict[str, Any]] = {"-cind": {"action": "append"}, "-rtpo": {"type": str.lower}}
@@ -45,9 +47,18 @@ class _Parser(argparse.ArgumentParser):
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
     command = arguments[0] if arguments and arguments[0] in COMMANDS else "convert"
-    namespace = build_parser(command).parse_args(arguments[command != "convert" :])
+    namespace = build_parser(command).parse_args(_with_verbosity(arguments[command != "convert" :], command))
     namespace.command = command
     return namespace
+
+
+def _with_verbosity(arguments: Sequence[str], command: str) -> list[str]:
+    """onnx2tf's -v takes a level. Alone, it stands for `-v info`."""
+    completed = []
+    for word, following in itertools.zip_longest(arguments, arguments[1:]):
+        is_alone = word == "-v" and command != "generate" and (following is None or following.startswith("-"))
+        completed += [word, "info"] if is_alone else [word]
+    return completed
 
 
 def build_parser(command: str) -> argparse.ArgumentParser:
@@ -55,8 +66,9 @@ def build_parser(command: str) -> argparse.ArgumentParser:
         flag.short for flag in FLAGS if flag.fate is not Fate.REFUSED and flag.short not in ("-i", "-o")
     )
     others = f"onnx2tf's flags that work here: {honoured}. Any other is refused with the reason. "
+    epilog = {"convert": _VERBOSITY + others, "fix": _VERBOSITY, "validate": _VERBOSITY}.get(command, "")
     parser = _Parser(
-        "onnxtf-shapefix", _USAGE[command], _DESCRIPTIONS[command], others * (command == "convert") + _EXIT_CODES,
+        "onnxtf-shapefix", _USAGE[command], _DESCRIPTIONS[command], epilog + _EXIT_CODES,
         allow_abbrev=False, argument_default=argparse.SUPPRESS,
     )  # fmt: skip
     if command == "generate":
@@ -69,7 +81,7 @@ def build_parser(command: str) -> argparse.ArgumentParser:
         dest="-i",
         metavar="MODEL",
         required=True,
-        help="an .onnx file" + ", or a folder of them" * (command == "convert"),
+        help="an .onnx file, a model's folder, or a folder of models" if command == "convert" else "an .onnx file",
     )
     if command == "convert":
         add("-o", "--output_folder_path", dest="-o", metavar="DIR", help="default: saved_model")

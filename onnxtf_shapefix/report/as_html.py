@@ -9,18 +9,11 @@ from collections.abc import Iterable, Sequence
 from html import escape
 from pathlib import Path
 
-from ..results import ArtifactCheck, Outcome, Report
+from ..results import ArtifactCheck, Outcome, ProbeCheck, Report
 from .chart import chart, legend
-from .summary import HEADINGS, name_of, summary_row
-from .text import (
-    EXIT_MEANINGS,
-    format_coverage,
-    format_facts,
-    format_remarks,
-    group_findings,
-    group_tensors,
-    warnings_of,
-)  # fmt: skip
+from .details import CHECK_HEADINGS, check_rows, describe_error, describe_sizes, format_coverage, format_remarks
+from .summary import HEADINGS, describe_checks, name_of, summary_row
+from .text import EXIT_MEANINGS, format_facts, group_findings, group_tensors, warnings_of
 
 _OPEN_CHARTS = 4
 _STYLE = """
@@ -80,15 +73,16 @@ def _choice(report: Report) -> str:
     problems = [f"{name_of(artifact)}: {artifact.reason}" for artifact in report.artifacts if artifact.reason]
     return (
         _table(HEADINGS, rows)
-        + '<p class="aside">Latency is rough: one run of one probe, at a size that the runtime had not seen, beside '
-        "onnxruntime with its optimisations off. Loss is measured only where something is stored in fewer bits.</p>"
+        + f"<p>{escape(' '.join(describe_checks(report.artifacts)))}</p>"
+        + '<p class="aside">Latency is rough: it is one run of one test input, and onnxruntime ran with its '
+        "optimisations off. Loss is measured only where something is stored in fewer bits.</p>"
         + "".join(map(_notice, [*problems, *warnings_of(report)]))
     )
 
 
 def _assumptions(report: Report) -> str:
     rows = [(a.statement, ", ".join(a.nodes), a.remedy) for a in report.assumptions]
-    return "<h2>Assumed</h2>" + _table(("the file cannot show that", "nodes", "to settle it"), rows) if rows else ""
+    return "<h2>Freed sizes</h2>" + _table(("rest on this", "nodes", "next step"), rows) if rows else ""
 
 
 def _interface(report: Report) -> str:
@@ -110,15 +104,24 @@ def _artifact(artifact: ArtifactCheck) -> str:
     if artifact.usage:
         parts.append(f"<pre><code>{escape(artifact.usage)}</code></pre>")
     parts.append(_list([*format_coverage(artifact), *format_remarks(artifact)]))
-    if probes := [
-        (p.status, " ".join(f"{k}={v}" for k, v in p.sizes.items()), p.label, p.evidence, p.message)
-        for p in artifact.probes
-    ]:
-        table = _table(("result", "sizes", "kind", "evidence", "message"), probes)
-        parts.append(_folded(f"All {len(probes)} probes", table))
+    if artifact.checks:
+        rows = [(*row, check.reason) for row, check in zip(check_rows(artifact), artifact.checks, strict=True)]
+        parts.append(_table((*CHECK_HEADINGS, "reason"), rows))
+    if artifact.probes:
+        parts.append(_folded(f"All {len(artifact.probes)} probes (test inputs)", _probe_table(artifact.probes)))
+    parts += [
+        _folded(f"Probes: {escape(check.name)}", _probe_table(check.probes))
+        for check in artifact.checks
+        if check.probes
+    ]
     if covered := [(item.kind, item.name, item.case, item.reached) for item in artifact.coverage]:
         parts.append(_folded("What they reached", _table(("kind", "name", "case", "reached"), covered)))
     return "".join(parts)
+
+
+def _probe_table(probes: Sequence[ProbeCheck]) -> str:
+    rows = [(p.status, describe_sizes(p), *describe_error(p), p.label, p.evidence, p.message) for p in probes]
+    return _table(("result", "sizes", "error", "limit", "kind", "compared with", "message"), rows)
 
 
 def _errors(report: Report) -> str:

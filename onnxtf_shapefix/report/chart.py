@@ -66,6 +66,8 @@ def _points(artifacts: Sequence[ArtifactCheck], outputs: Sequence[str]) -> Itera
                 continue
             failed = not checks or any(check.problem for check in checks)
             ratio = max((check.share for check in checks), default=0.0)
+            if not (failed or ratio or any(check.rtol or check.atol or not check.error for check in checks)):
+                continue  # no tolerance applied to this error, so it is no fraction of one
             length = max([1, *(size for name, size in probe.sizes.items() if "batch" not in name.lower())])
             caption = f"{probe.sizes}: {probe.message or f'{ratio:.2%} of the tolerance'}"
             # A crash or a wrong shape has no error to measure, and is drawn above the line.

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import math
 import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..formats import format_named
 from ..results import ArtifactCheck
+from .terminal import counted
 
 HEADINGS = ("artifact", "verdict", "size", "loss of quality", "rough latency")
 _MUCH_SLOWER = 3.0
@@ -16,16 +19,18 @@ _NOTICEABLE_SECONDS = 0.02  # below this a call's fixed costs decide, not the mo
 
 @dataclass(frozen=True)
 class Latency:
-    """Of the probe with the median ratio. Each probe ran once, so it is rough."""
+    """The time of one probe. Each ran once, so it is rough."""
 
     seconds: float
-    reference_seconds: float
+    reference_seconds: float | None  # None for a JavaScript runtime: beside native code it would only look slow
 
     @property
     def ratio(self) -> float:
-        return self.seconds / self.reference_seconds
+        return self.seconds / (self.reference_seconds or self.seconds)
 
     def __str__(self) -> str:
+        if self.reference_seconds is None:
+            return f"from {_milliseconds(self.seconds)} in JavaScript"
         return f"{_milliseconds(self.seconds)} (onnxruntime {_milliseconds(self.reference_seconds)})"
 
 
@@ -34,7 +39,10 @@ def name_of(artifact: ArtifactCheck) -> str:
 
 
 def latency_of(artifact: ArtifactCheck) -> Latency | None:
-    """A runtime grows its buffers for the largest input so far, so such a call counts only if there is no other."""
+    """That of the probe with the median ratio to onnxruntime; in JavaScript, that of the quickest.
+
+    A runtime grows its buffers for the largest input so far, so such a call counts only if there is no other.
+    """
     growing, settled, largest = list[Latency](), list[Latency](), -1
     for probe in artifact.probes:
         if probe.status == "match" and probe.seconds and probe.reference_seconds and not probe.runner:
@@ -43,6 +51,8 @@ def latency_of(artifact: ArtifactCheck) -> Latency | None:
             largest = max(largest, size)
     if not (timed := settled or growing):
         return None
+    if (usage := format_named(artifact.format).usage) and usage.language == "javascript":
+        return Latency(min(latency.seconds for latency in timed), None)
     median = statistics.median_low(latency.ratio for latency in timed)
     return next(latency for latency in timed if latency.ratio == median)
 
@@ -53,17 +63,46 @@ def summary_row(artifact: ArtifactCheck) -> tuple[str, ...]:
 
 
 def describe_loss(artifact: ArtifactCheck) -> str:
-    """The one figure that suits the model best."""
-    quality = artifact.quality
-    if quality is None:
-        return "-"
+    """The one figure that suits the output, with its limit. Empty where nothing is stored in fewer bits."""
+    if (quality := artifact.quality) is None:
+        return ""
     if quality.perplexity and quality.reference_perplexity:
-        return f"perplexity {quality.perplexity / quality.reference_perplexity - 1:+.1%}"
-    if quality.cosine_similarity is not None:
-        return f"cosine similarity {quality.cosine_similarity:.4f}"
-    if quality.top1_agreement == 1:  # as it is for any output of one column
-        return f"largest error {quality.max_error:.1e}"
-    return f"top-1 agreement {quality.top1_agreement:.1%}"
+        return f"{quality.figure}, perplexity {quality.perplexity / quality.reference_perplexity - 1:+.1%}"
+    return quality.figure
+
+
+def describe_checks(artifacts: Sequence[ArtifactCheck]) -> list[str]:
+    """Sentences on what the artifacts that passed were compared on, and what their loss was measured on."""
+    groups: dict[str, list[ArtifactCheck]] = {}
+    for artifact in artifacts:
+        if artifact.verdict == "passed":
+            groups.setdefault(_size_ranges(artifact), []).append(artifact)
+    sentences = []
+    for ranges, group in groups.items():
+        subject = _subject(group, artifacts)
+        counts = {sum(probe.status == "match" for probe in artifact.probes) for artifact in group}
+        inputs = f"{'at least ' if len(counts) > 1 else ''}{counted(min(counts), 'input')}"
+        sentences.append(f"{subject} matched onnxruntime on {inputs}{f', with {ranges}' if ranges else ''}.")
+    if sources := dict.fromkeys(artifact.quality.measured_on for artifact in artifacts if artifact.quality):
+        sentences.append(f"The loss was measured against the exact original, on {' and '.join(sources)}.")
+    return sentences
+
+
+def _subject(group: Sequence[ArtifactCheck], artifacts: Sequence[ArtifactCheck]) -> str:
+    """The shortest way to name these among all the artifacts."""
+    if len(group) == len(artifacts):
+        return "Each" if len(group) > 1 else "It"
+    split_formats = {artifact.format for artifact in artifacts if not any(artifact is member for member in group)}
+    return ", ".join(dict.fromkeys(name_of(a) if a.format in split_formats else a.format for a in group))
+
+
+def _size_ranges(artifact: ArtifactCheck) -> str:
+    sizes: dict[str, list[int]] = {}
+    for probe in artifact.probes:
+        if probe.status == "match":
+            for name, size in probe.sizes.items():
+                sizes.setdefault(name, []).append(size)
+    return ", ".join(f"{name} {min(seen)} to {max(seen)}" for name, seen in sizes.items() if min(seen) < max(seen))
 
 
 def slowness_warning(artifact: ArtifactCheck) -> str | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+from pathlib import Path
 from string import Template
 
 from ..formats import format_named
@@ -13,7 +14,8 @@ from ..results import ArtifactCheck, Inspection, ProbeCheck
 _DECODER_STATE = ("mask", "positions", "cache", "use_cache", "encoder_cache")
 
 
-def usage_of(check: ArtifactCheck, inspection: Inspection, signature: Signature) -> str:
+def usage_of(check: ArtifactCheck, inspection: Inspection, signature: Signature, staged: Path | None = None) -> str:
+    """`staged` is where the artifact lies until it is published."""
     format = format_named(check.format)
     matched = [probe for probe in check.probes if probe.status == "match"]
     if format.usage is None or not matched:
@@ -31,7 +33,8 @@ def usage_of(check: ArtifactCheck, inspection: Inspection, signature: Signature)
             dtype = "int32" if "int" in dtype else "float32"
         words = {"name": _quoted(name), "keyword": _quoted(keyword(name)), "shape": shape, "dtype": dtype}
         lines.append("    " + Template(format.usage.input_line).substitute(words))
-    return Template(format.usage.template).substitute(path=_quoted(check.path), inputs="\n".join(lines))
+    further = format.usage.fill(staged) if staged else {}
+    return Template(format.usage.template).substitute(further, path=_quoted(check.path), inputs="\n".join(lines))
 
 
 def _unsuitability(probe: ProbeCheck) -> tuple[bool, int]:

@@ -1,8 +1,10 @@
 """What a run tells its user: the summary, the code to paste, the page, and progress."""
 
 import json
+import logging
 import os
 import pty
+import re
 import shutil
 import subprocess
 import sys
@@ -13,10 +15,12 @@ from support import ALBERT, COMMAND, command, write
 
 from onnxtf_shapefix import ValidationError, convert
 from onnxtf_shapefix.cli import console
+from onnxtf_shapefix.cli.folders import find_models
+from onnxtf_shapefix.cli.main import main
 from onnxtf_shapefix.report.as_html import to_html
 from onnxtf_shapefix.report.summary import latency_of, slowness_warning
-from onnxtf_shapefix.report.text import format_report
-from onnxtf_shapefix.results import ArtifactCheck, ProbeCheck, Stage
+from onnxtf_shapefix.report.text import format_outcomes, format_report
+from onnxtf_shapefix.results import ArtifactCheck, ProbeCheck
 
 RELU = "g (float[n, 4] x) => (float[n, 4] y) { y = Relu(x) }"
 AWKWARD = """g (float[n, 3, h, 5] "an \\"image\\"", int64[n] "class") => (float[n, 2, h, 5] y, int64[n] z) {
@@ -52,10 +56,12 @@ def test_the_code_to_paste_runs(tmp_path):
 def test_a_much_slower_artifact_gets_a_warning(seconds, reference, warned):
     times = [(9.0, reference), (seconds, reference), (seconds, reference)]
     probes = [ProbeCheck({}, "", {}, "original", "match", seconds=a, reference_seconds=b) for a, b in times]
-    warning = slowness_warning(ArtifactCheck("tfjs", "tfjs", "passed", probes=probes))
+    warning = slowness_warning(ArtifactCheck("tflite", "tflite", "passed", probes=probes))
     assert warning == (
-        "tfjs took about 5 times as long as onnxruntime. Time it before you ship it." if warned else None
+        "tflite took about 5 times as long as onnxruntime. Time it before you ship it." if warned else None
     )
+    in_wasm = ArtifactCheck("litertjs", "litertjs", "passed", probes=probes)
+    assert slowness_warning(in_wasm) is None and "onnxruntime" not in str(latency_of(in_wasm))
 
 
 def test_latency_leaves_out_the_calls_at_which_buffers_grow():
@@ -76,6 +82,26 @@ def test_a_folder_of_models_gets_one_page(tmp_path):
     )
     page = (tmp_path / "all.html").read_text()
     assert page.count("<article") == 2 and "&lt;broken&gt;.onnx is empty" in page and "<broken>" not in page
+
+
+def test_no_model_in_a_folder_is_passed_over_in_silence(tmp_path):
+    for name in ("a.onnx", "B.ONNX", "onnx/a.onnx", "more/c.onnx", ".cache/d.onnx", "out/a/a_fixed.onnx"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    found, left_out = find_models(tmp_path, tmp_path / "out")
+    assert found == {tmp_path / "B.ONNX": "B", tmp_path / "a.onnx": "a", tmp_path / "onnx/a.onnx": "a_2"}
+    assert left_out == [tmp_path / "more/c.onnx"]
+    assert f"  {left_out[0]}" in format_outcomes([], tmp_path, left_out).splitlines()
+
+
+def test_the_default_output_is_short_and_v_adds_every_check(tmp_path, capsys):
+    arguments = ["-i", str(write(tmp_path, RELU)), "-o", str(tmp_path / "out"), "--to", "onnx"]
+    assert main(arguments) == 0
+    short = capsys.readouterr().out
+    assert re.search(r"^PASSED +\S+model_fixed.onnx +1 kB", short, re.M) and "InferenceSession(" in short
+    assert "It matched onnxruntime on" in short and "atol" not in short
+    assert main([*arguments, "-v"]) == 0
+    assert re.search(r"(?s)atol.*against the original +float model.*compared 1 output\n", capsys.readouterr().out)
 
 
 def test_stale_artifacts_are_named_and_old_failures_cleared(tmp_path):
@@ -111,8 +137,8 @@ def test_a_quiet_stage_still_shows_progress_in_a_log(capsys, monkeypatch):
     monkeypatch.setattr(console, "_LOG_PAUSE_SECONDS", 0)
     monkeypatch.setattr(console, "_TICK_SECONDS", 0.01)
     shown, log = console.Console(), ""
-    with shown.ticking():
-        shown.progress(Stage("Writing tflite"))
+    with shown.showing_progress():
+        logging.getLogger("onnxtf_shapefix.progress").info("Writing tflite")
         while log.count("\n") < 3:
             time.sleep(0.01)
             log += capsys.readouterr().err
