@@ -1,4 +1,4 @@
-"""onnxruntime's fused and block-quantised operators, spelled out in standard ONNX.
+"""Decompose onnxruntime's fused and block-quantised operators into standard ONNX.
 
     before   SkipSimplifiedLayerNormalization(x, skip, gain)    MatMulNBits(x, bytes, scales)
     after    Add -> Mul, ReduceMean, Sqrt, Div -> Mul           MatMul(x, Transpose(DequantizeLinear(uint4, scales)))
@@ -7,7 +7,7 @@ This runs before everything else, so no later stage knows these operators. Each 
 """
 
 # Importing the expansions registers them.
-from . import activations, attention, grouped_attention, normalisation, standard_attention, weights  # noqa: F401
+from . import activations, attention, grouped_attention, normalisation, rotary, standard_attention, weights  # noqa: F401
 from .driver import Expanded, expand_fused
 from .quantised import expose_quantisers
 

@@ -1,4 +1,4 @@
-"""The GELU family, and products with a transpose, a factor or an activation fused in.
+"""The GELU family, and matmuls and convolutions with a transpose, a factor or an activation fused in.
 
 before   FastGelu(x, bias)                       FusedMatMul<transB=1, alpha=a>(x, y)
 after    Add -> Gelu<approximate="tanh">         MatMul(x, Transpose(y)) * a
@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from .expansion import Expansion, RefusedError, Tensor, expands
+from ...ir.builder import Size, Value
+from .expansion import standard_attributes, Expansion, RefusedError, expands
 
 # activation: the attributes that its parameters become
 _PARAMETERS = {
@@ -22,86 +23,88 @@ _PARAMETERS = {
 }
 
 
-def _gelu(e: Expansion, x: Tensor, bias: Tensor | None, approximate: str) -> Tensor:
-    return e.like(e.op("Gelu", e.add(e.wide(x), bias and e.wide(bias)), approximate=approximate), x)
+def swish(e: Expansion, x: Value, alpha: float = 1.0) -> Value:
+    return x * e.call("Sigmoid", x * alpha)
+
+
+def _gelu(e: Expansion, x: Value, bias: Value | None, approximate: str) -> Value:
+    return e.cast(e.call("Gelu", e.sum(e.float32(x), bias and e.float32(bias)), approximate=approximate), x.dtype)
 
 
 @expands("Gelu", "BiasGelu")
-def gelu(e: Expansion, x: Tensor, bias: Tensor | None) -> Tensor:
+def gelu(e: Expansion, x: Value, bias: Value | None) -> Value:
     return _gelu(e, x, bias, "none")
 
 
 @expands("FastGelu")
-def fast_gelu(e: Expansion, x: Tensor, bias: Tensor | None) -> Tensor:
+def fast_gelu(e: Expansion, x: Value, bias: Value | None) -> Value:
     return _gelu(e, x, bias, "tanh")
 
 
 @expands("QuickGelu")
-def quick_gelu(e: Expansion, x: Tensor, *, alpha: float = 1.702) -> Tensor:
-    scaled = e.wide(x) if alpha == 1 else e.op("Mul", e.wide(x), alpha)
-    return e.like(e.op("Mul", e.wide(x), e.op("Sigmoid", scaled)), x)
+def quick_gelu(e: Expansion, x: Value, *, alpha: float = 1.702) -> Value:
+    return e.cast(swish(e, e.float32(x), alpha), x.dtype)
 
 
 @expands("FusedMatMul", "TransposeMatMul")
 def fused_matmul(
     e: Expansion,
-    a: Tensor,
-    b: Tensor,
+    a: Value,
+    b: Value,
     *,
     alpha: float = 1.0,
     transA: int = 0,  # noqa: N803
     transB: int = 0,  # noqa: N803
     transBatchA: int = 0,  # noqa: N803
     transBatchB: int = 0,  # noqa: N803
-) -> Tensor:
-    def arranged(x: Tensor, swaps: int, rows_first: int) -> Tensor:
+) -> Value:
+    def arranged(x: Value, swaps: int, rows_first: int) -> Value:
         if not (swaps or rows_first) or e.rank(x) < 2:
             return x
         *leading, columns = range(e.rank(x))
         *batch, rows = [*leading[1:], 0] if rows_first else leading
-        return e.op("Transpose", x, perm=[*batch, *((columns, rows) if swaps else (rows, columns))])
+        return e.transpose(x, [*batch, *((columns, rows) if swaps else (rows, columns))])
 
-    product = e.op("MatMul", arranged(a, transA, transBatchA), arranged(b, transB, transBatchB))
-    return product if alpha == 1 else e.op("Mul", product, np.array(alpha, e.dtype(a)))
+    return e.call("MatMul", arranged(a, transA, transBatchA), arranged(b, transB, transBatchB)) * alpha
 
 
-def _activated(e: Expansion, x: Tensor, activation: str, parameters: Sequence[float], dtype: np.dtype) -> Tensor:
+def _activate(e: Expansion, x: Value, activation: str, parameters: Sequence[float]) -> Value:
     if activation == "Clip":
-        return e.op("Clip", x, *(np.array(bound, dtype) for bound in parameters))
+        return e.call("Clip", x, *(np.array(bound, x.dtype) for bound in parameters))
     if activation and activation not in _PARAMETERS:
         raise RefusedError(f"with the activation {activation}")
-    return e.op(activation, x, **dict(zip(_PARAMETERS[activation], parameters, strict=False))) if activation else x
+    return e.call(activation, x, **dict(zip(_PARAMETERS[activation], parameters, strict=False))) if activation else x
 
 
 @expands("FusedConv")
 def fused_conv(
     e: Expansion,
-    x: Tensor,
-    weights: Tensor,
-    bias: Tensor | None,
-    skip: Tensor | None,
+    x: Value,
+    weights: Value,
+    bias: Value | None,
+    skip: Value | None,
     *,
     activation: str = "",
     activation_params: Sequence[float] = (),
     **standard: Any,
-) -> Tensor:
-    result = e.op("Conv", *filter(None, (x, weights, bias)), **e.attributes_of("Conv", standard))
-    return _activated(e, e.add(result, skip), activation, activation_params, e.dtype(x))
+) -> Value:
+    result = e.call("Conv", *filter(None, (x, weights, bias)), **standard_attributes("Conv", standard))
+    return _activate(e, e.sum(result, skip), activation, activation_params)
 
 
 @expands("FusedGemm")
 def fused_gemm(
     e: Expansion,
-    a: Tensor,
-    b: Tensor,
-    c: Tensor | None,
+    a: Value,
+    b: Value,
+    c: Value | None,
     *,
     activation: str = "",
     activation_alpha: float | None = None,
     activation_beta: float | None = None,
     activation_gamma: float | None = None,
     **standard: Any,
-) -> Tensor:
-    result = e.op("Gemm", *filter(None, (a, b, c)), **e.attributes_of("Gemm", standard))
+) -> Value:
+    result = e.call("Gemm", *filter(None, (a, b, c)), **standard_attributes("Gemm", standard))
     parameters = [value for value in (activation_alpha, activation_beta, activation_gamma) if value is not None]
-    return _activated(e, result, activation, parameters, e.dtype(a))
+    return _activate(e, result, activation, parameters)

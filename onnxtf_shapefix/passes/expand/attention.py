@@ -1,4 +1,4 @@
-"""onnxruntime's Attention, QAttention, MultiHeadAttention and RotaryEmbedding.
+"""onnxruntime's Attention, QAttention and MultiHeadAttention.
 
 before   Attention(x, weights, bias, lengths)
 after    MatMul -> Add -> heads -> Softmax(q k' * scale + mask) v -> joined heads
@@ -11,217 +11,189 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .expansion import Expansion, RefusedError, Tensor, expands, refuse_any
-from .heads import LOWEST, Heads, hiding, join_heads, rotated, split_heads, within_table
-from .quantised import integer_product
+from ...ir.builder import Size, Value
+from .expansion import standard_attributes, Expansion, RefusedError, expands, refuse_any
+from .heads import LOWEST, Heads, additive_mask, join_heads, split_heads
+from .quantised import integer_matmul
 
-_FILTER = -10000.0
+_MASK_FILTER_VALUE = -10000.0
 
 
 @expands("Attention")
 def attention(
     e: Expansion,
-    x: Tensor,
-    weights: Tensor,
-    bias: Tensor | None,
-    mask_index: Tensor | None,
-    past: Tensor | None,
-    attention_bias: Tensor | None,
-    past_sequence_length: Tensor | None,
+    x: Value,
+    weights: Value,
+    bias: Value | None,
+    mask_index: Value | None,
+    past: Value | None,
+    attention_bias: Value | None,
+    past_sequence_length: Value | None,
     *,
     num_heads: int,
     qkv_hidden_sizes: Sequence[int] = (),
     unidirectional: int = 0,
     scale: float = 0.0,
-    mask_filter_value: float = _FILTER,
+    mask_filter_value: float = _MASK_FILTER_VALUE,
     past_present_share_buffer: int = 0,
     do_rotary: int = 0,
     rotary_embedding_dim: int = 0,
-) -> list[Tensor | None]:
+) -> list[Value | None]:
     refuse_any(past_present_share_buffer=past_present_share_buffer, do_rotary=do_rotary)
-    projected = e.add(e.op("MatMul", x, weights), bias)
-    projected = projected if e.dtype(x) == np.float32 else e.cast(projected, np.float32)
-    widths = qkv_hidden_sizes or [e.width(weights) // 3] * 3
+    projected = e.cast(e.sum(e.call("MatMul", x, weights), bias), np.float32)
+    widths = qkv_hidden_sizes or [e.static_dim(weights) // 3] * 3
     masking = Masking(mask_index, attention_bias, unidirectional, mask_filter_value)
-    return _self_attention(e, x, projected, widths, num_heads, scale, past, masking, x)
+    return _self_attention(e, x, projected, widths, num_heads, scale, past, masking, x.dtype)
 
 
 @expands("QAttention")
 def quantised_attention(
     e: Expansion,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor,
-    input_scale: Tensor,
-    weight_scale: Tensor,
-    mask_index: Tensor | None,
-    input_zero_point: Tensor | None,
-    weight_zero_point: Tensor | None,
-    past: Tensor | None,
+    x: Value,
+    weight: Value,
+    bias: Value,
+    input_scale: Value,
+    weight_scale: Value,
+    mask_index: Value | None,
+    input_zero_point: Value | None,
+    weight_zero_point: Value | None,
+    past: Value | None,
     *,
     num_heads: int,
     unidirectional: int = 0,
     scale: float = 0.0,
-    mask_filter_value: float = _FILTER,
+    mask_filter_value: float = _MASK_FILTER_VALUE,
     past_present_share_buffer: int = 0,
     do_rotary: int = 0,
-) -> list[Tensor | None]:
+) -> list[Value | None]:
     refuse_any(past_present_share_buffer=past_present_share_buffer, do_rotary=do_rotary)
-    scales = e.wide(input_scale), e.wide(weight_scale)
-    projected = integer_product(e, x, weight, *scales, input_zero_point, weight_zero_point, e.wide(bias))
+    scales = e.float32(input_scale), e.float32(weight_scale)
+    projected = integer_matmul(e, x, weight, *scales, input_zero_point, weight_zero_point, e.float32(bias))
     masking = Masking(mask_index, None, unidirectional, mask_filter_value)
-    return _self_attention(e, x, projected, [e.width(weight) // 3] * 3, num_heads, scale, past, masking, bias)
+    return _self_attention(e, x, projected, [e.static_dim(weight) // 3] * 3, num_heads, scale, past, masking, bias.dtype)
 
 
 @expands("MultiHeadAttention")
 def multi_head_attention(
     e: Expansion,
-    query: Tensor,
-    key: Tensor | None,
-    value: Tensor | None,
-    bias: Tensor | None,
-    key_padding_mask: Tensor | None,
-    attention_bias: Tensor | None,
-    past_key: Tensor | None,
-    past_value: Tensor | None,
-    past_sequence_length: Tensor | None,
-    cache_indirection: Tensor | None,
+    query: Value,
+    key: Value | None,
+    value: Value | None,
+    bias: Value | None,
+    key_padding_mask: Value | None,
+    attention_bias: Value | None,
+    past_key: Value | None,
+    past_value: Value | None,
+    past_sequence_length: Value | None,
+    cache_indirection: Value | None,
     *,
     num_heads: int,
     unidirectional: int = 0,
     scale: float = 0.0,
-    mask_filter_value: float = _FILTER,
-) -> list[Tensor]:
+    mask_filter_value: float = _MASK_FILTER_VALUE,
+) -> list[Value]:
     refuse_any(past_sequence_length=past_sequence_length, cache_indirection=cache_indirection)
     if key is None or value is None:
         raise RefusedError("with packed keys and values")  # a form for GPUs, which onnxruntime cannot run here
     e.require((past_key is None) == (past_value is None), "it has only half of a cache")
-    widths = [e.width(x) * (num_heads if e.rank(x) == 4 else 1) for x in (query, key, value)]
+    widths = [e.static_dim(x) * (num_heads if e.rank(x) == 4 else 1) for x in (query, key, value)]
     e.require(num_heads > 0 and not any(width % num_heads for width in widths), "its heads do not fit its inputs")
-    shifts = [None] * 3 if bias is None else e.pieces(e.wide(bias), 0, widths)
+    shifts = [None] * 3 if bias is None else e.split(e.float32(bias), 0, widths)
     # A key or a value that comes in heads is an encoder's, from an earlier step: it has its bias already.
     q, k, v = (
-        e.wide(x) if e.rank(x) == 4 else split_heads(e, e.add(e.wide(x), shift), num_heads, width // num_heads)
+        e.float32(x) if e.rank(x) == 4 else split_heads(e, e.sum(e.float32(x), shift), num_heads, width // num_heads)
         for x, shift, width in zip((query, key, value), shifts, widths, strict=True)
     )
-    held, length = e.tensor(0), e.length(query, 1)
+    past_length = e.value(0)
+    length = e.length(query, 1)
     total = e.length(key, e.rank(key) - 2)
-    if past_key is not None:
+    if past_key and past_value:
         for past, width in ((past_key, widths[1]), (past_value, widths[2])):
-            e.pin(past, {1: num_heads, 3: width // num_heads})
-        k, v = (e.op("Concat", e.wide(past), new, axis=2) for past, new in ((past_key, k), (past_value, v)))
-        held = e.length(past_key, 2)
-        total = e.op("Add", held, total)
+            e.declare_sizes(past, {1: num_heads, 3: width // num_heads})
+        k, v = (e.call("Concat", e.float32(past), new, axis=2) for past, new in ((past_key, k), (past_value, v)))
+        past_length = e.length(past_key, 2)
+        total = past_length + total
     heads = Heads(e, num_heads, num_heads, length)
     scores = heads.scores(q, k, scale or (widths[0] // num_heads) ** -0.5)
     masking = Masking(key_padding_mask, attention_bias, unidirectional, mask_filter_value)
-    scores = masking.apply(e, scores, query, held, total)
-    output = join_heads(e, heads.mix(e.op("Softmax", scores, axis=-1), v), widths[2])
-    return [e.like(result, query) for result in (output, k, v, scores)]
-
-
-@expands("RotaryEmbedding")
-def rotary_embedding(
-    e: Expansion,
-    x: Tensor,
-    position_ids: Tensor,
-    cos_cache: Tensor,
-    sin_cache: Tensor,
-    *,
-    interleaved: int = 0,
-    num_heads: int = 0,
-    rotary_embedding_dim: int = 0,
-    is_packed_batching: int = 0,
-    scale: float = 1.0,
-) -> Tensor:
-    refuse_any(scale=scale != 1)
-    half, in_heads = e.width(cos_cache), e.rank(x) == 4
-    if rotary_embedding_dim not in (0, 2 * half):
-        raise RefusedError("with tables that are wider than rotary_embedding_dim")
-    e.require(in_heads or num_heads > 0 or not rotary_embedding_dim, "rotary_embedding_dim needs num_heads")
-    depth = e.width(x) if in_heads else e.width(x) // num_heads if rotary_embedding_dim else 2 * half
-    positions = e.cast(position_ids, np.int64)
-    if e.rank(position_ids) < 2:  # where the first token is
-        positions = e.op("Add", e.op("Reshape", positions, [1, 1]), e.count(e.length(x, e.rank(x) - 2)))
-    if not is_packed_batching:
-        positions = within_table(e, positions, e.length(x, -2), cos_cache)
-    positions = e.op("Unsqueeze", positions, [1 if in_heads else 2])
-    cos, sin = (e.rows(table, positions) for table in (cos_cache, sin_cache))
-    if in_heads:
-        return e.like(rotated(e, e.wide(x), cos, sin, half, depth, interleaved), x)
-    by_heads = e.op("Reshape", e.wide(x), [0, 0, e.width(x) // depth, depth])
-    return e.like(e.op("Reshape", rotated(e, by_heads, cos, sin, half, depth, interleaved), [0, 0, e.width(x)]), x)
+    scores = masking.apply(e, scores, query, past_length, total)
+    output = join_heads(e, heads.matmul(e.call("Softmax", scores, axis=-1), v), widths[2])
+    return [e.cast(result, query.dtype) for result in (output, k, v, scores)]
 
 
 @dataclass(frozen=True)
 class Masking:
     """The mask, the bias and the causal rule, as these operators' kernels add them to the scores."""
 
-    mask: Tensor | None
-    bias: Tensor | None
+    mask: Value | None
+    bias: Value | None
     is_causal: int
     value: float  # for a key that the mask hides
 
-    def apply(self, e: Expansion, scores: Tensor, query: Tensor, held: Tensor, total: Tensor) -> Tensor:
-        added = None if self.mask is None else hiding(e, self._kept(e, self.mask, query, total), self.value)
+    def apply(self, e: Expansion, scores: Value, query: Value, past_length: Value, total: Value) -> Value:
+        added = None if self.mask is None else additive_mask(e, self._kept(e, self.mask, query, total), self.value)
         if self.is_causal:
             length = e.length(query, 1)
-            queries = e.op("Unsqueeze", e.count(length), [1])
+            queries = e.positions(length, trailing=1)
             # The last query sees every key, even where there are more keys than queries.
-            newest = e.op("Where", e.op("Equal", queries, e.op("Sub", length, 1)), total, e.op("Add", queries, held))
-            added = e.op("Where", e.op("LessOrEqual", e.count(total), newest), added or 0.0, LOWEST)
+            newest = e.where(e.call("Equal", queries, length - 1), total, queries + past_length)
+            added = e.where(e.positions(total) <= newest, added or 0.0, LOWEST)
         if self.bias is not None:
-            added = e.add(e.wide(self.bias), added)
-        return e.add(scores, added)
+            added = e.sum(e.float32(self.bias), added)
+        return e.sum(scores, added)
 
     @staticmethod
-    def _kept(e: Expansion, mask: Tensor, query: Tensor, total: Tensor) -> Tensor:
-        """[batch, 1, queries or 1, keys]"""
+    def _kept(e: Expansion, mask: Value, query: Value, total: Value) -> Value:
+        """Return the keys that the mask keeps, as [batch, 1, queries or 1, keys]."""
         if e.rank(mask) in (2, 3):
-            kept = e.op("Greater", mask, np.zeros([], e.dtype(mask)))
+            kept = mask > 0
             if e.shape(mask)[1:] == (1,):  # one value for all keys hides none of them
-                kept = e.op("Or", kept, np.bool_(True))
-            return e.op("Unsqueeze", kept, [1, 2] if e.rank(mask) == 2 else [1])
+                kept = kept | np.bool_(True)
+            return e.call("Unsqueeze", kept, [1, 2] if e.rank(mask) == 2 else [1])
         if e.rank(mask) != 1:
             raise RefusedError(f"with a mask of {e.rank(mask)} axes")
-        count, batch, places = e.shape(mask)[0], e.shape(query)[0], e.count(total)
+        count, batch = e.shape(mask)[0], e.shape(query)[0]
+        places = e.positions(total)
         if count == 3 * batch + 2:
             raise RefusedError("with a mask of cumulative lengths")
         bounds = e.cast(mask, np.int64)
         if count == batch:
-            return e.op("Less", places, e.op("Unsqueeze", bounds, [1, 2, 3]))
+            return places < e.call("Unsqueeze", bounds, [1, 2, 3])
         # Each sequence's end, and then perhaps each one's start.
         size = e.length(query, 0)
-        both = e.op("Concat", bounds, e.op("Expand", 0, e.vector(size)), axis=0)
-        rows = e.op("Unsqueeze", e.count(size), [1, 2, 3])
-        ends, starts = e.op("Gather", both, rows), e.op("Gather", both, e.op("Add", rows, size))
-        return e.op("And", e.op("Less", places, ends), e.op("GreaterOrEqual", places, starts))
+        both = e.call("Concat", bounds, e.call("Expand", 0, e.vector([size])), axis=0)
+        rows = e.call("Unsqueeze", e.positions(size), [1, 2, 3])
+        ends, starts = e.call("Gather", both, rows), e.call("Gather", both, rows + size)
+        return (places < ends) & (places >= starts)
 
 
 def _self_attention(
     e: Expansion,
-    x: Tensor,
-    projected: Tensor,
+    x: Value,
+    projected: Value,
     widths: Sequence[int],
     count: int,
     scale: float,
-    past: Tensor | None,
+    past: Value | None,
     masking: Masking,
-    typed: Tensor,
-) -> list[Tensor | None]:
-    """Keys and values share one cache, [2, batch, heads, length, depth]. The results get the type of `typed`."""
+    dtype: np.dtype,
+) -> list[Value | None]:
+    """Attend from the projected input to itself. Keys and values share a cache, [2, batch, heads, length, depth]."""
     e.require(len(widths) == 3 and count > 0 and not any(w % count for w in widths), "its heads do not fit its weights")
-    parts = zip(e.pieces(projected, 2, widths), widths, strict=True)
+    parts = zip(e.split(projected, 2, widths), widths, strict=True)
     q, k, v = (split_heads(e, part, count, width // count) for part, width in parts)
-    held, length, present = e.tensor(0), e.length(x, 1), None
-    if past is not None or e.wants(1):
-        present = e.op("Concat", *(e.op("Unsqueeze", new, [0]) for new in (k, v)), axis=0)
+    past_length = e.value(0)
+    length = e.length(x, 1)
+    present = None
+    if past is not None or e.has_output(1):
+        present = e.call("Concat", *(e.unsqueeze(new, 0) for new in (k, v)), axis=0)
     if past is not None:
-        e.pin(past, {0: 2, 2: count, 4: widths[1] // count})
-        present, held = e.op("Concat", e.wide(past), present, axis=3), e.length(past, 3)
-        k, v = (e.op("Gather", present, index) for index in (0, 1))
+        e.declare_sizes(past, {0: 2, 2: count, 4: widths[1] // count})
+        present = e.call("Concat", e.float32(past), present, axis=3)
+        past_length = e.length(past, 3)
+        k, v = (e.call("Gather", present, index) for index in (0, 1))
     heads = Heads(e, count, count, length)
     scores = heads.scores(q, k, scale or (widths[0] // count) ** -0.5)
-    scores = masking.apply(e, scores, x, held, e.op("Add", held, length))
-    output = join_heads(e, heads.mix(e.op("Softmax", scores, axis=-1), v), widths[2])
-    return [e.like(output, typed), present and e.like(present, typed)]
+    scores = masking.apply(e, scores, x, past_length, past_length + length)
+    output = join_heads(e, heads.matmul(e.call("Softmax", scores, axis=-1), v), widths[2])
+    return [e.cast(output, dtype), present and e.cast(present, dtype)]

@@ -7,62 +7,61 @@ present   a b c x 0 0        Gather(Reshape(Concat(past, new, a row of zeros)), 
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from ...ir.builder import Value
 from ...ir.model import Model, all_nodes, producer
-from .expansion import Expansion, Tensor
+from .expansion import Expansion
 
 
 @dataclass(frozen=True)
-class Layout:
-    """Sizes are scalars, and `start` is [batch, 1, 1]."""
+class CacheLayout:
+    """The sizes of a cache and of its update. All but `start` are scalars."""
 
-    batch: Tensor
+    batch: Value
     groups: int
     depth: int
-    held: Tensor  # the length of the past
-    fresh: Tensor  # how many tokens are new
-    length: Tensor  # of the present
-    start: Tensor  # where each sequence's new tokens go
+    past_length: Value
+    new_length: Value
+    present_length: Value
+    start: Value  # [batch, 1, 1]: where each sequence's new tokens go
 
 
-def updated(e: Expansion, past: Tensor, new: Tensor, layout: Layout, places: Tensor, dtype: np.dtype) -> Tensor:
-    """These places of the cache, once the new rows are in it."""
-    zeros = e.op("Expand", np.zeros([], dtype), e.vector(layout.batch, layout.groups, 1, layout.depth))
-    joined = e.op("Concat", past, new, zeros, axis=2)
-    return e.op("Gather", e.op("Reshape", joined, [-1, layout.depth]), _source_rows(e, layout, places))
+def updated_rows(e: Expansion, past: Value, new: Value, layout: CacheLayout, places: Value) -> Value:
+    """Return these places of the cache, once the new rows are in it."""
+    zeros = e.call("Expand", np.zeros([], new.dtype), e.vector([layout.batch, layout.groups, 1, layout.depth]))
+    joined = e.call("Concat", past, new, zeros, axis=2)
+    return e.call("Gather", e.call("Reshape", joined, [-1, layout.depth]), _source_rows(e, layout, places))
 
 
-def _source_rows(e: Expansion, layout: Layout, places: Tensor) -> Tensor:
-    """For each [batch, group, place], its row in the flattened concatenation."""
-    beyond = e.op("Sub", places, layout.start)
-    in_new = e.op("Add", e.op("Min", beyond, layout.fresh), layout.held)
-    rows = e.op("Where", e.op("Less", beyond, 0), places, in_new)
-    heads = e.reshape(e.count(e.op("Mul", layout.batch, layout.groups)), layout.batch, layout.groups, 1)
-    return e.op("Add", e.op("Mul", heads, e.add(layout.held, layout.fresh, e.tensor(1))), rows)
+def _source_rows(e: Expansion, layout: CacheLayout, places: Value) -> Value:
+    """Find, for each [batch, group, place], its row in the flattened concatenation."""
+    beyond = places - layout.start
+    in_new = e.minimum(beyond, layout.new_length) + layout.past_length
+    rows = e.where(beyond < 0, places, in_new)
+    heads = e.reshape(e.positions(layout.batch * layout.groups), [layout.batch, layout.groups, 1])
+    return heads * (layout.past_length + layout.new_length + 1) + rows
 
 
-def evicted(op: Callable[..., Tensor], tokens: Tensor, capacity: Tensor, window: int) -> Tensor:
-    """How many of so many tokens have left a windowed cache. When it is full, all but a window's worth go at once."""
-    spare = op("Sub", capacity, window)
-    batches = op("Div", op("Max", op("Sub", tokens, window), 0), op("Add", spare, 1))
-    return op("Mul", batches, op("Add", spare, 1))
+def _evicted(e: Expansion, tokens: Value, capacity: Value, window: int) -> Value:
+    """Count the tokens that have left a windowed cache. When it is full, all but a window's worth go at once."""
+    at_once = capacity - window + 1
+    return e.combine("Max", tokens - window, 0) // at_once * at_once
 
 
-def sliding(e: Expansion, layout: Layout, lengths: Tensor, window: int) -> tuple[Layout, Tensor, Tensor]:
-    """For a windowed cache: its layout before any row is evicted, the position of its first row, and the rows to keep.
+def sliding_window(e: Expansion, layout: CacheLayout, lengths: Value, window: int) -> tuple[CacheLayout, Value, Value]:
+    """Return a windowed cache's layout before any row is evicted, the position of its first row, and the rows to keep.
 
-    It has room for a window at least, so that a text can start from an empty one.
+    The present has room for a window at least, so that a sequence can start from an empty cache.
     """
-    capacity = e.op("Max", layout.held, window)
-    first = evicted(e.op, layout.start, capacity, window)
+    capacity = e.maximum(layout.past_length, window)
+    first = _evicted(e, layout.start, capacity, window)
     # The Gather changes no number, and fails if the past lacks rows that it should have.
-    resident = e.op("Gather", e.count(e.op("Add", layout.held, 1)), e.op("Sub", layout.start, first))
-    kept = e.op("Add", e.count(capacity), e.op("Sub", evicted(e.op, lengths, capacity, window), first))
+    resident = e.call("Gather", e.positions(layout.past_length + 1), layout.start - first)
+    kept = e.positions(capacity) + (_evicted(e, lengths, capacity, window) - first)
     return replace(layout, start=resident), first, kept
 
 
@@ -76,6 +75,6 @@ def append_plainly(model: Model) -> None:
     model.graph.cleanup()
 
 
-def _is_zeros(tensor: Tensor) -> bool:
+def _is_zeros(tensor: gs.Tensor) -> bool:
     source = spread.inputs[0] if (spread := producer(tensor, "Expand")) else tensor
     return isinstance(source, gs.Constant) and not source.values.any()

@@ -1,7 +1,7 @@
-"""A weight whose codes stand for the numbers in a table. Standard ONNX takes six nodes to say so, and a writer one.
+"""Weights that are indices into a code book, as NF4 and FP4 are. Standard ONNX needs six nodes, and a writer one.
 
-standard   DequantizeLinear(codes, 1) -> Cast -> Gather(table, .) -> Reshape to blocks -> Mul(scales) -> Reshape
-packed     LookUp(codes, table, scales)
+standard   DequantizeLinear(indices, 1) -> Cast -> Gather(table, .) -> Reshape to blocks -> Mul(scales) -> Reshape
+packed     LookUp(indices, table, scales)
 """
 
 from __future__ import annotations
@@ -12,20 +12,23 @@ import onnx_graphsurgeon as gs
 from ...analysis.shapes.context import NodeContext, Result, rule
 from ...analysis.shapes.info import Info
 from ...ir.model import Model, all_nodes, bit_width, producer
-from .expansion import Expansion, Tensor
+from ...ir.builder import Size, Value
+from .expansion import standard_attributes, Expansion
 
 DOMAIN, LOOK_UP = "onnxtf_shapefix", "LookUp"
 
 
-def looked_up(e: Expansion, codes: gs.Constant, code_book: np.ndarray, scales: np.ndarray) -> Tensor:
-    (rows, columns), blocks = codes.values.shape, scales.shape[1]
-    numbers = e.op("Gather", code_book, e.cast(e.op("DequantizeLinear", codes, 1.0), np.int32))
-    scaled = e.op("Mul", e.op("Reshape", numbers, [rows, blocks, columns // blocks]), scales[..., None])
-    return e.op("Reshape", scaled, [rows, columns])
+def look_up(e: Expansion, indices: gs.Constant, code_book: np.ndarray, scales: np.ndarray) -> Value:
+    """Build the standard form, for 4-bit indices of [rows, columns] and scales of [rows, blocks]."""
+    rows, columns = indices.values.shape
+    blocks = scales.shape[1]
+    numbers = e.call("Gather", code_book, e.cast(e.call("DequantizeLinear", indices, 1.0), np.int32))
+    scaled = e.call("Reshape", numbers, [rows, blocks, columns // blocks]) * scales[..., None]
+    return e.call("Reshape", scaled, [rows, columns])
 
 
 def pack_code_books(model: Model) -> bool:
-    """From the standard form to the packed one, which no file holds. Says whether there was any."""
+    """Turn each standard form into the packed one, which no file holds. Return whether there was any."""
     found = [(node, parts) for node in all_nodes(model.graph) if node.op == "Reshape" and (parts := _parts(node))]
     for node, parts in found:
         node.op, node.domain, node.attrs, node.inputs = LOOK_UP, DOMAIN, {}, parts
@@ -35,6 +38,7 @@ def pack_code_books(model: Model) -> bool:
 
 
 def _parts(last: gs.Node) -> list[gs.Constant] | None:
+    """Return the indices, the code book and the scales, if this node ends the standard form."""
     chain = [last]
     for op, index in (("Mul", 0), ("Reshape", 0), ("Gather", 0), ("Cast", 1), ("DequantizeLinear", 0)):
         if (node := producer(chain[-1].inputs[index], op)) is None:
@@ -45,13 +49,13 @@ def _parts(last: gs.Node) -> list[gs.Constant] | None:
     settings = [*reading.inputs[1:], blocking.inputs[1], last.inputs[1]]
     if len(settings) != 3 or not all(isinstance(tensor, gs.Constant) for tensor in (*parts, *settings)):
         return None
-    (codes, code_book, scales), (step, in_blocks, in_rows) = ([t.values for t in group] for group in (parts, settings))
-    if codes.ndim != 2 or codes.dtype.name != "uint4" or code_book.shape != (2 ** bit_width(codes.dtype),):
+    (indices, code_book, scales), (scale, in_blocks, in_rows) = ([t.values for t in group] for group in (parts, settings))
+    if indices.ndim != 2 or indices.dtype.name != "uint4" or code_book.shape != (2 ** bit_width(indices.dtype),):
         return None
-    rows, columns = codes.shape
+    rows, columns = indices.shape
     blocks = scales.shape[1] if scales.ndim == 3 and scales.shape[::2] == (rows, 1) else 0
     fits = blocks and in_blocks.tolist() == [rows, blocks, columns // blocks] and in_rows.tolist() == [rows, columns]
-    return parts if fits and step.tolist() == 1 else None
+    return parts if fits and scale.tolist() == 1 else None
 
 
 @rule(LOOK_UP, domain=DOMAIN)

@@ -1,7 +1,7 @@
-"""Weights in blocks of 2, 4 or 8 bits. They become a blocked DequantizeLinear on the very bytes of the file.
+"""Weights in blocks of 2, 4 or 8 bits. They become a blocked DequantizeLinear on the same bytes of the file.
 
 before   MatMulNBits(x, bytes, scales)         GatherBlockQuantized(Reshape(bytes), ids, scales)
-after    w = DequantizeLinear(codes, scales)   MatMul(x, Transpose(w))   Gather(w, ids)
+after    w = DequantizeLinear(integers, scales)   MatMul(x, Transpose(w))   Gather(w, ids)
 """
 
 from __future__ import annotations
@@ -14,8 +14,9 @@ import onnx_graphsurgeon as gs
 
 from ...ir.model import bit_width, numpy_type, producer
 from ...ir.weights import as_nibbles, reshaped, split_bytes
-from .code_books import looked_up
-from .expansion import Expansion, RefusedError, Tensor, expands, refuse_any
+from .code_books import look_up
+from ...ir.builder import Size, Value
+from .expansion import standard_attributes, Expansion, RefusedError, expands, refuse_any
 
 UINT4 = numpy_type(onnx.TensorProto.UINT4)
 _FP4 = [0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4]
@@ -28,18 +29,19 @@ _NF4 = [
 _CODE_BOOKS = [[*_FP4, *(-number for number in _FP4)], _NF4]  # by quant_type
 
 
-def stored(e: Expansion, tensor: Tensor, role: str) -> gs.Constant:
-    """The constant that holds a weight's bytes. It may have another shape than the weight."""
+def stored(e: Expansion, weight: Value, role: str) -> gs.Constant:
+    """Return the constant that holds a weight's bytes. It may have another shape than the weight."""
+    tensor = weight.tensor
     while node := producer(tensor, "Reshape", "Identity"):
         tensor = node.inputs[0]
     if isinstance(tensor, gs.Constant):
         return tensor
     if (values := e.analysis.info(tensor).constant) is None:
         raise RefusedError(f"with {role} that are not constant")
-    return e.once(("stored", tensor.name), lambda: e.builder.tensor(values))
+    return e.once(("stored", tensor.name), lambda: e.model.constant(values, name=f"{tensor.name}/values"))
 
 
-def _shaped(e: Expansion, tensor: Tensor, role: str, shape: tuple[int, ...]) -> gs.Constant:
+def _shaped(e: Expansion, tensor: Value, role: str, shape: tuple[int, ...]) -> gs.Constant:
     source = stored(e, tensor, role)
     e.require(source.values.size == math.prod(shape), f"its {role} do not fit its sizes")
     if source.values.shape == shape:
@@ -48,12 +50,13 @@ def _shaped(e: Expansion, tensor: Tensor, role: str, shape: tuple[int, ...]) -> 
 
 
 def _name(e: Expansion, source: gs.Constant) -> str:
-    return e.analysis.model.tensor_names.claim(f"{source.name}/codes")
+    return e.model.tensor_names.claim(f"{source.name}/integers")
 
 
-def _codes(e: Expansion, tensor: Tensor, role: str, bits: int, shape: tuple[int, ...]) -> gs.Constant:
-    """Integers that are packed along the last axis, low bits first. Each row may end in unused ones."""
-    source, rows = stored(e, tensor, role), math.prod(shape[:-1])
+def _integers(e: Expansion, tensor: Value, role: str, bits: int, shape: tuple[int, ...]) -> gs.Constant:
+    """Read integers that are packed along the last axis, low bits first. Each row may end in unused ones."""
+    source = stored(e, tensor, role)
+    rows = math.prod(shape[:-1])
     if bits not in (2, 4, 8):
         raise RefusedError(f"with {bits} bits")
     if not source.values.size:
@@ -65,27 +68,27 @@ def _codes(e: Expansion, tensor: Tensor, role: str, bits: int, shape: tuple[int,
     def make() -> gs.Constant:
         if bits != 2 and row_bytes * 8 == shape[-1] * bits:
             return (as_nibbles if bits == 4 else reshaped)(source, _name(e, source), shape)
-        codes = split_bytes(source.values.reshape(rows, row_bytes), bits)[:, : shape[-1]].reshape(shape)
-        return gs.Constant(_name(e, source), codes.astype(np.uint8 if bits == 8 else UINT4))
+        integers = split_bytes(source.values.reshape(rows, row_bytes), bits)[:, : shape[-1]].reshape(shape)
+        return gs.Constant(_name(e, source), integers.astype(np.uint8 if bits == 8 else UINT4))
 
     return e.once((source.name, bits, shape), make)
 
 
-def _midpoints(e: Expansion, bits: int, shape: tuple[int, ...]) -> gs.Constant:
-    """The zero points that are meant where none are given."""
+def _default_zero_points(e: Expansion, bits: int, shape: tuple[int, ...]) -> gs.Constant:
+    """Return the default zero points."""
     dtype = np.uint8 if bits == 8 else UINT4
-    return e.once(("midpoints", bits, shape), lambda: e.builder.tensor(np.full(shape, 2 ** (bits - 1), dtype)))
+    return e.once(("midpoints", bits, shape), lambda: e.model.constant(np.full(shape, 2 ** (bits - 1), dtype)))
 
 
 @expands("MatMulNBits")
 def matmul_n_bits(
     e: Expansion,
-    x: Tensor,
-    weights: Tensor,
-    scales: Tensor,
-    zero_points: Tensor | None,
-    g_idx: Tensor | None,
-    bias: Tensor | None,
+    x: Value,
+    weights: Value,
+    scales: Value,
+    zero_points: Value | None,
+    g_idx: Value | None,
+    bias: Value | None,
     *,
     K: int,  # noqa: N803
     N: int,  # noqa: N803
@@ -93,61 +96,65 @@ def matmul_n_bits(
     bits: int = 4,
     accuracy_level: int = 0,  # it allows a runtime to round the activations; the exact product is always right
     weight_prepacked: int = 0,
-) -> Tensor:
+) -> Value:
     refuse_any(weight_prepacked=weight_prepacked)
     e.require(min(K, N, block_size) > 0, "K, N and block_size must be positive")
     blocks = math.ceil(K / block_size)
     if g_idx is not None and not np.array_equal(stored(e, g_idx, "groups").values[:K], np.arange(K) // block_size):
         raise RefusedError("with a g_idx that reorders the columns")
-    codes, steps = _codes(e, weights, "weights", bits, (N, K)), _shaped(e, scales, "scales", (N, blocks))
-    is_fractional = zero_points is not None and e.dtype(zero_points) != np.uint8
+    integers = _integers(e, weights, "weights", bits, (N, K))
+    block_scales = _shaped(e, scales, "scales", (N, blocks))
+    is_fractional = zero_points is not None and zero_points.dtype != np.uint8
     if zero_points is None or is_fractional:
-        zeros = _midpoints(e, bits, (N, blocks))
+        zeros = _default_zero_points(e, bits, (N, blocks))
     else:
-        zeros = _codes(e, zero_points, "zero points", bits, (N, blocks))
-    matrix = e.op("DequantizeLinear", codes, steps, zeros, axis=1, block_size=block_size)
-    product = e.op("MatMul", x, e.op("Transpose", matrix, perm=[1, 0]))
-    if is_fractional:
+        zeros = _integers(e, zero_points, "zero points", bits, (N, blocks))
+    matrix = e.call("DequantizeLinear", integers, block_scales, zeros, axis=1, block_size=block_size)
+    product = e.call("MatMul", x, e.transpose(matrix, [1, 0]))
+    if zero_points and is_fractional:
         # DequantizeLinear takes whole zero points only. The rest is one number for each block, times its inputs' sum.
-        offsets = (2 ** (bits - 1) - _shaped(e, zero_points, "zero points", (N, blocks)).values) * steps.values
+        offsets = (2 ** (bits - 1) - _shaped(e, zero_points, "zero points", (N, blocks)).values) * block_scales.values
         members = np.arange(K)[:, None] // block_size == np.arange(blocks)
-        product = e.add(product, e.op("MatMul", e.op("MatMul", x, members.astype(offsets.dtype)), offsets.T))
-    return e.add(product, bias)
+        product += e.call("MatMul", e.call("MatMul", x, members.astype(offsets.dtype)), offsets.T)
+    return e.sum(product, bias)
 
 
 @expands("GatherBlockQuantized")
 def gather_block_quantized(
     e: Expansion,
-    data: Tensor,
-    indices: Tensor,
-    scales: Tensor,
-    zero_points: Tensor | None,
+    data: Value,
+    indices: Value,
+    scales: Value,
+    zero_points: Value | None,
     *,
     gather_axis: int = 0,
     quantize_axis: int = 1,
     block_size: int = 128,
     bits: int = 4,
-) -> Tensor:
-    shape, steps_shape = (tuple(e.width(x, axis) for axis in range(e.rank(x))) for x in (data, scales))
-    if e.dtype(data) == np.uint8:
-        codes = _codes(e, data, "weights", bits, (*shape[:-1], shape[-1] * 8 // max(bits, 1)))
-        given = zero_points and _codes(e, zero_points, "zero points", bits, steps_shape)
-        zeros = [given or _midpoints(e, bits, steps_shape)]
-    elif "int" in e.dtype(data).name and bit_width(e.dtype(data)) == 4:
-        codes, zeros = data, [] if zero_points is None else [zero_points]
+) -> Value:
+    shape, scales_shape = (tuple(e.static_dim(x, axis) for axis in range(e.rank(x))) for x in (data, scales))
+    integers: gs.Tensor
+    zeros: list[gs.Tensor]
+    if data.dtype == np.uint8:
+        integers = _integers(e, data, "weights", bits, (*shape[:-1], shape[-1] * 8 // max(bits, 1)))
+        given = zero_points and _integers(e, zero_points, "zero points", bits, scales_shape)
+        zeros = [given or _default_zero_points(e, bits, scales_shape)]
+    elif "int" in data.dtype.name and bit_width(data.dtype) == 4:
+        integers = data.tensor
+        zeros = [] if zero_points is None else [zero_points.tensor]
     else:
-        raise RefusedError(f"on {e.dtype(data)} weights")
-    steps = _shaped(e, scales, "scales", steps_shape)
-    table = e.op("DequantizeLinear", codes, steps, *zeros, axis=quantize_axis % len(shape), block_size=block_size)
-    return e.op("Gather", table, indices, axis=gather_axis)
+        raise RefusedError(f"on {data.dtype} weights")
+    block_scales = _shaped(e, scales, "scales", scales_shape)
+    table = e.call("DequantizeLinear", integers, block_scales, *zeros, axis=quantize_axis % len(shape), block_size=block_size)
+    return e.call("Gather", table, indices, axis=gather_axis)
 
 
 @expands("MatMulBnb4")
 def matmul_bnb4(
     e: Expansion,
-    x: Tensor,
-    weights: Tensor,
-    absmax: Tensor,
+    x: Value,
+    weights: Value,
+    absmax: Value,
     *,
     K: int,  # noqa: N803
     N: int,  # noqa: N803
@@ -155,8 +162,8 @@ def matmul_bnb4(
     quant_type: int,
     transB: int = 1,  # noqa: N803
     training_mode: int = 0,
-) -> Tensor:
-    """Each code stands for a number in a table. Blocks run through the flattened matrix, across its rows."""
+) -> Value:
+    """Look each value up in a code book. Blocks run through the flattened matrix, across its rows."""
     e.require(min(K, N, block_size) > 0 and quant_type in (0, 1), "its sizes or its quant_type are out of range")
     if not transB:
         raise RefusedError("with transB=0")  # it is for training, and onnxruntime's CPU kernel gets it wrong
@@ -166,9 +173,9 @@ def matmul_bnb4(
     block = math.gcd(K, block_size)
     given = _shaped(e, absmax, "scales", (math.ceil(N * K / block_size),)).values
     scales = given.repeat(block_size // block)[: N * K // block].reshape(N, K // block)
-    # bitsandbytes puts the first of two codes in the high bits, and ONNX in the low ones.
+    # bitsandbytes puts the first of two values in the high bits, and ONNX in the low ones.
     pairs = _shaped(e, weights, "weights", (N * K // 2,)).values
     name = _name(e, stored(e, weights, "weights"))
-    codes = as_nibbles(gs.Constant(name, pairs << 4 | pairs >> 4), name, (N, K))
-    matrix = looked_up(e, codes, np.array(_CODE_BOOKS[quant_type], scales.dtype), scales)
-    return e.op("MatMul", x, e.op("Transpose", matrix, perm=[1, 0]))
+    integers = as_nibbles(gs.Constant(name, pairs << 4 | pairs >> 4), name, (N, K))
+    matrix = look_up(e, integers, np.array(_CODE_BOOKS[quant_type], scales.dtype), scales)
+    return e.call("MatMul", x, e.transpose(matrix, [1, 0]))
