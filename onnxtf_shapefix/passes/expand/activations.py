@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from ...ir.builder import Size, Value
-from .expansion import standard_attributes, Expansion, RefusedError, expands
+from ...ir.builder import Value
+from .expansion import Expansion, RefusedError, expands, standard_attributes
 
 # activation: the attributes that its parameters become
 _PARAMETERS = {

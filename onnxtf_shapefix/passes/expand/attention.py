@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...ir.builder import Size, Value
-from .expansion import standard_attributes, Expansion, RefusedError, expands, refuse_any
+from ...ir.builder import Value
+from .expansion import Expansion, RefusedError, expands, refuse_any
 from .heads import LOWEST, Heads, additive_mask, join_heads, split_heads
 from .quantised import integer_matmul
 
@@ -70,7 +70,9 @@ def quantised_attention(
     scales = e.float32(input_scale), e.float32(weight_scale)
     projected = integer_matmul(e, x, weight, *scales, input_zero_point, weight_zero_point, e.float32(bias))
     masking = Masking(mask_index, None, unidirectional, mask_filter_value)
-    return _self_attention(e, x, projected, [e.static_dim(weight) // 3] * 3, num_heads, scale, past, masking, bias.dtype)
+    return _self_attention(
+        e, x, projected, [e.static_dim(weight) // 3] * 3, num_heads, scale, past, masking, bias.dtype
+    )
 
 
 @expands("MultiHeadAttention")

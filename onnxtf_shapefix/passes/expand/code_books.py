@@ -11,9 +11,9 @@ import onnx_graphsurgeon as gs
 
 from ...analysis.shapes.context import NodeContext, Result, rule
 from ...analysis.shapes.info import Info
+from ...ir.builder import Value
 from ...ir.model import Model, all_nodes, bit_width, producer
-from ...ir.builder import Size, Value
-from .expansion import standard_attributes, Expansion
+from .expansion import Expansion
 
 DOMAIN, LOOK_UP = "onnxtf_shapefix", "LookUp"
 
@@ -49,7 +49,9 @@ def _parts(last: gs.Node) -> list[gs.Constant] | None:
     settings = [*reading.inputs[1:], blocking.inputs[1], last.inputs[1]]
     if len(settings) != 3 or not all(isinstance(tensor, gs.Constant) for tensor in (*parts, *settings)):
         return None
-    (indices, code_book, scales), (scale, in_blocks, in_rows) = ([t.values for t in group] for group in (parts, settings))
+    (indices, code_book, scales), (scale, in_blocks, in_rows) = (
+        [t.values for t in group] for group in (parts, settings)
+    )
     if indices.ndim != 2 or indices.dtype.name != "uint4" or code_book.shape != (2 ** bit_width(indices.dtype),):
         return None
     rows, columns = indices.shape

@@ -7,15 +7,14 @@ they start at 0 and the rest is padding.
 from __future__ import annotations
 
 import numpy as np
-import onnx_graphsurgeon as gs
 
+from ...ir.builder import Value
 from ...ir.model import producer
 from . import cache
-from ...ir.builder import Size, Value
-from .expansion import standard_attributes, Expansion, RefusedError, expands, refuse_any
-from .heads import Heads, soft_cap, additive_mask, join_heads, sees_any, split_heads
-from .rotary import rotate
+from .expansion import Expansion, RefusedError, expands, refuse_any
+from .heads import Heads, additive_mask, join_heads, sees_any, soft_cap, split_heads
 from .normalisation import SUMMED_MASK, rms_normalise
+from .rotary import rotate
 
 _NO_BUFFER = "the cache must hold the past tokens and no more: a preallocated one raises"
 
@@ -99,8 +98,7 @@ def group_query_attention(
     if past_key and past_value:
         pairs = list(zip((past_key, past_value), presents, strict=True))
         attended, presents = (
-            [cache.updated_rows(e, past, new, layout, wanted) for past, new in pairs]
-            for wanted in (rows, kept)
+            [cache.updated_rows(e, past, new, layout, wanted) for past, new in pairs] for wanted in (rows, kept)
         )
     k, v = (e.cast(x, np.float32) for x in attended)
 
@@ -197,7 +195,9 @@ def _visible(e: Expansion, places: Value, positions: Value, lengths: Value, caus
     return visible & (places > here - window) if window >= 0 else visible
 
 
-def _softmax_with_sink(e: Expansion, scores: Value, sinks: Value | None, heads: int, layout: cache.CacheLayout) -> Value:
+def _softmax_with_sink(
+    e: Expansion, scores: Value, sinks: Value | None, heads: int, layout: cache.CacheLayout
+) -> Value:
     """Take a softmax with one more score in each row, whose weight goes to no value."""
     sink = 0.0 if sinks is None else e.reshape(e.float32(sinks), [heads, 1, 1])
     column = e.call("Expand", sink, e.vector([layout.batch, heads, layout.new_length, 1]))

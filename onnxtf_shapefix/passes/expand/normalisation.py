@@ -6,12 +6,10 @@ after    Add(x, skip, bias) -> LayerNormalization(gain, shift)
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import numpy as np
 
-from ...ir.builder import Size, Value
-from .expansion import standard_attributes, Expansion, RefusedError, expands
+from ...ir.builder import Value
+from .expansion import Expansion, RefusedError, expands
 
 _EPSILON = 1e-12
 SUMMED_MASK = "the model reads only the sum of {}: pad on the right, never on the left"

@@ -11,12 +11,11 @@ from typing import Any
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from ...ir.builder import Builder
-from ...ir.rewrite import rewrite_nodes
+from ...ir.builder import Builder, Value
 from ...ir.model import Model, operand
 from ...ir.operators import MICROSOFT, key_of
-from ...ir.builder import Size, Value
-from .expansion import standard_attributes, Expansion, expands
+from ...ir.rewrite import rewrite_nodes
+from .expansion import Expansion, expands, standard_attributes
 
 
 def expose_quantisers(model: Model) -> None:

@@ -12,8 +12,8 @@ from functools import reduce
 import numpy as np
 
 from ...ir.builder import Size, Value
-from .expansion import standard_attributes, Expansion, expands
-from .heads import Heads, soft_cap, additive_mask, join_heads, sees_any, split_heads
+from .expansion import Expansion, expands
+from .heads import Heads, additive_mask, join_heads, sees_any, soft_cap, split_heads
 
 
 @expands("Attention", domain="")

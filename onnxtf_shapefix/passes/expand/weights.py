@@ -12,11 +12,11 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
+from ...ir.builder import Value
 from ...ir.model import bit_width, numpy_type, producer
 from ...ir.weights import as_nibbles, reshaped, split_bytes
 from .code_books import look_up
-from ...ir.builder import Size, Value
-from .expansion import standard_attributes, Expansion, RefusedError, expands, refuse_any
+from .expansion import Expansion, RefusedError, expands, refuse_any
 
 UINT4 = numpy_type(onnx.TensorProto.UINT4)
 _FP4 = [0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4]
@@ -145,7 +145,9 @@ def gather_block_quantized(
     else:
         raise RefusedError(f"on {data.dtype} weights")
     block_scales = _shaped(e, scales, "scales", scales_shape)
-    table = e.call("DequantizeLinear", integers, block_scales, *zeros, axis=quantize_axis % len(shape), block_size=block_size)
+    table = e.call(
+        "DequantizeLinear", integers, block_scales, *zeros, axis=quantize_axis % len(shape), block_size=block_size
+    )
     return e.call("Gather", table, indices, axis=gather_axis)
 
 
