@@ -1,14 +1,22 @@
 """Models of one fused node, and the comparison of their expansion with onnxruntime's kernel."""
 
+from unittest import mock
+
 import numpy as np
 import onnx
+import onnxruntime
+import pytest
 from onnx import helper
-from support import fixed, session
+from packaging.version import Version
+from support import fixed, open_runner, session
 
 from onnxtf_shapefix.ir.model import all_nodes
 from onnxtf_shapefix.onnx_io.exporter import to_proto
+from onnxtf_shapefix.runtime.onnxruntime import corrections
 
 MICROSOFT = "com.microsoft"
+HAS_NEW_KERNELS = Version(onnxruntime.__version__) >= Version("1.32")  # see scripts/test_newest_onnxruntime
+needs_new_kernels = pytest.mark.skipif(not HAS_NEW_KERNELS, reason="older kernels lack this form or get it wrong")
 UINT4, INT4 = (helper.tensor_dtype_to_np_dtype(code) for code in (onnx.TensorProto.UINT4, onnx.TensorProto.INT4))
 
 
@@ -77,3 +85,21 @@ def assert_close(actual, expected, tolerance=2e-5):
 def check_node(folder, op, operands, outputs="y", tolerance=2e-5, **settings):
     path, feed = write_node(folder, op, operands, outputs, **settings)
     assert_close(run_expanded(path, feed), session(path)(feed), tolerance)
+
+
+def oracles(path, feed):
+    """The oracle's answers, and those of the forms that it keeps for the oldest onnxruntime."""
+    with mock.patch.object(corrections, "is_older_than", lambda *version: True):
+        oldest = open_runner("onnx", path)
+    return [open_runner("onnx", path).run(feed), oldest.run(feed)]
+
+
+def check_with_oracle(folder, op, operands, outputs="y", tolerance=2e-5, has_kernel=True, **settings):
+    """The expansion and the oracle agree, and so does the newest onnxruntime if it is installed and `has_kernel`."""
+    path, feed = write_node(folder, op, operands, outputs, **settings)
+    actual = run_expanded(path, feed)
+    for expected in oracles(path, feed):
+        assert_close(actual, expected, tolerance)
+        if has_kernel and HAS_NEW_KERNELS:
+            assert_close(expected, session(path)(feed), tolerance)
+    return actual

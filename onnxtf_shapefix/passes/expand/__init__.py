@@ -7,7 +7,17 @@ This runs before everything else, so no later stage knows these operators. Each 
 """
 
 # Importing the expansions registers them.
-from . import activations, attention, grouped_attention, normalisation, rotary, standard_attention, weights  # noqa: F401
+from . import (  # noqa: F401
+    activations,
+    attention,
+    experts,
+    grouped_attention,
+    normalisation,
+    recurrence,
+    rotary,
+    standard_attention,
+    weights,
+)
 from .driver import Expanded, expand_fused
 from .quantised import expose_quantisers
 

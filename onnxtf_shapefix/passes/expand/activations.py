@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ...ir.builder import Value
-from .expansion import Expansion, RefusedError, expands, standard_attributes
+from .expansion import Expansion, RefusedError, expands, refuse_any, standard_attributes
 
 # activation: the attributes that its parameters become
 _PARAMETERS = {
@@ -44,6 +44,12 @@ def fast_gelu(e: Expansion, x: Value, bias: Value | None) -> Value:
 @expands("QuickGelu")
 def quick_gelu(e: Expansion, x: Value, *, alpha: float = 1.702) -> Value:
     return e.cast(swish(e, e.float32(x), alpha), x.dtype)
+
+
+@expands("GatedAdd")
+def gated_add(e: Expansion, x: Value, y: Value, gate: Value, gate_weight: Value | None) -> Value:
+    refuse_any(gate_weight=gate_weight)  # defined only in bfloat16, and only CUDA runs it
+    return x + y * gate
 
 
 @expands("FusedMatMul", "TransposeMatMul")

@@ -60,6 +60,14 @@ def standard_attributes(op: str, attrs: Mapping[str, Any]) -> Mapping[str, Any]:
     return attrs
 
 
+def keywords_for(function: Callable[..., Any], attrs: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return attributes that are passed on to a function. Refuse any that it has no keyword for."""
+    parameters = inspect.signature(function).parameters.values()
+    if not any(p.kind is p.VAR_KEYWORD for p in parameters):
+        _refuse_unknown(attrs, {p.name: p for p in parameters if p.kind is p.KEYWORD_ONLY})
+    return attrs
+
+
 def _refuse_unknown(attrs: Mapping[str, Any], known: Mapping[str, Any]) -> None:
     for name in attrs:
         if name not in known:
@@ -180,12 +188,8 @@ class Expansion(Builder):
             self.require(tensor is not None or "None" in parameter.annotation, f"it lacks the input {parameter.name}")
         return [None if tensor is None else self.value(tensor) for tensor in given]
 
-    def _attributes(self, function: Callable[..., Any]) -> dict[str, Any]:
-        parameters = inspect.signature(function).parameters.values()
-        formal = {p.name: p for p in parameters if p.kind is p.KEYWORD_ONLY}
-        if not any(p.kind is p.VAR_KEYWORD for p in parameters):
-            _refuse_unknown(self.node.attrs, formal)
-        for name, parameter in formal.items():
-            is_optional = parameter.default is not parameter.empty
-            self.require(is_optional or name in self.node.attrs, f"it lacks the attribute {name}")
-        return dict(self.node.attrs)
+    def _attributes(self, function: Callable[..., Any]) -> Mapping[str, Any]:
+        for name, parameter in inspect.signature(function).parameters.items():
+            is_required = parameter.kind is parameter.KEYWORD_ONLY and parameter.default is parameter.empty
+            self.require(not is_required or name in self.node.attrs, f"it lacks the attribute {name}")
+        return keywords_for(function, self.node.attrs)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import numpy as np
 
 from ...ir.builder import Value
+from .activations import swish
 from .expansion import Expansion, RefusedError, expands
 
 _EPSILON = 1e-12
@@ -47,6 +48,19 @@ def skip_simplified(
 ) -> list[Value | None]:
     total = _sum(e, x, skip, bias)
     return [e.cast(rms_normalise(e, total, gamma, epsilon), x.dtype), None, None, e.cast(total, x.dtype)]
+
+
+@expands("GatedRMSNorm")
+def gated_rms_norm(
+    e: Expansion, x: Value, scale: Value, gate: Value, *, activation: str = "silu", epsilon: float = 1e-5
+) -> Value:
+    e.require(activation in ("silu", "swish", "sigmoid"), f"it has the unknown activation {activation!r}")
+    depth = e.static_dim(scale)
+    e.require(depth and e.static_dim(x) % depth == 0, "its scale does not fit its input")
+    groups = e.call("Reshape", e.float32(x), [*[0] * (e.rank(x) - 1), e.static_dim(x) // depth, depth])
+    normalised = e.call("Reshape", rms_normalise(e, groups, scale, epsilon), [*[0] * (e.rank(x) - 1), e.static_dim(x)])
+    gate = e.float32(gate)
+    return e.cast(normalised * (e.call("Sigmoid", gate) if activation == "sigmoid" else swish(e, gate)), x.dtype)
 
 
 @expands("SkipLayerNormalization")

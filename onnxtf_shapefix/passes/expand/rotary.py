@@ -1,9 +1,11 @@
-"""Rotary position embeddings: onnxruntime's operator, and ONNX's own.
+"""Rotary position embeddings: onnxruntime's operators, and ONNX's own.
 
 Each number becomes itself * cos + its partner * sin. The sign is in the table of sines, which all layers share.
 """
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -76,6 +78,40 @@ def rotary_embedding(
     if not is_packed_batching:
         positions = _check_length(e, positions, x, cos_cache)
     return _rotate_input(e, x, e.rows(cos_cache, positions), e.rows(sin_cache, positions), half, depth, interleaved)
+
+
+@expands("MRotaryEmbedding")
+def multimodal_rotary_embedding(
+    e: Expansion,
+    x: Value,
+    position_ids: Value,
+    cos_cache: Value,
+    sin_cache: Value,
+    *,
+    mrope_section: Sequence[int],
+    mrope_layout: int = 0,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    is_packed_batching: int = 0,
+    scale: float = 1.0,
+) -> Value:
+    """Rotate each pair by one of three positions: the token's time, its row or its column."""
+    e.require(e.rank(x) == 4 or num_heads > 0, "an input of three axes needs a number of heads")
+    depth = e.static_dim(x) // (1 if e.rank(x) == 4 else num_heads)
+    half = (rotary_embedding_dim or depth) // 2
+    fits = len(mrope_section) == 3 and min(mrope_section) >= 0 and sum(mrope_section) == half
+    e.require(fits and mrope_layout in (0, 1), f"its mrope_section or mrope_layout does not divide {half} pairs")
+    pairs = np.arange(half)
+    streams = np.repeat([0, 1, 2], mrope_section)
+    if mrope_layout == 1:
+        streams = np.where(pairs < 3 * np.array(mrope_section)[pairs % 3], pairs % 3, 0)
+
+    def angles(table: Value) -> Value:
+        rows = e.slice(e.rows(table, position_ids), 3, 0, half)  # [3, batch, length, half]
+        return e.sum(*(e.call("Gather", rows, stream) * (streams == stream) for stream in range(3))) * scale
+
+    return _rotate_input(e, x, angles(cos_cache), angles(sin_cache), half, depth, interleaved)
 
 
 @expands("RotaryEmbedding", domain="")

@@ -14,7 +14,7 @@ import onnx_graphsurgeon as gs
 
 from ...ir.builder import Value
 from ...ir.model import bit_width, numpy_type, producer
-from ...ir.weights import as_nibbles, reshaped, split_bytes
+from ...ir.weights import as_nibbles, reshaped
 from .code_books import look_up
 from .expansion import Expansion, RefusedError, expands, refuse_any
 
@@ -41,7 +41,8 @@ def stored(e: Expansion, weight: Value, role: str) -> gs.Constant:
     return e.once(("stored", tensor.name), lambda: e.model.constant(values, name=f"{tensor.name}/values"))
 
 
-def _shaped(e: Expansion, tensor: Value, role: str, shape: tuple[int, ...]) -> gs.Constant:
+def shaped(e: Expansion, tensor: Value, role: str, shape: tuple[int, ...]) -> gs.Constant:
+    """Return a weight as a constant of this shape."""
     source = stored(e, tensor, role)
     e.require(source.values.size == math.prod(shape), f"its {role} do not fit its sizes")
     if source.values.shape == shape:
@@ -57,7 +58,7 @@ def _integers(e: Expansion, tensor: Value, role: str, bits: int, shape: tuple[in
     """Read integers that are packed along the last axis, low bits first. Each row may end in unused ones."""
     source = stored(e, tensor, role)
     rows = math.prod(shape[:-1])
-    if bits not in (2, 4, 8):
+    if bits not in (2, 3, 4, 8):
         raise RefusedError(f"with {bits} bits")
     if not source.values.size:
         raise RefusedError(f"with empty {role}")
@@ -66,18 +67,43 @@ def _integers(e: Expansion, tensor: Value, role: str, bits: int, shape: tuple[in
     e.require(fits, f"its {role} do not fit its sizes")
 
     def make() -> gs.Constant:
-        if bits != 2 and row_bytes * 8 == shape[-1] * bits:
+        if bits >= 4 and row_bytes * 8 == shape[-1] * bits:
             return (as_nibbles if bits == 4 else reshaped)(source, _name(e, source), shape)
-        integers = split_bytes(source.values.reshape(rows, row_bytes), bits)[:, : shape[-1]].reshape(shape)
+        stream = np.unpackbits(source.values.reshape(rows, row_bytes), 1, shape[-1] * bits, "little")
+        integers = np.packbits(stream.reshape(*shape, bits), -1, "little").reshape(shape)
         return gs.Constant(_name(e, source), integers.astype(np.uint8 if bits == 8 else UINT4))
 
     return e.once((source.name, bits, shape), make)
 
 
 def _default_zero_points(e: Expansion, bits: int, shape: tuple[int, ...]) -> gs.Constant:
-    """Return the default zero points."""
+    """Return the middle of the integers' range, for each block."""
     dtype = np.uint8 if bits == 8 else UINT4
     return e.once(("midpoints", bits, shape), lambda: e.model.constant(np.full(shape, 2 ** (bits - 1), dtype)))
+
+
+def dequantise_matrix(
+    e: Expansion,
+    weights: Value,
+    scales: Value,
+    zero_points: Value | None,
+    shape: tuple[int, int],
+    bits: int,
+    block_size: int,
+    zero_points_in_one_row: bool = False,
+) -> Value:
+    """Dequantise a matrix of packed unsigned integers, whose rows are cut into blocks."""
+    blocks = shape[0], math.ceil(shape[1] / block_size)
+    integers = _integers(e, weights, "weights", bits, shape)
+    if zero_points is None:
+        zeros = _default_zero_points(e, bits, blocks)
+    elif zero_points_in_one_row:
+        row = _integers(e, zero_points, "zero points", bits, (math.prod(blocks),))
+        zeros = e.model.constant(np.asarray(row.values).reshape(blocks), name=row.name)
+    else:
+        zeros = _integers(e, zero_points, "zero points", bits, blocks)
+    block_scales = shaped(e, scales, "scales", blocks)
+    return e.value(e.op("DequantizeLinear", integers, block_scales, zeros, axis=1, block_size=block_size), scales.dtype)
 
 
 @expands("MatMulNBits")
@@ -102,18 +128,13 @@ def matmul_n_bits(
     blocks = math.ceil(K / block_size)
     if g_idx is not None and not np.array_equal(stored(e, g_idx, "groups").values[:K], np.arange(K) // block_size):
         raise RefusedError("with a g_idx that reorders the columns")
-    integers = _integers(e, weights, "weights", bits, (N, K))
-    block_scales = _shaped(e, scales, "scales", (N, blocks))
     is_fractional = zero_points is not None and zero_points.dtype != np.uint8
-    if zero_points is None or is_fractional:
-        zeros = _default_zero_points(e, bits, (N, blocks))
-    else:
-        zeros = _integers(e, zero_points, "zero points", bits, (N, blocks))
-    matrix = e.call("DequantizeLinear", integers, block_scales, zeros, axis=1, block_size=block_size)
+    matrix = dequantise_matrix(e, weights, scales, None if is_fractional else zero_points, (N, K), bits, block_size)
     product = e.call("MatMul", x, e.transpose(matrix, [1, 0]))
     if zero_points and is_fractional:
         # DequantizeLinear takes whole zero points only. The rest is one number for each block, times its inputs' sum.
-        offsets = (2 ** (bits - 1) - _shaped(e, zero_points, "zero points", (N, blocks)).values) * block_scales.values
+        rest = 2 ** (bits - 1) - shaped(e, zero_points, "zero points", (N, blocks)).values
+        offsets = rest * shaped(e, scales, "scales", (N, blocks)).values
         members = np.arange(K)[:, None] // block_size == np.arange(blocks)
         product += e.call("MatMul", e.call("MatMul", x, members.astype(offsets.dtype)), offsets.T)
     return e.sum(product, bias)
@@ -144,7 +165,7 @@ def gather_block_quantized(
         zeros = [] if zero_points is None else [zero_points.tensor]
     else:
         raise RefusedError(f"on {data.dtype} weights")
-    block_scales = _shaped(e, scales, "scales", scales_shape)
+    block_scales = shaped(e, scales, "scales", scales_shape)
     table = e.call(
         "DequantizeLinear", integers, block_scales, *zeros, axis=quantize_axis % len(shape), block_size=block_size
     )
@@ -173,10 +194,10 @@ def matmul_bnb4(
         raise RefusedError("with an odd K")
     # The largest blocks that no row cuts. Each has the scale of the block that it lies in.
     block = math.gcd(K, block_size)
-    given = _shaped(e, absmax, "scales", (math.ceil(N * K / block_size),)).values
+    given = shaped(e, absmax, "scales", (math.ceil(N * K / block_size),)).values
     scales = given.repeat(block_size // block)[: N * K // block].reshape(N, K // block)
     # bitsandbytes puts the first of two values in the high bits, and ONNX in the low ones.
-    pairs = _shaped(e, weights, "weights", (N * K // 2,)).values
+    pairs = shaped(e, weights, "weights", (N * K // 2,)).values
     name = _name(e, stored(e, weights, "weights"))
     integers = as_nibbles(gs.Constant(name, pairs << 4 | pairs >> 4), name, (N, K))
     matrix = look_up(e, integers, np.array(_CODE_BOOKS[quant_type], scales.dtype), scales)

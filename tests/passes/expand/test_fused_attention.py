@@ -2,19 +2,25 @@
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
-from fused_nodes import Fed, Random, assert_close, check_node, run_expanded, write_node
+from fused_nodes import (
+    HAS_NEW_KERNELS,
+    Fed,
+    Random,
+    assert_close,
+    check_node,
+    check_with_oracle,
+    needs_new_kernels,
+    run_expanded,
+    write_node,
+)
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
-from packaging.version import Version
 from support import fixed, open_runner, session
 
 from onnxtf_shapefix.onnx_io.exporter import to_proto
 from onnxtf_shapefix.passes.expand.cache import append_plainly
 
 HEADS, GROUPS, DEPTH = 4, 2, 32
-HAS_NEW_KERNELS = Version(onnxruntime.__version__) >= Version("1.32")
-needs_new_kernels = pytest.mark.skipif(not HAS_NEW_KERNELS, reason="older kernels lack this form or get it wrong")
 
 
 def grouped(lengths, fresh, held, packed=False, rotary=0, extras=(), dtype=np.float32):
@@ -98,14 +104,29 @@ def test_query_and_key_norms_are_those_of_separate_nodes(tmp_path):
     gains, plain = [Random(seed)(DEPTH) for seed in (1, 2)], grouped([5], 2, 3, rotary=16)
     settings = {"num_heads": HEADS, "kv_num_heads": GROUPS, "do_rotary": 1}
     with_norms = [*plain, None, None, *gains]
-    actual = run_expanded(
-        *write_node(tmp_path, "GroupQueryAttention", with_norms, "y k v", qk_norm_epsilon=0.1, **settings)
+    actual = check_with_oracle(
+        tmp_path, "GroupQueryAttention", with_norms, "y k v", has_kernel=False, qk_norm_epsilon=0.1, **settings
     )
     for item, gain in zip(plain, gains, strict=False):
         heads = item.values.reshape(1, 2, -1, DEPTH)
         item.values = (heads / np.sqrt((heads**2).mean(-1, keepdims=True) + np.float32(0.1)) * gain).reshape(1, 2, -1)
     path, feed = write_node(tmp_path, "GroupQueryAttention", plain, "y k v", **settings)
     assert_close(actual, session(path)(feed))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_norms_with_epsilons_of_their_own_on_a_packed_input(tmp_path, dtype):
+    gains = [Random(seed, dtype)(DEPTH) for seed in (1, 2)]
+    operands = [*grouped([5, 3], 5, 0, packed=True, rotary=16, dtype=dtype), None, None, *gains]
+    check_grouped(tmp_path, operands, do_rotary=1, q_norm_epsilon=0.5, k_norm_epsilon=0.1, causal=1)
+
+
+@pytest.mark.parametrize("step", ["padded prompt", "no cache", "step after padding", "chunk"])
+@pytest.mark.parametrize("form", ["plain", "packed, rotary", "partial, interleaved", "positions, bias", "smooth"])
+def test_attention_in_both_directions(tmp_path, form, step):
+    layout, attrs = GROUPED_FORMS[form]
+    settings = {"num_heads": HEADS, "kv_num_heads": GROUPS, "causal": 0, **attrs}
+    check_with_oracle(tmp_path, "GroupQueryAttention", grouped(*STEPS[step], **layout), "y k v", **settings)
 
 
 def test_a_cache_that_is_declared_fixed_is_written_in_place(tmp_path):
@@ -261,9 +282,7 @@ def standard(in_heads, mask, held):
 @pytest.mark.parametrize(("held", "attrs"), [(0, {}), (0, {"is_causal": 1}), (2, {"is_causal": 1, "scale": 0.2})])
 def test_standard_attention(tmp_path, in_heads, mask, held, attrs):
     operands, settings = standard(in_heads, mask, held)
-    path, feed = write_node(tmp_path, "Attention", operands, "y key value" if held else "y", **settings, **attrs)
-    actual = run_expanded(path, feed)
-    assert_close(actual, open_runner("onnx", path).run(feed))
+    actual = check_with_oracle(tmp_path, "Attention", operands, "y key value" if held else "y", **settings, **attrs)
     assert not mask or not np.moveaxis(actual["y"], -2, 1)[0, 1].any()
 
 
@@ -277,7 +296,6 @@ def test_the_soft_cap_comes_before_the_mask(tmp_path):
     assert_close(open_runner("onnx", path).run(feed), expected)
 
 
-@needs_new_kernels
 @pytest.mark.parametrize("mode", range(4))
 @pytest.mark.parametrize("mask", [None, "boolean", "added"])
 @pytest.mark.parametrize("nonpad", [False, True])
@@ -286,8 +304,9 @@ def test_standard_attention_of_opset_24(tmp_path, mode, mask, nonpad):
     operands.append(Fed(np.int64([3, 2]), "b") if nonpad else None)
     settings |= {"opset": 24, "is_causal": 1, "softcap": 2.0, "qk_matmul_output_mode": mode}
     path, feed = write_node(tmp_path, "Attention", operands, "y . . scores", **settings)
-    actual, expected = (
-        {name: np.maximum(x, -1e30) for name, x in run(feed).items()}
-        for run in (lambda f: run_expanded(path, f), session(path))
-    )
-    assert_close(actual, expected)
+    answers = [run_expanded(path, feed), open_runner("onnx", path).run(feed)]
+    if HAS_NEW_KERNELS:
+        answers.append(session(path)(feed))
+    actual, *others = ({name: np.maximum(x, -1e30) for name, x in answer.items()} for answer in answers)
+    for expected in others:
+        assert_close(actual, expected)

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from fused_nodes import INT4, UINT4, Fed, Random, assert_close, check_node, run_expanded, write_node
+from fused_nodes import INT4, UINT4, Fed, Random, assert_close, check_node, check_with_oracle, run_expanded, write_node
 from support import fixed, open_runner, parse, session
 
 from onnxtf_shapefix.errors import BadInputError, ConversionError
@@ -177,8 +177,7 @@ def test_gather_from_packed_bytes(tmp_path, bits, width, has_zeros):
     random, blocks = Random(), width // 32
     operands = [random.below(256, 7, width * bits // 8, dtype=np.uint8), Fed(np.int64([[0, -1, 3]]), "b s")]
     operands += [random(7, blocks), random.below(256, 7, -(-blocks * bits // 8), dtype=np.uint8) if has_zeros else None]
-    path, feed = write_node(tmp_path, "GatherBlockQuantized", operands, bits=bits, block_size=32)
-    assert_close(run_expanded(path, feed), open_runner("onnx", path).run(feed))
+    check_with_oracle(tmp_path, "GatherBlockQuantized", operands, bits=bits, block_size=32)
 
 
 @pytest.mark.parametrize("has_zeros", [False, True])
