@@ -37,7 +37,7 @@ def pack_code_books(model: Model) -> bool:
     return bool(found)
 
 
-def _parts(last: gs.Node) -> list[gs.Constant] | None:
+def _parts(last: gs.Node) -> list[gs.Tensor] | None:
     """Return the indices, the code book and the scales, if this node ends the standard form."""
     chain = [last]
     for op, index in (("Mul", 0), ("Reshape", 0), ("Gather", 0), ("Cast", 1), ("DequantizeLinear", 0)):
@@ -47,11 +47,10 @@ def _parts(last: gs.Node) -> list[gs.Constant] | None:
     _, scaling, blocking, gathering, _, reading = chain
     parts = [reading.inputs[0], gathering.inputs[0], scaling.inputs[1]]
     settings = [*reading.inputs[1:], blocking.inputs[1], last.inputs[1]]
-    if len(settings) != 3 or not all(isinstance(tensor, gs.Constant) for tensor in (*parts, *settings)):
+    constants = [tensor.values for tensor in (*parts, *settings) if isinstance(tensor, gs.Constant)]
+    if len(settings) != 3 or len(constants) != 6:
         return None
-    (indices, code_book, scales), (scale, in_blocks, in_rows) = (
-        [t.values for t in group] for group in (parts, settings)
-    )
+    indices, code_book, scales, scale, in_blocks, in_rows = constants
     if indices.ndim != 2 or indices.dtype.name != "uint4" or code_book.shape != (2 ** bit_width(indices.dtype),):
         return None
     rows, columns = indices.shape

@@ -68,8 +68,9 @@ def mixture_of_experts(
         mixing = _by_expert(e, chosen, e.call("Softmax", top, axis=-1))
     else:
         mixing = e.call("Softmax", scores, axis=-1) * _by_expert(e, chosen)
-    layers = layer(fc1_weights, fc1_bias), layer(fc2_weights, fc2_bias), fc3_weights and layer(fc3_weights, fc3_bias)
-    return _mix(e, x, mixing, count, *layers, **keywords_for(_mix, settings))
+    first, second = layer(fc1_weights, fc1_bias), layer(fc2_weights, fc2_bias)
+    third = layer(fc3_weights, fc3_bias) if fc3_weights else None
+    return _mix(e, x, mixing, count, first, second, third, **keywords_for(_mix, settings))
 
 
 @expands("QMoE")
@@ -138,7 +139,7 @@ def quantised_mixture_of_experts(
         mixing = e.where(mixing > _NEGLIGIBLE_WEIGHT, mixing, 0.0)
     first = layer(fc1_weights, fc1_scales, fc1_zero_points, fc1_bias, fc1_expert_weight_bits)
     second = layer(fc2_weights, fc2_scales, fc2_zero_points, fc2_bias, fc2_expert_weight_bits)
-    third = fc3_weights and layer(fc3_weights, fc3_scales, fc3_zero_points, fc3_bias, fc3_expert_weight_bits)
+    third = layer(fc3_weights, fc3_scales, fc3_zero_points, fc3_bias, fc3_expert_weight_bits) if fc3_weights else None
     return _mix(e, x, mixing, count, first, second, third, **keywords_for(_mix, settings))
 
 
@@ -211,7 +212,7 @@ def _mix(
 
     def add_expert(index: int, total: Value) -> list[Value]:
         gate = project(first, index, tokens, width, 2 * inner if is_fused else inner)
-        up = third and project(third, index, tokens, width, inner)
+        up = project(third, index, tokens, width, inner) if third else None
         if is_fused and swiglu_fusion == 2:
             gate, up = e.split(gate, 1, [inner, inner])
         elif is_fused:
