@@ -9,18 +9,20 @@ from .system.deferred import Deferred
 
 if TYPE_CHECKING:
     from .api import convert, fix, inspect, validate
-    from .generation.generator import Generator
+    from .inference.generator import Generator
+    from .inference.stream import Stream
     from .results import FixResult, Inspection, Report
 
 __version__ = "0.1.0"
 __all__ = [
     "BadInputError", "ConversionError", "FixResult", "Generator", "Inspection", "Report", "ShapefixError",
-    "ValidationError", "convert", "fix", "inspect", "validate",
+    "Stream", "ValidationError", "convert", "fix", "inspect", "validate",
 ]  # fmt: skip
 _HOMES = {
     **dict.fromkeys(["convert", "fix", "inspect", "validate"], "api"),
     **dict.fromkeys(["FixResult", "Inspection", "Report"], "results"),
-    "Generator": "generation.generator",
+    "Generator": "inference.generator",
+    "Stream": "inference.stream",
 }
 
 

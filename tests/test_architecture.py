@@ -10,9 +10,9 @@ from support import ROOT
 pytestmark = pytest.mark.quick
 
 PACKAGE = ROOT / "onnxtf_shapefix"
-ORDER = """errors results ir options system onnx_io analysis passes runtime quantise lowering tflite formats
-generation converters validation search report preparing output_folder pipeline api pytest_plugin testing cli
-onnx2tf __main__""".split()
+ORDER = """errors results ir options system onnx_io analysis passes runtime generation quantise lowering tflite
+formats inference converters validation search report preparing output_folder pipeline api pytest_plugin testing
+cli onnx2tf __main__""".split()
 MAY_IMPORT = {
     "onnx2tf": {"lowering/handlers.py", "converters/onnx2tf_writer.py"},
     "tensorflow": {"lowering", "tflite", "formats", "converters/onnx2tf_writer.py"},

@@ -1,1 +1,1 @@
-"""Drive a causal decoder: the loop that `--generate` checks, and that users generate text with."""
+"""Generate tokens and text with any decoder: sessions, the token loop, sampling, the tokenizer and its settings."""

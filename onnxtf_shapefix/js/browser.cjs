@@ -1,18 +1,31 @@
 // Opens headless Chromium on a page served from this process, on the loopback interface only.
-const crypto = require("crypto");
-const fs = require("fs");
-const http = require("http");
-const path = require("path");
+const crypto = require("node:crypto");
+const fs = require("node:fs");
+const http = require("node:http");
+const path = require("node:path");
 
-const TYPES = { ".html": "text/html", ".js": "text/javascript", ".mjs": "text/javascript", ".wasm": "application/wasm" };
+const TYPES = {
+  ".html": "text/html",
+  ".js": "text/javascript",
+  ".mjs": "text/javascript",
+  ".wasm": "application/wasm",
+};
 const FLAGS = [
-  "--disable-quic", "--no-first-run", "--disable-background-networking", "--disable-component-update", "--disable-sync",
+  "--disable-quic",
+  "--no-first-run",
+  "--disable-background-networking",
+  "--disable-component-update",
+  "--disable-sync",
   "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
   // Software rendering gives the same numbers on machines with and without a GPU.
-  "--use-angle=swiftshader", "--enable-unsafe-swiftshader",
+  "--use-angle=swiftshader",
+  "--enable-unsafe-swiftshader",
 ];
 const WEBGPU_FLAGS = [
-  "--enable-unsafe-webgpu", "--use-webgpu-adapter=swiftshader", "--enable-features=Vulkan", "--use-vulkan=swiftshader",
+  "--enable-unsafe-webgpu",
+  "--use-webgpu-adapter=swiftshader",
+  "--enable-features=Vulkan",
+  "--use-vulkan=swiftshader",
 ];
 
 // `folders` maps the first part of a URL to a folder. Only the one named "tensors" can be written to.
@@ -21,7 +34,8 @@ async function serve(folders) {
   const server = http.createServer((request, response) => {
     const [, token, mount, ...rest] = new URL(request.url, "http://127.0.0.1").pathname.split("/");
     const headers = { "Cross-Origin-Opener-Policy": "same-origin", "Cross-Origin-Embedder-Policy": "require-corp" };
-    if (token === secret && mount === "") return response.writeHead(200, { ...headers, "Content-Type": "text/html" }).end();
+    if (token === secret && mount === "")
+      return response.writeHead(200, { ...headers, "Content-Type": "text/html" }).end();
     const root = token === secret && Object.hasOwn(folders, mount) ? path.resolve(folders[mount]) : null;
     const file = root && path.join(root, decodeURIComponent(rest.join("/")));
     if (!file?.startsWith(root + path.sep)) return response.writeHead(404).end();
@@ -30,7 +44,11 @@ async function serve(folders) {
     }
     if (!fs.statSync(file, { throwIfNoEntry: false })?.isFile()) return response.writeHead(404).end();
     // With no-store Chromium leaves unread bodies on its six connections, and TF.js reads none until all shards answer.
-    response.writeHead(200, { ...headers, "Cache-Control": "no-cache", "Content-Type": TYPES[path.extname(file)] ?? "application/octet-stream" });
+    response.writeHead(200, {
+      ...headers,
+      "Cache-Control": "no-cache",
+      "Content-Type": TYPES[path.extname(file)] ?? "application/octet-stream",
+    });
     fs.createReadStream(file).pipe(response);
   });
   await new Promise((resolve) => server.listen(0, "127.0.0.1", resolve));
@@ -47,6 +65,7 @@ async function openPage(executablePath, folders, webgpu = false) {
 }
 
 // For the scripts. The package itself is told where Chromium is.
-const findChromium = () => process.env.CHROME_PATH ?? require("child_process").execFileSync("which", ["chromium"]).toString().trim();
+const findChromium = () =>
+  process.env.CHROME_PATH ?? require("node:child_process").execFileSync("which", ["chromium"]).toString().trim();
 
 module.exports = { findChromium, openPage, serve };

@@ -1,47 +1,53 @@
 // Starts LiteRT.js for runner.cjs, and for scripts.
-const fs = require("fs");
-const path = require("path");
-const { pathToFileURL } = require("url");
+const fs = require("node:fs");
+const path = require("node:path");
+const { pathToFileURL } = require("node:url");
 
-// LiteRT.js expects a page or a worker, so Node is made to look like a worker.
 async function loadUnderNode(modules) {
   const core = path.join(modules, "@litertjs/core");
-  globalThis.self = globalThis;
-  globalThis.navigator ??= {};
-  globalThis.importScripts = (script) => {
-    const source = `${fs.readFileSync(script, "utf8")}\nreturn ModuleFactory;`;
-    self.ModuleFactory = new Function("require", "__dirname", "__filename", source)(require, path.dirname(script), script);
-  };
-  const litert = await import(pathToFileURL(path.join(core, "dist/index.js")));
-  await litert.loadLiteRt(path.join(core, "wasm/"));
+  const litert = await import(pathToFileURL(path.join(core, "dist/index.js")).href);
+  const { startLiteRt } = await import("./model/litert_runtime.mjs");
+  await startLiteRt(litert, { wasm: path.join(core, "wasm"), accelerator: "wasm", threads: 1 });
   return litert;
 }
 
-// Sets `litert` in the page. `modules` is the URL of node_modules. JSPI lets WebGPU leave some operators to wasm.
-async function loadInPage(page, modules, accelerator) {
-  const imports = { "@litertjs/wasm-utils": `./${modules}/@litertjs/wasm-utils/dist/index.js` };
+/** Sets `litert` in the page, and lets it import what text.mjs needs. `modules` is the URL of node_modules. */
+async function importInPage(page, modules) {
+  const imports = {
+    "@huggingface/jinja": `./${modules}/@huggingface/jinja/dist/index.js`,
+    "@huggingface/tokenizers": `./${modules}/@huggingface/tokenizers/dist/tokenizers.mjs`,
+    "@litertjs/core": `./${modules}/@litertjs/core/dist/index.js`,
+    "@litertjs/wasm-utils": `./${modules}/@litertjs/wasm-utils/dist/index.js`,
+  };
   await page.addScriptTag({ type: "importmap", content: JSON.stringify({ imports }) });
-  await page.evaluate(async ([core, accelerator]) => {
-    globalThis.litert = await import(new URL(`${core}/dist/index.js`, location.href));
-    await litert.loadLiteRt(`${core}/wasm/`, { jspi: accelerator === "webgpu" && (await litert.supportsFeature("jspi")) });
-  }, [`${modules}/@litertjs/core`, accelerator]);
+  await page.evaluate(async () => {
+    globalThis.litert = await import("@litertjs/core");
+  });
 }
+
+/** A copy with other weights keeps its manifest, so a single model is given as bytes, whose number is not checked. */
+const isSingle = (modelFolder) => fs.existsSync(path.join(modelFolder, "model.tflite"));
 
 async function underNode(io, modelFolder) {
-  const { openSession } = await import("./litert_session.mjs");
-  const shipped = await import(pathToFileURL(path.join(modelFolder, "model.mjs")));
-  const files = { manifest: JSON.parse(Buffer.from(io.readModel("manifest.json"))), model: io.readModel("model.tflite") };
-  return openSession(await shipped.load(await loadUnderNode(process.env.NODE_PATH), files), io);
+  const { openSession } = await import("./model_session.mjs");
+  const shipped = await import(pathToFileURL(path.join(modelFolder, "model.mjs")).href);
+  const model = isSingle(modelFolder) ? io.readModel("model.tflite") : undefined;
+  return openSession(await shipped.load(await loadUnderNode(process.env.NODE_PATH), { model }), io);
 }
 
-async function inPage(page, accelerator) {
-  await loadInPage(page, "npm", accelerator);
-  await page.evaluate(async (accelerator) => {
-    const [{ openSession }, { load }] = await Promise.all(["js/litert_session.mjs", "model/model.mjs"].map((url) => import(new URL(url, location.href))));
-    const model = await load(litert, { accelerator });
-    if (model.accelerator !== accelerator) throw new Error(`LiteRT.js fell back from ${accelerator} to ${model.accelerator}`);
-    globalThis.session = openSession(model, io);
-  }, accelerator);
+async function inPage(page, accelerator, modelFolder) {
+  await importInPage(page, "npm");
+  const open = async ({ accelerator, isSingle }) => {
+    const imported = (url) => import(new URL(url, location.href).href);
+    await (await imported("js/model/litert_runtime.mjs")).startLiteRt(litert, { accelerator, threads: 1 });
+    const bytes = isSingle ? await io.readModel("model.tflite") : undefined;
+    const model = await (await imported("model/model.mjs")).load(litert, { accelerator, model: bytes });
+    if (model.accelerator !== accelerator) {
+      throw new Error(`LiteRT.js fell back from ${accelerator} to ${model.accelerator}`);
+    }
+    globalThis.session = (await imported("js/model_session.mjs")).openSession(model, io);
+  };
+  await page.evaluate(open, { accelerator, isSingle: isSingle(modelFolder) });
 }
 
-module.exports = { underNode, inPage, loadUnderNode, loadInPage };
+module.exports = { underNode, inPage, loadUnderNode, importInPage };

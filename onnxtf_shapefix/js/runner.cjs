@@ -1,13 +1,14 @@
 // usage: runner.cjs RUNTIME_SCRIPT MODEL_FOLDER TENSOR_FOLDER [BACKEND CHROMIUM]
 // Answers each line of JSON on standard input with one on standard output.
-const fs = require("fs");
-const path = require("path");
-const readline = require("readline");
+const fs = require("node:fs");
+const path = require("node:path");
+const readline = require("node:readline");
 
-const [script, modelFolder, tensorFolder, backend, chromium] = [...(process.argv[2].endsWith(".cjs") ? [] : ["tfjs.cjs"]), ...process.argv.slice(2)];
+const [script, modelFolder, tensorFolder, backend, chromium] = process.argv.slice(2);
 const runtime = require(`./${script}`);
-const reply = (message) => process.stdout.write(JSON.stringify(message) + "\n");
+const reply = (message) => process.stdout.write(`${JSON.stringify(message)}\n`);
 console.log = console.info = console.error;
+process.getBuiltinModule ??= require; // model.mjs reads files with it, and Node has it since 20.16
 
 function underNode() {
   const read = (folder) => (name) => new Uint8Array(fs.readFileSync(path.join(folder, name))).buffer;
@@ -23,7 +24,7 @@ async function inBrowser() {
     const writeTensor = (name, data) => fetch(`tensors/${name}`, { method: "PUT", body: new Blob([data]) });
     globalThis.io = { readModel: read("model"), readTensor: read("tensors"), writeTensor };
   });
-  await runtime.inPage(page, backend);
+  await runtime.inPage(page, backend, modelFolder);
   const description = await page.evaluate(() => session.description);
   return { description, close, run: (request) => page.evaluate((request) => session.run(request), request) };
 }

@@ -15,6 +15,8 @@ import numpy as np
 from ..system.javascript import SCRIPTS, Runtime, find_chromium, find_node, find_packages
 from .runner import Tensors
 
+_TABLE = "(embedding table)"  # no artifact's input has such a name
+
 
 class NodeProcess:
     """Tensors travel as files in a folder; one line of JSON each way says what they are."""
@@ -39,6 +41,14 @@ class NodeProcess:
             inputs.append({"name": name, "dtype": value.dtype.name, "shape": value.shape})
         print(json.dumps({"inputs": inputs, **settings}), file=self.process.stdin, flush=True)
         return self._reply()
+
+    def generate(self, prompt: list[int], inputs: Tensors, count: int, table: np.ndarray | None) -> list[int]:
+        """Decode greedily through model.mjs. The rows of `table` stand for the tokens, if the decoder takes no ids."""
+        feed = {
+            name: np.asarray(values, np.float32 if values.dtype.kind == "f" else np.int32)
+            for name, values in (inputs if table is None else inputs | {_TABLE: table}).items()
+        }
+        return list(self.ask(feed, prompt=prompt, count=count, table=_TABLE)["tokens"])
 
     def outputs(self, reply: Any) -> Tensors:
         return {

@@ -14,6 +14,9 @@ import platformdirs
 from ..errors import BadInputError
 
 SCRIPTS = Path(__file__).parents[1] / "js"
+MODULE_FILE, TEXT_MODULE_FILE = "model.mjs", "text.mjs"
+# What a folder for JavaScript may have besides its model.
+MODULE_FILES = (MODULE_FILE, "model.d.mts", TEXT_MODULE_FILE, "text.d.mts", "tokenizer.json", "text.json")
 PACKAGES = {
     "@litertjs/core": "2.5.3",
     "@tensorflow/tfjs": "4.22.0",

@@ -5,14 +5,13 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ...system.deferred import Deferred
-from ...system.javascript import LITERT, require_javascript
+from ...system.javascript import LITERT, MODULE_FILE, MODULE_FILES, require_javascript
 from ..record import Usage, Writer, folder_holding
 from ..tflite_static import FORMAT as STATIC
 
-FOLDER, MODULE_FILE = "litertjs", "model.mjs"
+FOLDER = "litertjs"
 _USAGE = """import * as litert from "@litertjs/core";
 
-await litert.loadLiteRt("node_modules/@litertjs/core/wasm/");
 const { load } = await import(new URL($path + "/model.mjs", location.href));
 const model = await load(litert);
 const ones = (dtype, shape) => ({
@@ -21,7 +20,6 @@ const ones = (dtype, shape) => ({
 const outputs = await model.run({
 $inputs
 });
-// A decoder with a cache also has: for await (const id of model.generate(promptIds, { maxTokens: 20 })) ...
 """
 
 FORMAT = replace(
@@ -32,7 +30,7 @@ FORMAT = replace(
     writers=[Writer(Deferred("formats.litertjs.writer:write"))],
     runners={"LiteRT.js": Deferred("formats.litertjs.runner:Runner")},
     detect=folder_holding(MODULE_FILE, FOLDER),
-    files=tuple(f"{FOLDER}/{name}" for name in (MODULE_FILE, "model.tflite", "manifest.json")),
+    files=tuple(f"{FOLDER}/{name}" for name in (*MODULE_FILES, "model.tflite", "manifest.json")),
     usage=Usage("javascript", _USAGE, '$name: ones("$dtype", $shape),', keeps_decoder_state=True),
     require_runtime=lambda options: require_javascript(options.browser, LITERT),
 )

@@ -29,6 +29,5 @@ class Runner:
     def run(self, feed: Tensors) -> Tensors:
         return self.node.outputs(self.node.ask(feed, **self.settings))
 
-    def generate(self, prompt: list[int], inputs: Tensors, count: int) -> list[int]:
-        carried = {name: np.asarray(values, self.interface.inputs[name].dtype) for name, values in inputs.items()}
-        return list(self.node.ask(carried, prompt=prompt, count=count)["tokens"])
+    def generate(self, prompt: list[int], inputs: Tensors, count: int, table: np.ndarray | None) -> list[int]:
+        return self.node.generate(prompt, inputs, count, table)

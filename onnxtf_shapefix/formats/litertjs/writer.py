@@ -1,18 +1,17 @@
-"""The static format's files, in forms that WebGPU takes, and model.mjs."""
+"""The static format's files, in forms that WebGPU takes, and the modules that run them."""
 
 from __future__ import annotations
 
-import shutil
 from dataclasses import replace
 
-from ...system.javascript import SCRIPTS
+from ...passes.specialise.convention import Convention
+from ..javascript_module import write_model_module
 from ..job import Artifact, Job
 from ..tflite_static.writer import write_folder
-from . import FOLDER, MODULE_FILE
+from . import FOLDER
 
 
 def write(job: Job) -> list[Artifact]:
-    # On wasm, LiteRT's kernel for 4 bits takes several times as long as that for 8.
-    artifact = write_folder(job, "litertjs", job.folder / FOLDER, for_gpu=True, fastest_width="int8")
-    module = shutil.copyfile(SCRIPTS / MODULE_FILE, artifact.path / MODULE_FILE)
-    return [replace(artifact, files=(module, *artifact.files))]
+    artifact = write_folder(job, "litertjs", job.folder / FOLDER, Convention(for_browser=True, has_check=True))
+    modules = write_model_module("litertjs", artifact.path, getattr(job, "text", None))
+    return [replace(artifact, files=(*modules, *artifact.files))]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ...ir.capabilities import Can
 from ...system.deferred import Deferred
-from ...system.javascript import require_javascript
+from ...system.javascript import MODULE_FILES, require_javascript
 from ..record import Format, Usage, Writer, folder_holding
 
 CAPABILITIES = (
@@ -35,5 +35,5 @@ FORMAT = Format(
     require_runtime=lambda options: require_javascript(options.browser),
     rounds_weights=lambda options: options.tfjs_weights != "float32",
     rounded_weights=Deferred("formats.tfjs.stored_weights:reduced_weights"),
-    files=("tfjs/model.json", "tfjs/group1-shard*of*.bin"),
+    files=("tfjs/model.json", "tfjs/group1-shard*of*.bin", *(f"tfjs/{name}" for name in MODULE_FILES)),
 )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable
+from dataclasses import asdict
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -17,6 +18,7 @@ from ...errors import ConversionError
 from ...ir.packed import PackedWeight
 from ...ir.weights import release_pages
 from ...quantise.precision import contiguous, encode, fingerprint
+from ..javascript_module import write_model_module
 from ..job import Artifact, Job, Precision
 from ..tracing import trace
 from . import CAPABILITIES
@@ -49,7 +51,7 @@ def write(job: Job) -> list[Artifact]:
         "generatedBy": tf.__version__,
         "convertedBy": f"onnxtf-shapefix, onnx2tf {version('onnx2tf')}",
         "signature": {"inputs": _described(traced.inputs), "outputs": _described(traced.outputs)},
-        "userDefinedMetadata": {"structuredOutputKeys": list(traced.outputs)},
+        "userDefinedMetadata": {"structuredOutputKeys": list(traced.outputs), "decoder": _decoder(job)},
         "modelTopology": topology,
         "weightsManifest": [{"paths": [shard.name for shard in shards], "weights": entries}],
     }
@@ -57,7 +59,13 @@ def write(job: Job) -> list[Artifact]:
     in_blocks = sum(isinstance(values, PackedWeight) for values in weights.values())
     notes = (f"{in_blocks} weights are stored as float32, as TF.js has no scales for blocks",) if in_blocks else ()
     precision = Precision.EXACT if job.options.tfjs_weights == "float32" else Precision.ROUNDED_WEIGHTS
-    return [Artifact("tfjs", folder, (*shards, folder / "model.json"), notes=notes, precision=precision)]
+    files = (*shards, *write_model_module("tfjs", folder, getattr(job, "text", None)), folder / "model.json")
+    return [Artifact("tfjs", folder, files, notes=notes, precision=precision)]
+
+
+def _decoder(job: Job) -> dict[str, Any] | None:
+    """What model.mjs needs to know to generate."""
+    return asdict(job.decoder.renamed(job.signature.inputs, job.signature.outputs)) if job.decoder else None
 
 
 def _described(tensors: dict[str, tf.Tensor]) -> dict[str, Any]:

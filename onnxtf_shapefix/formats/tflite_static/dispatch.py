@@ -1,4 +1,4 @@
-"""Serve any sizes from fixed ones: read the dims, run each row, pad, and cut back. model.mjs does the same."""
+"""Run inputs of any size on fixed shapes: read the dims, run each row, pad, and cut back. model.mjs does the same."""
 
 from __future__ import annotations
 
@@ -20,6 +20,18 @@ class Signatures(Protocol):
     def input_shapes(self, key: str) -> Mapping[str, Sequence[int]]: ...
 
     def call(self, key: str, feed: Tensors) -> Tensors: ...
+
+
+def call_checked(manifest: Manifest, signatures: Signatures, key: str, known: Tensors) -> Tensors:
+    """Call a signature with those of the known inputs that it takes. Raise if its check value does not come back."""
+    check = manifest.check if manifest.check and manifest.check.input in signatures.input_shapes(key) else None
+    known = known | {check.input: np.ones(1, np.float32)} if check else known
+    if missing := [name for name in signatures.input_shapes(key) if name not in known]:
+        raise BadInputError(f"the input {missing[0]!r} is missing.")
+    outputs = signatures.call(key, {name: known[name] for name in signatures.input_shapes(key)})
+    if check and outputs.pop(check.output).item() != 1:
+        raise BadInputError("an index that the model computes from its inputs is out of range. Check their values.")
+    return outputs
 
 
 def read_sizes(manifest: Manifest, feed: Tensors, assumed: Mapping[str, int] = {}) -> Sizes:
@@ -54,6 +66,11 @@ def padded(values: np.ndarray, port: Port, shape: Sequence[int]) -> np.ndarray:
     return fit(np.asarray(values, np.float32 if port.dtype == "float32" else np.int32), shape, port.padding)
 
 
+def fit_inputs(manifest: Manifest, feed: Tensors, shapes: Mapping[str, Sequence[int]]) -> Tensors:
+    """Those of the inputs that a signature takes, padded to its shapes."""
+    return {name: padded(feed[name], manifest.inputs[name], shape) for name, shape in shapes.items() if name in feed}
+
+
 def cut_back(values: np.ndarray, port: Port, sizes: Sizes) -> np.ndarray:
     dims = zip(port.shape or [None] * values.ndim, values.shape, strict=True)
     return np.asarray(fit(values, [given if dim is None else evaluate(dim, sizes) for dim, given in dims]), port.dtype)
@@ -86,8 +103,13 @@ def choose_signature(manifest: Manifest, sizes: Sizes) -> str | None:
 
 
 def has_own_padding(manifest: Manifest, feed: Tensors) -> bool:
-    """Whether a mask hides a token, in a model that padding then changes."""
-    return any(port.usual is not None and (feed[name] != port.usual).any() for name, port in manifest.inputs.items())
+    """Whether a mask hides tokens in such a way that more padding would change the results."""
+
+    def rules_out_padding(port: Port, values: np.ndarray) -> bool:
+        is_unusual = port.usual is not None and (values != port.usual).any()
+        return bool(is_unusual or (port.shown is not None and not (values == port.shown).any()))
+
+    return any(rules_out_padding(manifest.inputs[name], values) for name, values in feed.items())
 
 
 def run_encoder(manifest: Manifest, signatures: Signatures, feed: Tensors) -> Tensors:
@@ -97,7 +119,7 @@ def run_encoder(manifest: Manifest, signatures: Signatures, feed: Tensors) -> Te
     def run(row: Tensors, sizes: Sizes) -> Tensors:
         if (key := choose_signature(manifest, sizes)) is None:
             raise BadInputError(
-                f"no signature serves {sizes}: they have {list(manifest.signatures.values())}, and "
+                f"no signature takes {sizes}: they have {list(manifest.signatures.values())}, and "
                 f"{', '.join(manifest.padded) or 'no dim'} may be padded. Convert again with --static-lengths."
             )
         if has_own_padding(manifest, row) and any(sizes[d] != size for d, size in manifest.signatures[key].items()):
@@ -105,8 +127,7 @@ def run_encoder(manifest: Manifest, signatures: Signatures, feed: Tensors) -> Te
                 f"this model takes a padded text only at the sizes {list(manifest.signatures.values())}. "
                 "Give each text alone, without padding."
             )
-        shapes = signatures.input_shapes(key)
-        outputs = signatures.call(key, {n: padded(row[n], manifest.inputs[n], shape) for n, shape in shapes.items()})
+        outputs = call_checked(manifest, signatures, key, fit_inputs(manifest, row, signatures.input_shapes(key)))
         return {name: cut_back(outputs[name], port, sizes) for name, port in manifest.outputs.items()}
 
     return row_by_row(manifest, feed, read_sizes(manifest, feed), run)

@@ -5,14 +5,17 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
 from ...errors import BadInputError
+from ...generation.loop import generate_tokens
+from ...generation.session import looking_up
 from ...options import Options
 from ...runtime.runner import Interface, Port, Tensors
 from ...system.resources import usable_cpus
 from .decoder import StaticDecoder
-from .dispatch import run_encoder
+from .dispatch import Signatures, run_encoder
 from .manifest import MODEL_FILE, Manifest, Size, read_manifest
 
 
@@ -37,10 +40,13 @@ class Runner:
     """Of a decoder's logits it gives the last row, so that a prompt goes through the prefill signatures."""
 
     def __init__(self, folder: Path, options: Options) -> None:
-        self.manifest, self.file = read_manifest(folder), LoadedFile(folder / MODEL_FILE)
+        self.manifest, self.file = read_manifest(folder), self.open_file(folder / MODEL_FILE)
         self.interface = interface_of(self.manifest)
         self.decoder = StaticDecoder(self.manifest, self.file) if self.manifest.decoder else None
         self.last_only = True
+
+    def open_file(self, path: Path) -> Signatures:
+        return LoadedFile(path)
 
     def give_every_position(self) -> None:
         """Unless it was converted with --last-token-logits."""
@@ -54,13 +60,10 @@ class Runner:
         except BadInputError as error:
             raise RuntimeError(str(error)) from None  # the artifact's refusal of a probe, not the user's mistake
 
-    def generate(self, prompt: list[int], inputs: Tensors, count: int) -> list[int]:
+    def generate(self, prompt: list[int], inputs: Tensors, count: int, table: np.ndarray | None) -> list[int]:
         assert self.decoder
         self.decoder.reset(inputs)
-        tokens: list[int] = []
-        while len(tokens) < count:
-            tokens.append(int(self.decoder.feed(tokens[-1:] or prompt).argmax()))
-        return tokens
+        return list(generate_tokens(looking_up(table, self.decoder.feed), prompt, count))
 
 
 def open_decoder(folder: Path) -> StaticDecoder:

@@ -1,93 +1,92 @@
-"""Let a static decoder write by itself, as its users will, and ask the reference about each token that it chose."""
+"""Let a decoder generate through the driver that its users call, and ask the reference about each token."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
 
-import numpy as np
-
+from ...analysis.decoder import find_decoder
 from ...errors import WorkerError, brief
-from ...formats.tflite_static.manifest import read_manifest
-from ...generation.session import GrowingSession
-from ...results import Generation
+from ...formats.tflite_static.manifest import Manifest, read_manifest
+from ...generation.session import can_start
+from ...ir.decoder import Purpose
 from ...runtime.runner import RemoteRunner, Tensors
+from ...system.javascript import MODULE_FILE
 from ..comparison import Result
 from ..context import Context
-from ..generation import Decoder
-from ..metrics import typical_magnitude
-from ..probes.feeds import sizes_of
+from ..generation import Decoder, Run, judge_tokens, result_of
 from ..verdict import failure, inconclusive
 from .names import in_onnx_terms, signature_in
 from .probes import decoder_probe
 
 _NAME = "decoding in a loop"
-_STEPS = 12
-_OF_THE_ENCODER = ("encoder_states", "encoder_mask", "encoder_cache", "other")
+STEPS = 12
 
 
 def check_decoding(context: Context) -> list[Result]:
-    if not context.format.has_fixed_shapes:
+    if context.format.has_fixed_shapes:
+        return _check_static(context)
+    if not (context.artifact.path / MODULE_FILE).is_file():
         return []
+    scenario = context.baseline.scenarios[-1]
+    if find_decoder(scenario.analysis, scenario.roles) is None:
+        return []
+    decoder = Decoder(context.baseline.scenarios)
+    if not can_start(decoder.plan):
+        return []
+    feed = decoder.start()
+    given = {name: feed[name] for name in decoder.plan.names(Purpose.ENCODER_STATES, Purpose.ENCODER_MASK)}
+    prompt = decoder.prompt_in(feed)
+    return [_decode(context, decoder, prompt, given, decoder.steps_after(len(prompt), STEPS))]
+
+
+def _check_static(context: Context) -> list[Result]:
     manifest = in_onnx_terms(context, read_manifest(context.artifact.path))
     if manifest.decoder is None:
         return []
-    decoder, length = Decoder(context.baseline.scenarios), manifest.decoder.cache_length
-    chunks = [sizes["fresh"] for sizes in manifest.signatures.values() if sizes.get("fresh", 1) > 1]
-    steps = min(_STEPS, length // 2)
-    sizes = {"batch": 1, "past": 0, "fresh": min(chunks[0] + 6 if chunks else 1, length - steps)}
-    sizes["context"] = min(7, manifest.signatures["decode"].get("context", 0))
-    if not (starts := decoder_probe(decoder.first, manifest, sizes, "")):
+    decoder = Decoder(context.baseline.scenarios)
+    steps = min(STEPS, manifest.decoder.cache_length // 2)
+    if not (feed := _first_feed(decoder, manifest, manifest.decoder.cache_length - steps)):
         reason = "the original takes no prompt without a cache, so no text could be decoded."
         return [Result(_NAME, [inconclusive("decoding", reason)])]
-    signature = signature_in(context)
-    feed, started = starts[0].feed, bool(manifest.decoder.encoder_caches)
-    prompt = feed[decoder.plan.names("tokens")[0]][0].tolist()
-    given = {
-        name: feed[name]
-        for name, port in manifest.inputs.items()
-        if port.purpose in _OF_THE_ENCODER and port.usual is None and not (started and port.purpose == "encoder_cache")
-    }
+    purposes = [Purpose.ENCODER_STATES, Purpose.ENCODER_MASK, Purpose.OTHER]
+    purposes += [] if manifest.decoder.encoder_caches else [Purpose.ENCODER_CACHE]
+    given = {name: feed[name] for name in decoder.plan.names(*purposes) if manifest.inputs[name].usual is None}
+    return [_decode(context, decoder, decoder.prompt_in(feed), given, steps)]
+
+
+def _first_feed(decoder: Decoder, manifest: Manifest, room: int) -> Tensors | None:
+    """A probe whose prompt takes a whole chunk and a padded one."""
+    sizes = {"batch": 1, "past": 0, "fresh": min(manifest.chunks[0] + 6 if manifest.chunks else 1, room)}
+    sizes["context"] = min(7, manifest.signatures["decode"].get("context", 0))
+    return next((probe.feed for probe in decoder_probe(decoder.first, manifest, sizes, "")), None)
+
+
+def _decode(context: Context, decoder: Decoder, prompt: list[int], given: Tensors, steps: int) -> Result:
     context.say(f"decoding {steps} tokens after a prompt of {len(prompt)}")
-    oracle = context.comparison.oracle
-
-    def run_original(feed: Tensors) -> Tensors:
-        assert oracle
-        return oracle.run(
-            feed, oracle.source_for(sizes_of(decoder.later.analysis, {n: v.shape for n, v in feed.items()}))
-        )
-
+    names = signature_in(context).inputs
     try:
-        runner = context.candidate.open(context.expectations)
-        assert isinstance(runner.runner, RemoteRunner)
-        renamed = {signature.inputs[name]: values for name, values in given.items()}
-        tokens = runner.runner.call("generate", prompt, renamed, steps)
-        # Integer kernels choose tokens of their own. Their single runs were checked, so the loop is held to those.
-        session = GrowingSession(decoder.plan, decoder.ports, run_original if oracle else runner.run, given)
-        generation = _judged(context, session.read, prompt, tokens)
+        runner = context.candidate.open(context.expectations).runner
+        assert isinstance(runner, RemoteRunner)
+        renamed = {names[name]: values for name, values in given.items()}
+        tokens = runner.call("generate", prompt, renamed, steps, decoder.table)
+        with reference_of(context) as reference:
+            generation = judge_tokens(decoder.reader(reference, given), prompt, tokens, context.comparison.tolerance)
     except WorkerError as error:
-        return [Result(_NAME, [failure("decoding", f"it failed while decoding: {brief(error)}")])]
-    finally:
-        if oracle:
-            oracle.close()
-    objections = [failure("decoding", generation.message)] if generation.outcome == "fault" else []
-    if oracle:
-        return [Result(_NAME, objections, generation=generation)]
-    return [Result(_NAME, objections, [f"it generates the same {steps} tokens in a loop as in separate calls"])]
+        return Result(_NAME, [failure("decoding", f"it failed while decoding: {brief(error)}")])
+    result = result_of(_NAME, generation)
+    if context.comparison.oracle:
+        return result
+    return replace(result, generation=None, notes=[f"it generates the same {steps} tokens in a loop as call by call"])
 
 
-def _judged(
-    context: Context, read: Callable[[list[int]], np.ndarray], prompt: list[int], tokens: list[int]
-) -> Generation:
-    tolerance, generation = context.comparison.tolerance, Generation(len(tokens), tokens, "same")
-    for step, token in enumerate(tokens):
-        logits = read([tokens[step - 1]] if step else prompt)
-        if (best := int(logits.argmax())) == token:
-            continue
-        gap = logits[best] - logits[token]
-        message = f"step {step} gives token {token}, not {best}; the reference has them {gap:.2g} apart"
-        atol = tolerance.atol_fraction * (typical_magnitude(logits) or 0) if tolerance.atol is None else tolerance.atol
-        if not gap <= 2 * (atol + tolerance.rtol * abs(logits[best])):
-            return Generation(len(tokens), tokens, "fault", step, message)
-        if generation.outcome == "same":
-            generation = Generation(len(tokens), tokens, "near tie", step, message)
-    return generation
+@contextlib.contextmanager
+def reference_of(context: Context) -> Iterator[Run]:
+    """The original. Integer kernels choose tokens of their own, so for them it is the artifact's checked calls."""
+    if oracle := context.comparison.oracle:
+        with contextlib.closing(oracle):
+            yield lambda feed, sizes: oracle.run(feed, oracle.source_for(sizes))
+    else:
+        runner = context.candidate.open(context.expectations)
+        yield lambda feed, sizes: runner.run(feed)

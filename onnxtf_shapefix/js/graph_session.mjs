@@ -1,7 +1,6 @@
-// Loads and runs a graph model. The same code serves under Node and in a page;
+// Answers validation's requests with a TF.js graph model that has no model.mjs, under Node or in a page.
 // `io` reads and writes the files that the model and the tensors are in.
-globalThis.openSession = async function openSession(tf, backend, io) {
-  if (!(await tf.setBackend(backend))) throw new Error(`the ${backend} backend did not start`);
+export async function openGraph(tf, io) {
   const json = JSON.parse(new TextDecoder().decode(await io.readModel("model.json")));
   const readWeights = async (manifest) => {
     const shards = [];
@@ -12,8 +11,7 @@ globalThis.openSession = async function openSession(tf, backend, io) {
   const names = json.signature?.outputs ? Object.keys(json.signature.outputs) : model.outputNodes;
   const arrays = { float32: Float32Array, int32: Int32Array, bool: Uint8Array };
 
-  async function run(request) {
-    const inputs = request.inputs ?? request;
+  async function run({ inputs }) {
     const feed = {};
     let results = [];
     try {
@@ -34,4 +32,4 @@ globalThis.openSession = async function openSession(tf, backend, io) {
 
   const inputs = model.inputs.map((input, index) => ({ ...input, name: model.inputNodes[index] }));
   return { run, description: { inputs, outputs: names.map((name) => ({ name })) } };
-};
+}

@@ -1,0 +1,1 @@
+"""Load converted models into this process, and generate with them."""

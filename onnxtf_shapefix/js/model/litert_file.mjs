@@ -1,0 +1,90 @@
+// Calls the signatures of a loaded file, and moves arrays in and out of LiteRT's tensors.
+import { fit } from "./arrays.mjs";
+import { evaluate } from "./sizes.mjs";
+
+// A GPU may carry the check value in float16, which holds every integer up to this.
+const LARGEST_CHECK_VALUE = 1000;
+
+export function deleteAll(...groups) {
+  for (const group of groups) for (const tensor of Object.values(group)) tensor.delete();
+}
+
+export const arrayOf = async (tensor) => ({ data: await tensor.data(), shape: [...tensor.type.layout.dimensions] });
+
+export class LitertFile {
+  #calls = 0;
+  /** @type {Promise<unknown>} */
+  #lastCall = Promise.resolve();
+
+  constructor(litert, compiled, manifest) {
+    this.litert = litert;
+    this.compiled = compiled;
+    this.manifest = manifest;
+  }
+
+  /** What a signature takes, besides the check value. */
+  inputsOf(key) {
+    return this.compiled.signatures[key].getInputDetails().filter(({ name }) => name !== this.manifest.check?.input);
+  }
+
+  /** A tensor of the feed's array for this input, padded to its shape. */
+  upload(feed, { name, shape }) {
+    if (!feed[name]) throw new Error(`the input ${name} is missing`);
+    return new this.litert.Tensor(fit(feed[name], [...shape], this.manifest.inputs[name]?.padding).data, shape);
+  }
+
+  /** As `upload`, for a tensor that many calls read: it is sent to the GPU once. */
+  uploadToKeep(feed, details) {
+    const [tensor, places] = [this.upload(feed, details), details.supportedBufferTypes];
+    return places.has(tensor.bufferType) ? tensor : tensor.moveTo([...places][0]);
+  }
+
+  /** An output's array, without what padding added. */
+  cutBack(whole, name, sizes) {
+    const port = this.manifest.outputs[name];
+    const wanted = whole.shape.map((size, axis) => evaluate(port.shape?.[axis] ?? size, sizes));
+    const { data, shape } = fit(whole, wanted);
+    return { data: port.dtype === "bool" ? Uint8Array.from(data) : data, shape };
+  }
+
+  /**
+   * Calls a signature on the `held` tensors and the feed's arrays, and gives what `use` makes of its outputs.
+   * Those that `use` leaves in the object are deleted.
+   */
+  async call(key, held, feed, use) {
+    const { check } = this.manifest;
+    const value = 1 + (this.#calls++ % LARGEST_CHECK_VALUE);
+    const own = {};
+    let outputs = {};
+    try {
+      for (const details of this.inputsOf(key)) {
+        if (!held[details.name]) own[details.name] = this.upload(feed, details);
+      }
+      if (check) own[check.input] = new this.litert.Tensor(Float32Array.of(value), [1]);
+      // A call on the GPU is suspended while it waits, and the signatures share their working memory.
+      const running = this.#lastCall.then(() => this.compiled.run(key, { ...held, ...own }));
+      this.#lastCall = running.catch(() => {});
+      outputs = await running;
+      // LiteRT.js only logs a call that fails, and gives whatever its output buffers held.
+      if (check && (await outputs[check.output].data())[0] !== value) {
+        throw new Error(
+          "a call failed: an index that the model computes from its inputs is out of range, " +
+            "or LiteRT.js has used up its 2 GiB of memory",
+        );
+      }
+      return await use(outputs);
+    } finally {
+      deleteAll(own, outputs);
+    }
+  }
+}
+
+/** Makes each of these outputs the next value of its input. The old values take their place, to be deleted. */
+export function carryOver(pairs, held, outputs) {
+  for (const [name, source] of Object.entries(pairs)) {
+    const old = held[name];
+    held[name] = outputs[source];
+    if (old) outputs[source] = old;
+    else delete outputs[source];
+  }
+}
