@@ -28,7 +28,11 @@ async function inPage({ file, profile }) {
     const row = (values) => new ort.Tensor("int64", BigInt64Array.from(values, BigInt), [1, values.length]);
     let cache = decoder.caches.map(({ shape }) => new ort.Tensor("float32", [], [1, shape[1], 0, shape[3]]));
     for (let step = 0, ids = prompt, past = 0; step < steps; step++) {
-      const all = { input_ids: row(ids), attention_mask: row(Array(past + ids.length).fill(1)), position_ids: row(ids.map((_, i) => past + i)) };
+      const all = {
+        input_ids: row(ids),
+        attention_mask: row(Array(past + ids.length).fill(1)),
+        position_ids: row(ids.map((_, i) => past + i)),
+      };
       decoder.caches.forEach(({ name }, index) => (all[name] = cache[index]));
       const results = await session.run(Object.fromEntries(session.inputNames.map((name) => [name, all[name]])));
       cache = decoder.outputs.slice(1).map((name) => results[name]);
@@ -40,10 +44,13 @@ async function inPage({ file, profile }) {
   }
 
   const rounds = [];
-  for (let round = 0; round < 3; round++) rounds.push([await timed(decoder.generate(prompt, steps)), await timed(withOnnxruntime())]);
+  for (let round = 0; round < 3; round++)
+    rounds.push([await timed(decoder.generate(prompt, steps)), await timed(withOnnxruntime())]);
   const [tfjs, onnxruntime] = [0, 1].map((side) => Math.min(...rounds.map((round) => round[side].median)));
   const kernels = {};
-  for (const { name, kernelTimeMs } of profile ? (await tf.profile(() => timed(decoder.generate(prompt.slice(0, 1), steps)))).kernels : []) {
+  for (const { name, kernelTimeMs } of profile
+    ? (await tf.profile(() => timed(decoder.generate(prompt.slice(0, 1), steps)))).kernels
+    : []) {
     kernels[name] = (kernels[name] ?? 0) + (await kernelTimeMs) / steps;
   }
   return { tfjs, onnxruntime, kernels, same: String(rounds[0][0].ids) === String(rounds[0][1].ids) };
@@ -51,16 +58,32 @@ async function inPage({ file, profile }) {
 
 async function main(model, tfjs, flag) {
   const root = path.join(__dirname, "..");
-  const folders = { examples: path.join(root, "examples"), node_modules: path.join(root, "node_modules"), tfjs, onnx: path.dirname(model) };
+  const folders = {
+    examples: path.join(root, "examples"),
+    node_modules: path.join(root, "node_modules"),
+    tfjs,
+    onnx: path.dirname(model),
+  };
   const { page, close } = await openPage(findChromium(), folders);
   try {
-    for (const script of ["@tensorflow/tfjs/dist/tf.min.js", "@tensorflow/tfjs-backend-wasm/dist/tf-backend-wasm.min.js", "onnxruntime-web/dist/ort.wasm.min.js"]) {
+    for (const script of [
+      "@tensorflow/tfjs/dist/tf.min.js",
+      "@tensorflow/tfjs-backend-wasm/dist/tf-backend-wasm.min.js",
+      "onnxruntime-web/dist/ort.wasm.min.js",
+    ]) {
       await page.addScriptTag({ url: `node_modules/${script}` });
     }
     const result = await page.evaluate(inPage, { file: path.basename(model), profile: flag === "--profile" });
-    console.log(`TF.js ${result.tfjs.toFixed(1)} ms, onnxruntime-web ${result.onnxruntime.toFixed(1)} ms for each token`);
-    console.log(`ratio ${(result.tfjs / result.onnxruntime).toFixed(2)}; ${result.same ? "the same" : "DIFFERENT"} tokens`);
-    for (const [name, ms] of Object.entries(result.kernels).sort((a, b) => b[1] - a[1]).slice(0, 8)) console.log(`  ${name} ${ms.toFixed(1)} ms`);
+    console.log(
+      `TF.js ${result.tfjs.toFixed(1)} ms, onnxruntime-web ${result.onnxruntime.toFixed(1)} ms for each token`,
+    );
+    console.log(
+      `ratio ${(result.tfjs / result.onnxruntime).toFixed(2)}; ${result.same ? "the same" : "DIFFERENT"} tokens`,
+    );
+    for (const [name, ms] of Object.entries(result.kernels)
+      .sort((a, b) => b[1] - a[1])
+      .slice(0, 8))
+      console.log(`  ${name} ${ms.toFixed(1)} ms`);
     process.exitCode = result.same ? 0 : 1;
   } finally {
     await close();

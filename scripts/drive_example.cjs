@@ -6,7 +6,10 @@ const { parseArgs } = require("util");
 const { findChromium, openPage, serve } = require("../onnxtf_shapefix/js/browser.cjs");
 
 const text = { type: "string" };
-const { values: options, positionals: [folder, ...prompts] } = parseArgs({
+const {
+  values: options,
+  positionals: [folder, ...prompts],
+} = parseArgs({
   options: { backend: text, runtime: text, count: text, screenshot: text, serve: { type: "boolean" } },
   allowPositionals: true,
 });
@@ -30,7 +33,11 @@ async function watchTensors() {
 async function visit(page) {
   const liveTensors = () => page.evaluate(() => liveTensors());
   await page.waitForFunction(() => /^(Ready|Error)/.test(document.getElementById("status").textContent));
-  const seen = { status: await page.textContent("#status"), loaded: await page.evaluate(() => document.getElementById("progress").value), turns: [] };
+  const seen = {
+    status: await page.textContent("#status"),
+    loaded: await page.evaluate(() => document.getElementById("progress").value),
+    turns: [],
+  };
   const isReady = await page.isEnabled("#generate");
   if (isReady) {
     await page.evaluate(watchTensors);
@@ -41,7 +48,12 @@ async function visit(page) {
       await page.click("#generate");
       await page.waitForSelector("#generate:enabled");
       const tokens = JSON.parse(await page.getAttribute("#output", "data-tokens"));
-      seen.turns.push({ tokens, text: await page.textContent("#output p:last-child"), status: await page.textContent("#status"), tensors: await liveTensors() });
+      seen.turns.push({
+        tokens,
+        text: await page.textContent("#output p:last-child"),
+        status: await page.textContent("#status"),
+        tensors: await liveTensors(),
+      });
     }
   }
   if (options.screenshot) await page.screenshot({ path: options.screenshot, fullPage: true });

@@ -9,12 +9,16 @@ async function transcribe({ shape, prompt, ...limits }) {
   const data = new Float32Array(await (await fetch("pair/features.bin")).arrayBuffer());
   const { last_hidden_state } = await encoder.run({ input_features: { data, shape } });
   const ids = [];
-  for await (const id of decoder.generate(prompt, { inputs: { encoder_hidden_states: last_hidden_state }, ...limits })) ids.push(id);
+  for await (const id of decoder.generate(prompt, { inputs: { encoder_hidden_states: last_hidden_state }, ...limits }))
+    ids.push(id);
   return ids;
 }
 
 async function main([pair, task]) {
-  const { page, close } = await openPage(findChromium(), { node_modules: path.join(__dirname, "../node_modules"), pair });
+  const { page, close } = await openPage(findChromium(), {
+    node_modules: path.join(__dirname, "../node_modules"),
+    pair,
+  });
   try {
     await loadInPage(page, "node_modules", "wasm");
     console.log(JSON.stringify(await page.evaluate(transcribe, JSON.parse(task))));

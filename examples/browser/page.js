@@ -8,13 +8,22 @@ const RUNTIMES = {
 const settings = new URLSearchParams(location.search);
 const folder = new URL(`${settings.get("model") ?? "../../build/web"}/`, location.href);
 const [form, prompt, count, button, stop, clear, progress, status, output] = [
-  "form", "prompt", "count", "generate", "stop", "clear", "progress", "status", "output",
+  "form",
+  "prompt",
+  "count",
+  "generate",
+  "stop",
+  "clear",
+  "progress",
+  "status",
+  "output",
 ].map((id) => document.getElementById(id));
 let messages = [];
 
 const say = (textContent, className = "") => Object.assign(status, { textContent, className });
 const explain = (error) => say(`Error: ${error.message ?? error}`, "error");
-const paragraph = (className, textContent) => output.appendChild(Object.assign(document.createElement("p"), { className, textContent }));
+const paragraph = (className, textContent) =>
+  output.appendChild(Object.assign(document.createElement("p"), { className, textContent }));
 const nextFrame = () => new Promise((resolve) => setTimeout(resolve));
 
 async function findRuntime() {
@@ -23,7 +32,8 @@ async function findRuntime() {
   const names = Object.keys(RUNTIMES).filter((name) => name === (settings.get("runtime") ?? name));
   if (!names.length) throw new Error(`?runtime= takes ${Object.keys(RUNTIMES).join(" or ")}`);
   for (const name of names) {
-    if ((await fetch(new URL(RUNTIMES[name].marker, folder), { method: "HEAD" })).ok) return import(RUNTIMES[name].module);
+    if ((await fetch(new URL(RUNTIMES[name].marker, folder), { method: "HEAD" })).ok)
+      return import(RUNTIMES[name].module);
   }
   throw new Error(`there is no model in ${folder}: convert one into that folder with --to ${names[0]}, or set ?model=`);
 }
@@ -51,7 +61,8 @@ async function generate({ text, decoder }) {
     if (id === text.endToken) break;
     made.push(id);
     first ??= performance.now(); // the prompt is not a decoding step
-    const rate = made.length > 1 ? `, ${((made.length - 1) / ((performance.now() - first) / 1000)).toFixed(1)} tokens/s` : "";
+    const rate =
+      made.length > 1 ? `, ${((made.length - 1) / ((performance.now() - first) / 1000)).toFixed(1)} tokens/s` : "";
     answer.textContent = text.decode(text.isChat ? made : [...ids, ...made]);
     output.dataset.tokens = JSON.stringify(made);
     say(`${made.length} tokens${rate}, in ${decoder.name}`);
@@ -69,23 +80,28 @@ function setBusy(isBusy) {
   stop.disabled = !isBusy;
 }
 
-load().then((loaded) => {
-  say(`Ready: ${loaded.decoder.name}`);
-  setBusy(false);
-  if (loaded.text.isChat) [prompt.value, button.textContent] = ["What is the capital of France?", "Send"];
-  form.onsubmit = (event) => {
-    event.preventDefault();
-    setBusy(true);
-    generate(loaded).catch(explain).finally(() => setBusy(false));
-  };
-  stop.onclick = () => (stop.disabled = true);
-  clear.onclick = () => {
-    loaded.decoder.clear();
-    messages = [];
-    output.replaceChildren();
+load().then(
+  (loaded) => {
     say(`Ready: ${loaded.decoder.name}`);
-  };
-}, (error) => {
-  progress.hidden = true;
-  explain(error);
-});
+    setBusy(false);
+    if (loaded.text.isChat) [prompt.value, button.textContent] = ["What is the capital of France?", "Send"];
+    form.onsubmit = (event) => {
+      event.preventDefault();
+      setBusy(true);
+      generate(loaded)
+        .catch(explain)
+        .finally(() => setBusy(false));
+    };
+    stop.onclick = () => (stop.disabled = true);
+    clear.onclick = () => {
+      loaded.decoder.clear();
+      messages = [];
+      output.replaceChildren();
+      say(`Ready: ${loaded.decoder.name}`);
+    };
+  },
+  (error) => {
+    progress.hidden = true;
+    explain(error);
+  },
+);

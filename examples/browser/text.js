@@ -7,7 +7,9 @@ export async function openText(folder) {
     const reply = await fetch(new URL(name, folder));
     return reply.ok ? reply.text() : null;
   };
-  const [vocabulary, settings, templateFile] = await Promise.all(["tokenizer.json", "tokenizer_config.json", "chat_template.jinja"].map(read));
+  const [vocabulary, settings, templateFile] = await Promise.all(
+    ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja"].map(read),
+  );
   if (!vocabulary) throw new Error(`there is no tokenizer.json in ${folder}: copy the model's there`);
   const config = JSON.parse(settings ?? "{}");
   const tokenizer = new Tokenizer(JSON.parse(vocabulary), config);

@@ -6,7 +6,8 @@ export async function open(folder, backend, onProgress) {
   // With JSPI, an operator that WebGPU lacks runs on wasm. Without it, the whole model does.
   const jspi = backend === "webgpu" && (await litert.supportsFeature("jspi"));
   await litert.loadLiteRt(new URL("../wasm/", import.meta.resolve("@litertjs/core")).href, { jspi });
-  if (backend === "webgpu" && !litert.getWebGpuDevice()) throw new Error("this browser has no WebGPU: use ?backend=wasm");
+  if (backend === "webgpu" && !litert.getWebGpuDevice())
+    throw new Error("this browser has no WebGPU: use ?backend=wasm");
   const { load } = await import(new URL("litertjs/model.mjs", folder));
   const model = await load(litert, { accelerator: backend, onProgress });
   let [session, text] = [null, []];

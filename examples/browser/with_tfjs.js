@@ -2,7 +2,11 @@
 import { Decoder } from "./tfjs_decoder.js";
 
 const PACKAGES = new URL("../../node_modules/@tensorflow/", import.meta.url);
-const SCRIPTS = ["tfjs/dist/tf.min.js", "tfjs-backend-wasm/dist/tf-backend-wasm.min.js", "tfjs-backend-webgpu/dist/tf-backend-webgpu.min.js"];
+const SCRIPTS = [
+  "tfjs/dist/tf.min.js",
+  "tfjs-backend-wasm/dist/tf-backend-wasm.min.js",
+  "tfjs-backend-webgpu/dist/tf-backend-webgpu.min.js",
+];
 
 function addScript(src) {
   return new Promise((onload, reject) => {
@@ -22,7 +26,9 @@ export async function open(folder, backend, onProgress) {
       yield* decoder.generate(ids, maxTokens);
     } catch (error) {
       // TF.js has no Assert, so a model's bound shows as a Reshape that fails.
-      throw /size.*must match|match the old/i.test(error.message) ? new Error("the text is longer than this model allows") : error;
+      throw /size.*must match|match the old/i.test(error.message)
+        ? new Error("the text is longer than this model allows")
+        : error;
     }
   }
 

@@ -7,10 +7,13 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from ..errors import BadInputError, brief
 from .settings import TextSettings, read_tokenizer_json
+
+if TYPE_CHECKING:
+    import jinja2
 
 _MISSING_EXTRA = "reading text needs the extra `text`. Run: pip install 'onnxtf-shapefix[text]'"
 _INCOMPLETE_CHARACTER = "\ufffd"
@@ -82,22 +85,32 @@ def _clean_up_spaces(text: str) -> str:
 
 def render_chat(settings: TextSettings, messages: Sequence[Mapping[str, Any]]) -> str:
     """Apply the chat template, up to where the assistant's answer begins. It runs in Jinja's sandbox."""
-    try:
-        from jinja2.sandbox import ImmutableSandboxedEnvironment
-    except ImportError:
-        raise BadInputError(_MISSING_EXTRA) from None
     assert settings.chat_template
-    jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
-    jinja.filters["tojson"] = lambda value, **style: json.dumps(value, **{"ensure_ascii": False, **style})
-    jinja.globals |= {"raise_exception": _raise, "strftime_now": lambda style: datetime.now().strftime(style)}
-    source = _GENERATION_TAG.sub(lambda tag: tag[1] + ("endif" if tag[2] else "if true"), settings.chat_template)
+    jinja = _environment()
     variables = {**settings.special_tokens, "tools": None, "documents": None, "add_generation_prompt": True}
     try:
-        return jinja.from_string(source).render(variables, messages=messages)
+        return jinja.from_string(parse_chat_template(settings.chat_template)).render(variables, messages=messages)
     except Exception as error:  # a template is a program, and may fail in any way
         raise BadInputError(
             f"the model's chat template failed: {brief(error)}. Give --raw, and write the prompt in its format."
         ) from None
+
+
+def parse_chat_template(source: str) -> jinja2.nodes.Template:
+    """The template's syntax tree. Raises Jinja's TemplateSyntaxError."""
+    return _environment().parse(_GENERATION_TAG.sub(lambda tag: tag[1] + ("endif" if tag[2] else "if true"), source))
+
+
+def _environment() -> jinja2.Environment:
+    """Jinja as transformers sets it up."""
+    try:
+        from jinja2.sandbox import ImmutableSandboxedEnvironment
+    except ImportError:
+        raise BadInputError(_MISSING_EXTRA) from None
+    jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
+    jinja.filters["tojson"] = lambda value, **style: json.dumps(value, **{"ensure_ascii": False, **style})
+    jinja.globals.update(raise_exception=_raise, strftime_now=lambda style: datetime.now().strftime(style))
+    return jinja
 
 
 def _raise(message: str) -> NoReturn:

@@ -95,6 +95,11 @@ class Generator:
         return decoder_inputs(self._decoder.spec.purposes, feed, outputs)
 
 
+def generate_with_pair(decoder: Path, encoder: Path, prompt: list[int], source: Tensors, count: int) -> list[int]:
+    """Load a pair and decode greedily, in one call that a worker can make."""
+    return list(Generator(decoder, encoder).generate(prompt, count, source=source))
+
+
 def decoder_inputs(purposes: Mapping[str, Purpose], feed: Tensors, outputs: Tensors) -> Tensors:
     """What a decoder takes from its encoder's inputs and outputs: the states, and a mask of their length."""
     states = next(values for values in outputs.values() if values.ndim == 3)

@@ -10,7 +10,7 @@ from ...options import Options
 from ...runtime.node_process import NodeProcess
 from ...runtime.runner import Tensors
 from ...system.javascript import LITERT
-from ..tflite_static.manifest import read_manifest
+from ..tflite_static.manifest import MANIFEST_FILE, read_manifest
 from ..tflite_static.runner import interface_of
 
 
@@ -18,7 +18,8 @@ class Runner:
     """Of a decoder's logits it gives the last row, so that a prompt goes through the prefill signatures."""
 
     def __init__(self, folder: Path, options: Options) -> None:
-        self.interface = interface_of(read_manifest(folder))
+        is_pair = (folder / "encoder").is_dir() and not (folder / MANIFEST_FILE).exists()
+        self.interface = interface_of(read_manifest(folder / "encoder" if is_pair else folder))
         self.node = NodeProcess(LITERT, folder, options.browser)
         self.settings = {"lastTokenOnly": True}
 
