@@ -89,7 +89,7 @@ def publish(
         home = folder if is_good else folder / FAILED_FOLDER
         check.path = str(home / artifact.path.relative_to(staging.files))
         check.size = sum(file.stat().st_size for file in artifact.files)
-        check.usage = usage_of(check, report.inspection, signature) if is_good else ""
+        check.usage = usage_of(check, report.inspection, signature, artifact.path) if is_good else ""
         finals = [home / file.relative_to(staging.files) for file in artifact.files]
         moves += zip(artifact.files, finals, strict=True)
         if is_good and not with_report:

@@ -149,7 +149,7 @@ class Pipeline:
                 is_small = weight_bytes(fixed) < _OVERLAP_BYTES
                 if validator and is_small and not all(format.has_fixed_shapes for format in self.formats):
                     _ = validator.baseline.expectations  # onnxruntime runs while TensorFlow converts
-                    options.say(f"writing {names}")
+                    options.say("converting with TensorFlow")
                 artifacts += self.worker.result()
                 if not (is_small and self.formats[0].runs_in_tensorflow):
                     self.worker.stop()  # nothing needs TensorFlow soon, and its memory is needed

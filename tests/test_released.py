@@ -79,5 +79,20 @@ def test_a_report_keeps_every_field_with_its_type(tmp_path):
     require_kept(old, new, "report")
 
 
-def test_a_stored_golden_file_still_judges():
-    testing.assert_matches_golden(STORED / "gpt2_cache_golden_v1.npz", GPT2_CACHE)
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_golden_file_still_judges(version):
+    testing.assert_matches_golden(STORED / f"gpt2_cache_golden_v{version}.npz", GPT2_CACHE)
+
+
+def test_a_stored_static_folder_still_generates():
+    """The tokens are those that the release which wrote it gave."""
+    assert list(onnxtf_shapefix.Generator(STORED / "static_v1").generate([5, 9, 200, 31, 7], 8)) == [
+        57,
+        57,
+        135,
+        35,
+        35,
+        35,
+        35,
+        35,
+    ]

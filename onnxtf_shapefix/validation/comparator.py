@@ -58,7 +58,7 @@ def run_comparison(
     deaths: list[WorkerDiedError] = []
     loss, growing = _LossOnProbes(comparison), _first_to_grow(expectations.probes)
     for index, probe in enumerate(expectations.probes):
-        say(f"probe {index + 1} of {len(expectations.probes)}")
+        say(f"{comparison.name}: probe {index + 1} of {len(expectations.probes)}")
         probe = replace(probe, skipped=_reason_to_skip(probe, comparison, len(deaths)))
         result, outputs = _run_probe(runner, probe, comparison, deaths)
         if index in growing and result.status == "match":

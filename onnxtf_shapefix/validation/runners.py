@@ -24,7 +24,7 @@ def _repeat(context: Context, name: str) -> Result:
     try:
         result = run_comparison(comparison, lambda message: context.options.say(f"{name}: {message}"), name)
     except NotInstalledError as error:
-        return Result(comparison.name, notes=[f"not run under {name}: {error}"])
+        return Result(f"{comparison.name} (not run)", notes=[f"not run under {name}: {error}"])
     if has_failure(result.objections):
         return replace(result, notes=[], objections=[found for found in result.objections if found.kind == "fault"])
     matched = sum(probe.status == "match" for probe in result.probes)

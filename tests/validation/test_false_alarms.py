@@ -73,6 +73,15 @@ def test_tiny_probabilities_do_not_cap_the_allowance_of_large_ones(tmp_path, mon
         convert(path, tmp_path / "out", to="onnx")
 
 
+def test_a_size_beside_a_near_tie_is_not_taken_for_one(tmp_path, monkeypatch):
+    graph = """g (float[n, 8] x) => (int64[n] y) { t = Tanh(x) shape = Shape(t) narrow = Cast<to=6>(shape)
+        wide = Cast<to=7>(narrow) same = Reshape(t, wide) a = Mul(same, knob) both = Concat<axis=1>(a, same)
+        y = ArgMax<axis=1, keepdims=0>(both) }"""
+    plant(monkeypatch, tmp_path, graph, knob=F(0.999999))
+    [check] = convert(write(tmp_path, graph, knob=F(1)), tmp_path / "out", to="onnx", lengths=[2, 5]).artifacts
+    assert any("settles a near tie the other way" in note for note in check.notes)
+
+
 def test_a_costly_bound_is_left_out_by_name_for_the_longest_cheap_probe(tmp_path):
     layers = " ".join(f"t{i + 1} = Neg(t{i})" for i in range(200))
     graph = f"""g (float[1, n, 4] x) => (float[1, n, 4] y) {{

@@ -47,7 +47,8 @@ class ReferenceRunner:
         """An optional probe is left out if it is no input that the model is meant for. `like` is one that is."""
         answered = []
         for number, probe in enumerate(probes, 1):
-            self.oracle.options.say(f"onnxruntime: probe {number} of {len(probes)}")
+            activity = "trying further inputs in onnxruntime" if like else "running the original in onnxruntime"
+            self.oracle.options.say(f"{activity}: probe {number} of {len(probes)}")
             probe = self.answer(probe)
             if probe.optional and probe.expected:
                 sound = {name: values for name, values in probe.expected.items() if _is_sound(values, name, like)}
@@ -62,7 +63,7 @@ class ReferenceRunner:
         """For probes that another oracle may have answered. An output that was left out of one stays out."""
         answered = []
         for number, before in enumerate(probes, 1):
-            self.oracle.options.say(f"onnxruntime: probe {number} of {len(probes)}")
+            self.oracle.options.say(f"running the original as this artifact needs it: probe {number} of {len(probes)}")
             probe = replace(self.answer(before), reaches=before.reaches)
             if before.partial and before.expected and probe.expected:
                 probe.expected, probe.partial = {name: probe.expected[name] for name in before.expected}, True

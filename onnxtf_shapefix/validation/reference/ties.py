@@ -48,7 +48,8 @@ def tie_operands(flow: Flow) -> dict[str, list[int]]:
             candidates = [0, 1]
         else:
             candidates = [0] if node.op in ORDERS | ROUNDS else []
-        if moved := [index for index in candidates if node.inputs[index].name in flow.inexact]:
+        reals = [index for index in candidates if flow.is_real(node.inputs[index])]
+        if moved := [index for index in reals if node.inputs[index].name in flow.inexact]:
             found[node.outputs[0].name] = moved if node.op in ORDERS else moved[:1]
     return found
 
