@@ -9,10 +9,11 @@ import numpy as np
 
 from ...analysis.shapes import expr as ex
 from ...ir.decoder import Purpose
+from ...ir.padding import Padding
 from ...ir.signature import Signature, to_channels_last
 from ...lowering.target import Target
 from ...passes.specialise.decoder import PADDING_POSITION, Decoder
-from ...passes.specialise.encoder import Encoder
+from ...passes.specialise.encoder import Encoder, Sizes
 from ...passes.specialise.fixed_shapes import refusal
 from ...passes.specialise.step import BATCH, CONTEXT, FRESH, PAST
 from . import CAPABILITIES
@@ -26,19 +27,21 @@ def _port(dtype: Any, shape: Sequence[ex.Dim] | None, is_moved: bool = False) ->
     return Port(carried.name, None if shape is None else [to_size(dim) for dim in shape])
 
 
-def describe_encoder(encoder: Encoder, signature: Signature) -> Manifest:
-    """It serves the exact sizes only, until validation has shown that more is right."""
-    graph, inputs, outputs = encoder.model.graph, {}, {}
-    for tensor in graph.inputs:
-        port = _port(tensor.dtype, encoder.shapes[tensor.name], tensor.name in signature.channels_last)
-        port.padding, port.limit = encoder.padding.get(tensor.name, 0), encoder.limits[tensor.name]
-        inputs[signature.inputs[tensor.name]] = port
-    for tensor in graph.outputs:
-        info = encoder.analysis.info(tensor)
-        shape = None if info.shape is None else [ex.substitute(dim, encoder.dependent) for dim in info.shape]
-        outputs[signature.outputs[tensor.name]] = _port(info.dtype, shape, tensor.name in signature.channels_last)
+def describe_encoder(encoder: Encoder, sizes: dict[str, Sizes], padding: Padding, signature: Signature) -> Manifest:
+    inputs, outputs = {}, {}
+    for tensor in encoder.model.graph.inputs:
+        name = tensor.name
+        port = inputs[signature.inputs[name]] = _port(
+            tensor.dtype, encoder.shapes[name], name in signature.channels_last
+        )
+        port.padding, port.limit = padding.values.get(name, 0), encoder.limits[name]
+        port.usual, port.shown = padding.required.get(name), padding.required_once.get(name)
+    for tensor in encoder.model.graph.outputs:
+        dtype, shape = encoder.analysis.info(tensor).dtype, encoder.output_shapes[tensor.name]
+        outputs[signature.outputs[tensor.name]] = _port(dtype, shape, tensor.name in signature.channels_last)
     requires = [Requirement(to_size(rule.excess), rule.equality, str(rule)) for rule in encoder.rules]
-    return Manifest(inputs, outputs, encoder.sizes, None, requires=requires)
+    states = _renamed(encoder.states, signature)
+    return Manifest(inputs, outputs, sizes, padding.batch, list(padding.dims), requires, states=states)
 
 
 def describe_decoder(decoder: Decoder, signature: Signature, last_token_only: bool) -> Manifest:

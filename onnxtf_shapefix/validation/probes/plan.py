@@ -76,7 +76,7 @@ class Probe(PlannedProbe):
     refusal: str = ""
     undefined: Tensors = field(default_factory=dict)  # where an output has no defined value
     partial: bool = False  # only some outputs have an expected value
-    last_position: str = ""  # an output of which only the last position is expected
+    last_positions: dict[str, int] = field(default_factory=dict)  # the axis of each output that is cut to its last row
     noisy: dict[str, bool] = field(default_factory=dict)  # outputs that random numbers reach, and whether in size too
     reaches: list[CoverageGoal] = field(default_factory=list)  # as far as that was looked into
     seconds: float = 0.0
@@ -98,7 +98,8 @@ class Probe(PlannedProbe):
         return bool(self.edge_inputs) or self.is_teacher_forced
 
     def as_expected(self, outputs: Tensors) -> Tensors:
-        return {name: values[:, -1:] if name == self.last_position else values for name, values in outputs.items()}
+        cut = {name: axis for name, axis in self.last_positions.items() if name in outputs and outputs[name].size}
+        return outputs | {name: outputs[name].take([-1], axis) for name, axis in cut.items()}
 
     def unanswered(self) -> Probe:
         return Probe(**{planned.name: getattr(self, planned.name) for planned in fields(PlannedProbe)})

@@ -1,1 +1,1 @@
-"""What the static formats add to validation: probes around each signature, the leave to pad, and a decoding loop."""
+"""What the static formats add to validation: probes around each signature, and a decoding loop."""

@@ -1,43 +1,50 @@
-"""The probes of a static artifact: on both sides of each signature, and at both ends of the cache."""
+"""The probes of a static artifact: on both sides of each signature and threshold, and at both ends of the cache."""
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 
-from ...formats.tflite_static.dispatch import Sizes, choose_signature, has_own_padding
+from ...analysis.shapes import expr as ex
+from ...analysis.shapes.facts import Constraint
+from ...formats.tflite_static.dispatch import Sizes
 from ...formats.tflite_static.manifest import Manifest, evaluate, read_manifest
+from ...ir.decoder import Purpose
 from ..context import Context
 from ..probes.feeds import Padding, sizes_of
 from ..probes.plan import Probe, Scenario
 from ..probes.sizes import Choice
 from .names import in_onnx_terms
-from .padding import settle_padding
 
 _PADDINGS: tuple[Padding, ...] = ("none", "right", "left")
 _MOST_ROWS = 5  # each is a run of its own
+_MOST_THRESHOLDS = 6
 
 
 def plan(context: Context) -> list[Probe]:
     manifest = in_onnx_terms(context, read_manifest(context.artifact.path))
     if manifest.decoder:
-        probes = [
-            probe for scenario in context.baseline.scenarios for probe in _decoder_probes(context, scenario, manifest)
-        ]
-        return probes + [probe for probe in context.baseline.probes if probe.is_given]
+        scenarios = context.baseline.scenarios
+        probes = [probe for scenario in scenarios for probe in _decoder_probes(context, scenario, manifest)]
+        return probes + _given_probes(context)
     if not any(manifest.signatures.values()):
         return context.baseline.probes
     probes = list({(*p.sizes.items(), p.label): p for p in _encoder_probes(context, manifest)}.values())
-    if context.conversion:
-        manifest = settle_padding(context, manifest, probes + _without_padding(context, probes))
     if any(port.usual is not None for port in manifest.inputs.values()):
         probes += _without_padding(context, probes)
-    unserved = [p for p in probes if not (is_served(manifest, p) or p.past_bound)]
+    unsupported = [p for p in probes if not (is_supported(manifest, p) or p.past_bound)]
     # A few are enough to show that such sizes raise an error.
-    spare = {id(probe) for probe in unserved[1:-1] if not is_requested(probe)}
+    spare = {id(probe) for probe in unsupported[1:-1] if not is_requested(probe)}
     return [probe for probe in probes if id(probe) not in spare]
+
+
+def _given_probes(context: Context) -> list[Probe]:
+    """The user's feeds. Without any, the probes of the dynamic formats need not be run at all."""
+    return [probe for probe in context.baseline.probes if probe.is_given] if context.options.feeds else []
 
 
 def _without_padding(context: Context, probes: list[Probe]) -> list[Probe]:
@@ -49,11 +56,21 @@ def _without_padding(context: Context, probes: list[Probe]) -> list[Probe]:
     return found
 
 
-def is_served(manifest: Manifest, probe: Probe) -> bool:
+def is_supported(manifest: Manifest, probe: Probe) -> bool:
+    """Whether the manifest of a model without a cache promises an answer to this probe."""
     sizes = probe.sizes | ({manifest.batch: 1} if manifest.batch else {})
-    if (key := choose_signature(manifest, sizes)) is None:
-        return False
-    return manifest.signatures[key].items() <= sizes.items() or not has_own_padding(manifest, probe.feed)
+    if any(own.items() <= sizes.items() for own in manifest.signatures.values()):
+        return True
+    for name, port in manifest.inputs.items() if probe.feed else ():
+        values = probe.feed[name]
+        if port.usual is not None and (values != port.usual).any():
+            return False
+        if port.shown is not None and values.size and not (values == port.shown).reshape(len(values), -1).any(1).all():
+            return False
+    return any(
+        all(sizes[dim] == size or (sizes[dim] < size and dim in manifest.padded) for dim, size in own.items())
+        for own in manifest.signatures.values()
+    )
 
 
 def is_requested(probe: Probe) -> bool:
@@ -85,42 +102,78 @@ def _encoder_probes(context: Context, manifest: Manifest) -> Iterator[Probe]:
 def _decoder_probes(context: Context, scenario: Scenario, manifest: Manifest) -> Iterator[Probe]:
     assert manifest.decoder
     length, room = manifest.decoder.cache_length, manifest.signatures["decode"].get("context", 0)
-    chunks = [sizes["fresh"] for sizes in manifest.signatures.values() if sizes.get("fresh", 1) > 1]
+    chunks, thresholds = manifest.chunks, _thresholds(scenario, manifest)
     # The last token of a prompt takes a step, so a chunk is full at one token more than its size.
     prompts = [(0, 1, "one token"), (0, 3, "single steps"), (0, 7, "a short prompt")]
     prompts += [(0, chunk + more, f"around prefill_{chunk}") for chunk in chunks for more in (0, 1, 2)]
-    prompts += [(0, min(sum(chunks) + 9, length), "several chunks")]
+    prompts += [(0, min(sum(chunks) + 9, length), "several chunks"), (0, length, "a prompt that fills the cache")]
+    prompts += [(0, total + more, "near a threshold") for total in thresholds for more in (-1, 0)]
     steps = [(1, 1, "a step"), (length // 2, 1, "a step"), (length - 1, 1, "the cache's last place")]
+    steps += [(total - 1 + more, 1, "a step near a threshold") for total in thresholds for more in (-1, 0)]
     continued = [(5, 7, "a chunk after a cache"), (length - 6, 6, "too near the end for a chunk")]
     continued += [(length - chunk - 1, chunk + 1, "a chunk at the cache's end") for chunk in chunks]
     full = [(length, 1, "past the cache")]
     # Exporters trace a merged decoder's later branch with one token, and some leave its causal mask out.
-    switch = [on for name, on in scenario.flags.items() if manifest.inputs[name].purpose == "use_cache"]
+    switch = [on for name, on in scenario.flags.items() if manifest.inputs[name].purpose == Purpose.USE_CACHE]
     cases = prompts + steps + continued + full if not switch else steps + full if all(switch) else prompts
+    tried = set()
     for turn, (past, fresh, label) in enumerate(cases):
         encoded = min(room, (5, 1, 12, room)[turn % 4])
         sizes = {"batch": 2 if turn == 1 else 1, "past": past, "fresh": fresh, "context": encoded}
-        if past >= 0 and (past + fresh <= length or past == length):
+        fits = past >= 0 and (past + fresh <= length or past == length)
+        if fits and (past, fresh) not in tried and (manifest.decoder.caches or not past):
+            tried.add((past, fresh))
             yield from decoder_probe(scenario, manifest, sizes, label)
     for fresh in context.options.lengths if cases[0] in prompts else ():
         sizes = {"batch": 1, "past": 0, "fresh": fresh, "context": min(room, 5)}
         yield from (replace(p, length=fresh) for p in decoder_probe(scenario, manifest, sizes, f"length {fresh}"))
 
 
+def _thresholds(scenario: Scenario, manifest: Manifest) -> list[int]:
+    """The lengths of a sequence at which a comparison of sizes changes its outcome, in a prompt or in a step."""
+    assert manifest.decoder
+    analysis, totals = scenario.analysis, range(2, manifest.decoder.cache_length + 1)
+
+    @cache
+    def sizes_at(total: int, is_step: bool) -> Sizes:
+        past = total - 1 if is_step else 0
+        return sizes_of(
+            analysis, _input_shapes(manifest, {"batch": 1, "past": past, "fresh": total - past, "context": 5})
+        )
+
+    def first_as_at_the_end(rule: Constraint, is_step: bool) -> int:
+        last = rule.holds(sizes_at(totals[-1], is_step))
+        return totals[bisect.bisect_left(totals, True, key=lambda total: rule.holds(sizes_at(total, is_step)) == last)]
+
+    excesses = {own for facts in (analysis.facts, *analysis.graph_facts.values()) for own in facts.thresholds}
+    rules = [Constraint(excess, False) for excess in excesses if ex.is_known(excess)]
+    found = {first_as_at_the_end(rule, is_step) for rule in rules for is_step in (False, True)}
+    return sorted(found - {totals[0]})[-_MOST_THRESHOLDS:]
+
+
+def _input_shapes(manifest: Manifest, sizes: Sizes) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(evaluate(dim, sizes) for dim in port.shape or ()) for name, port in manifest.inputs.items()}
+
+
 def decoder_probe(scenario: Scenario, manifest: Manifest, sizes: Sizes, label: str) -> list[Probe]:
-    """Empty where the original does not take these sizes, unless they are past a bound."""
-    shapes = {name: tuple(evaluate(dim, sizes) for dim in port.shape or ()) for name, port in manifest.inputs.items()}
+    """The probe of these sizes, or none if the original does not take them and they are not past a bound."""
+    assert manifest.decoder
+    shapes = _input_shapes(manifest, sizes)
     given, planner = sizes_of(scenario.analysis, shapes), scenario.planner
     free = {dim: given[dim] for dim in planner.free}
     if any(not rule.holds(free) and not rule.is_upper_bound for rule in planner.rules):
         return []
-    probe = scenario.probe(Choice(free, label))
+    probe = scenario.probe(Choice(free, label, is_requested=True))
     if any(values.shape != shapes[name] for name, values in probe.feed.items()):
         return []
     for name, values in probe.feed.items():
         port = manifest.inputs[name]
-        if port.usual is not None and port.purpose != "positions":
+        if port.usual is not None and port.purpose != Purpose.POSITIONS:
             values[...] = port.usual
-        elif port.purpose == "encoder_mask" and sizes["context"] > 5:
+        elif port.purpose == Purpose.ENCODER_MASK and sizes["context"] > 5:
             values[..., -2:] = 0
+        elif port.purpose == Purpose.LOGITS_TO_KEEP:
+            values[...] = 1
+        elif port.purpose == Purpose.TOKENS and manifest.decoder.embeddings:
+            values[..., 2::3] = -1  # these take the caller's embeddings
     return [probe]
