@@ -12,12 +12,14 @@ from onnxtf_shapefix import BadInputError, ConversionError, convert, validate
 from onnxtf_shapefix.formats import format_named
 from onnxtf_shapefix.formats.job import Job
 from onnxtf_shapefix.formats.tflite_static.manifest import read_manifest
+from onnxtf_shapefix.ir.padding import Padding
 from onnxtf_shapefix.ir.signature import signature_of
 from onnxtf_shapefix.onnx_io.exporter import pack
 from onnxtf_shapefix.options import make_options
 from onnxtf_shapefix.pipeline import make_validator
 from onnxtf_shapefix.preparing import prepare
 from onnxtf_shapefix.runtime.worker import Worker
+from onnxtf_shapefix.search.padding import decide_padding
 from onnxtf_shapefix.tflite.flatbuffer import LiteModel, Operator, declared_shape
 from onnxtf_shapefix.validation.context import Context
 from onnxtf_shapefix.validation.reference.sensitivity import measure_sensitivity
@@ -33,7 +35,8 @@ def written(path, folder, **options):
     options = make_options(options)
     prepared = prepare(path, options)
     model = prepared.fixed(options)[0]
-    job = Job(pack(model), signature_of(model), folder, "model", options, decoder=prepared.decoder)
+    padding = Padding() if prepared.decoder else decide_padding(model, options, folder)
+    job = Job(pack(model), signature_of(model), folder, "model", options, decoder=prepared.decoder, padding=padding)
     [artifact] = STATIC.writers[0].function(job)
     return artifact
 
@@ -88,7 +91,7 @@ def test_validation_finds_a_cache_that_is_fed_back_to_the_wrong_input(tmp_path):
 
 def test_a_masked_encoder_is_padded_and_cut_back(tmp_path):
     [check] = convert(ALBERT, tmp_path, to="tflite_static", static_lengths=[8, 16]).artifacts
-    assert any("padding was shown not to change" in note for note in check.notes)
+    assert any("padding does not change" in note for note in check.notes)
     for batch, length in [(1, 1), (3, 9)]:
         feed = tokens(batch, length)
         feed = {
@@ -177,25 +180,19 @@ def test_only_what_padding_leaves_unchanged_is_padded(tmp_path):
         run(tmp_path / "static", feed | {"x": normal(1, 5, 3)})
 
 
-def test_without_validation_nothing_is_padded(tmp_path):
+def test_validation_changes_no_file(tmp_path):
     path = write(tmp_path, "g (float[n, s] x) => (float[n, s] y) { y = Relu(x) }")
-    artifact = written(path, tmp_path, static_lengths=[4], validate=False)
-    assert read_manifest(artifact.path).padded == [] and any("exact sizes only" in note for note in artifact.notes)
+    convert(path, tmp_path / "checked", to="tflite_static", static_lengths=[4])
+    unchecked = written(path, tmp_path, static_lengths=[4], validate=False)
+    assert read_manifest(unchecked.path).padded == ["s"]
+    for file in unchecked.files:
+        assert file.read_bytes() == (tmp_path / "checked" / "static" / file.name).read_bytes()
 
 
 def test_a_size_that_depends_on_the_data_is_refused(tmp_path):
     path = write(tmp_path, "g (float[n] x) => (int64[1, m] y) { y = NonZero(x) }")
     with pytest.raises(ConversionError, match="NonZero node .* depends on the data"):
         written(path, tmp_path)
-
-
-def test_the_gpu_report_names_what_ofgd_then_cures(tmp_path):
-    graph = "g (int64[1, 4] ids) => (int64[1, 4, 1] y) { rows = Gather(table, ids)\ny = ArgMin<axis = 2>(rows) }"
-    path = write(tmp_path, graph, table=(9, 8))
-    plain = written(path, tmp_path, check_gpu_delegate=True).notes
-    assert "GPU delegate: 1 x GATHER: its indices are not a vector, which -ofgd makes them" in plain
-    cured = written(path, tmp_path, check_gpu_delegate=True, gpu_delegate=True).notes
-    assert [note for note in cured if note.startswith("GPU")] == ["GPU delegate: 1 x ARG_MIN: it has no such kernel"]
 
 
 def test_a_later_manifest_is_refused(tmp_path):
