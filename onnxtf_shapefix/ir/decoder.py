@@ -79,10 +79,6 @@ class DecoderSpec:
         """From each state of these kinds, or of any kind, to the output that is its next value."""
         return {state.input: state.output for state in self.states if state.kind in (kinds or StateKind)}
 
-    @property
-    def continuations(self) -> dict[str, str]:
-        return self.pairs()
-
     def renamed(self, inputs: Mapping[str, str], outputs: Mapping[str, str]) -> DecoderSpec:
         """The same decoder under other names. A name that is not given stays."""
         states = [State(inputs.get(s.input, s.input), outputs.get(s.output, s.output), s.kind) for s in self.states]
@@ -125,8 +121,3 @@ def output_named_like(state: str, outputs: Iterable[str]) -> str | None:
 def _distinctive_words(name: str) -> list[str]:
     words = re.findall(r"[a-z]+|\d+", re.sub(r"(past|present)([._]key[._]values)?", "", name.lower()))
     return [word for word in words if word not in ("in", "out", "input", "output", "new", "next", "prev")]
-
-
-# The earlier form, until its last callers have moved to DecoderSpec.
-CACHES = ("cache", "encoder_cache")
-DecoderPlan, plan_decoder = DecoderSpec, decoder_spec

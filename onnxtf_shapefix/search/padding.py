@@ -17,6 +17,7 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+import onnx_graphsurgeon as gs
 
 from ..analysis.reductions import Neutral, Reduction, find_reductions
 from ..analysis.roles import Role, special_ids
@@ -89,12 +90,13 @@ class _Search:
         found = Padding()
         with contextlib.closing(self._observer):
             for values in self._candidate_values():
+                # Other values are worth a full trial only if they allow a dim that the last ones did not.
+                if found.values and all(self._why_not_padded(dim, values) for dim in found.reasons):
+                    continue
                 reasons = {dim: self._why_not_padded(dim, values) for dim in self.encoder.lengths}
                 dims = tuple(dim for dim, reason in reasons.items() if not reason)
                 if not found.values or len(dims) > len(found.dims):
                     found = Padding(None, dims, values, reasons={dim: why for dim, why in reasons.items() if why})
-                if not found.reasons:
-                    break
         found = self._with_conditions_on_masks(found)
         if (batch := self.encoder.batch) and (reason := self._why_rows_interact(batch)):
             return replace(found, reasons={**found.reasons, batch: reason})
@@ -118,6 +120,10 @@ class _Search:
     @cached_property
     def _shown_values(self) -> dict[str, int]:
         return {name: int(not role.inverted) for name, role in self.roles.items() if role.kind == "mask"}
+
+    @cached_property
+    def _planned(self) -> list[list[Choice]]:
+        return [scenario.planner.automatic() for scenario in self.scenarios]
 
     @cached_property
     def _short(self) -> Sizes:
@@ -148,8 +154,9 @@ class _Search:
         def expose(model: Model) -> None:
             tensors = model.graph.tensors()
             for name in dtypes.keys() - {tensor.name for tensor in model.graph.outputs}:
-                tensors[name].dtype = dtypes[name]
-                model.graph.outputs.append(tensors[name])
+                if isinstance(tensor := tensors[name], gs.Variable):
+                    tensor.dtype = dtypes[name]
+                    model.graph.outputs.append(tensor)
 
         return self.oracle.variant(None, expose)
 
@@ -181,8 +188,8 @@ class _Search:
     def _confirmations(self, dim: str, values: Values) -> Iterator[_Trial]:
         """Unmasked inputs: the planner's lengths, those with the most and the least padding, and edge values."""
         sizes = [signature[dim] for signature in self.signatures]
-        for scenario in self.scenarios:
-            planned = {choice.sizes.get(dim, 1) for choice in scenario.planner.automatic()}
+        for scenario, choices in zip(self.scenarios, self._planned, strict=True):
+            planned = {choice.sizes.get(dim, 1) for choice in choices}
             lengths = sorted({*planned, *(size + 1 for size in sizes), sizes[0] - 1})
             for turn, length in enumerate(length for length in lengths if length < sizes[-1] and length not in sizes):
                 signature = next(own for own in self.signatures if own[dim] > length)

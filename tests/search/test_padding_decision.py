@@ -12,12 +12,12 @@ from onnxtf_shapefix.preparing import prepare
 from onnxtf_shapefix.search.padding import decide_padding
 
 CONSTANTS = """int64[1] one = {1}, int64[1] two = {2}, float nought = {0}, float far = {30}, float lowest = {-3e38},
-    float soft = {-20}, int64[1] limit = {100}"""
+    float soft = {-1000}, int64[1] limit = {100}"""
 SCORES = "keys = Transpose<perm = [0, 2, 1]>(x) scores = MatMul(x, keys) columns = Unsqueeze(mask, one)"
 # Each computes y from x [1, n, 4] and mask [1, n], with the node that the refusal names.
 CASES = {
     "sum_of_zeros": ("y = ReduceSum(x, one)", None),
-    "masked_mean": (
+    "weighted_mean": (
         "h = Sigmoid(x) m = Cast<to = 1>(mask) w = Unsqueeze(m, two) kept = Mul(h, w) "
         "total = ReduceSum(kept, one) count = ReduceSum(w, one) y = Div(total, count)",
         None,
@@ -26,16 +26,16 @@ CASES = {
     "attention": (f"{SCORES} masked = Where(columns, scores, lowest) w = Softmax(masked) y = MatMul(w, x)", None),
     "mean": ("y = ReduceMean(x, one)", "ReduceMean"),
     "max_that_is_positive_by_chance": ("y = ReduceMax<keepdims = 1>(x)", "ReduceMax"),
-    "mask_that_large_scores_overcome": (
+    "bias_that_large_scores_overcome": (
         f"{SCORES} bias = Where(columns, nought, soft) less = Sub(bias, scores) w = Softmax(less) y = MatMul(w, x)",
         "Softmax",
     ),
     "sum_that_is_zero_by_chance": (
-        "total = ReduceSum(x, one) h = Sub(total, x) g = Tanh(h) less = Sub(g, far) r = Relu(less) y = ReduceSum(r, one)",
+        "total = ReduceSum(x, one) h = Sub(total, x) g = Tanh(h) e = Sub(g, far) r = Relu(e) y = ReduceSum(r, one)",
         "ReduceSum",
     ),
     "branch_on_the_length": (
-        "size = Shape<start = 1, end = 2>(x) is_long = Greater(size, limit) minus = Neg(x) y = Where(is_long, minus, x)",
+        "size = Shape<start = 1, end = 2>(x) long = Greater(size, limit) minus = Neg(x) y = Where(long, minus, x)",
         "padding changes",
     ),
 }
@@ -73,7 +73,8 @@ def test_a_row_that_shows_no_token_is_not_padded(padding):
 def test_a_quantised_model_is_judged_without_its_rounding(tmp_path):
     graph = """g (int64[n, s] a, int64[n, t] b) => (float[n, s, 8] each, float[n, 1, 8] mean) <int64[1] one = {1}> {
         rows = Gather(table, a) each = MatMul(rows, w)
-        others = Gather(table, b) product = MatMul(others, w) raised = Add(product, far) mean = ReduceMean(raised, one) }"""
+        others = Gather(table, b) product = MatMul(others, w) raised = Add(product, far)
+        mean = ReduceMean(raised, one) }"""
     source = write(tmp_path, graph, table=(20, 8), w=(8, 8), far=np.float32(100))
     quantize_dynamic(source, path := tmp_path / "quantised.onnx", op_types_to_quantize=["MatMul"])
     padding = decided(path)
