@@ -157,7 +157,6 @@ def _unshared(pairs: Mapping[str, str]) -> dict[str, str]:
 
 
 # The earlier forms, until their last callers have moved to find_decoder.
-plan_from_graph = require_decoder
 
 
 def purposes_from_graph(analysis: Analysis, roles: Mapping[str, Role]) -> Mapping[str, Purpose]:
