@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from ..errors import BadInputError, brief
-from ..ir.model import Model
+from ..ir.model import Model, is_float
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
 
 
 def read_feed_file(path: Path, model: Model) -> FeedFile:
-    """Checks names and types. Whether the shapes fit depends on which dims are freed, so it is left to the caller."""
+    """Read a feed, and check its names and values. The caller checks the shapes, as it knows which dims are freed."""
     stored = read_arrays(path)
     inputs = {tensor.name: tensor.dtype for tensor in model.graph.inputs}
     outputs = {tensor.name: tensor.dtype for tensor in model.graph.outputs if tensor.name not in inputs}
@@ -37,11 +37,27 @@ def read_feed_file(path: Path, model: Model) -> FeedFile:
             f"the feed {path} holds {sorted(stored)}, but the model's inputs are {sorted(inputs)}. "
             f"It may also hold the true answers, named after the outputs: {sorted(outputs)}."
         )
-    for name, values in stored.items():
-        if values.dtype.kind not in "fiub":
-            raise BadInputError(f"in the feed {path}, {name!r} is {values.dtype}; it must hold numbers.")
 
     def typed(dtypes: dict[str, np.dtype | None]) -> dict[str, np.ndarray]:
-        return {name: np.asarray(stored[name], dtype, order="C") for name, dtype in dtypes.items() if name in stored}
+        return {
+            name: cast_safely(stored[name], dtype, f"in the feed {path}, {name!r}")
+            for name, dtype in dtypes.items()
+            if name in stored
+        }
 
     return FeedFile(path, typed(inputs), typed(outputs))
+
+
+def cast_safely(values: np.ndarray, dtype: np.dtype | None, subject: str) -> np.ndarray:
+    """Cast a user's array. A float may be rounded; any other change of a value is refused, naming `subject`."""
+    if values.dtype.kind not in "fiub":
+        raise BadInputError(f"{subject} is {values.dtype}; it must hold numbers.")
+    with np.errstate(invalid="ignore", over="ignore"):
+        cast = np.asarray(values, dtype, order="C")
+    changed = np.isfinite(values) & ~np.isfinite(cast) if is_float(cast.dtype) else cast != values
+    if changed.any():
+        raise BadInputError(
+            f"{subject} holds {values[changed].flat[0]!s}, which the model's type for it, {cast.dtype}, cannot hold. "
+            "Correct the value."
+        )
+    return cast

@@ -5,14 +5,14 @@ from __future__ import annotations
 from pathlib import Path
 
 import onnx
-import onnx.inliner
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import DecodeError, Message
 
 from ..errors import BadInputError, ConversionError, brief
-from ..ir.limits import MAX_NESTING, MAX_NODES
+from ..ir.limits import MAX_NODES
 from ..ir.model import Model
 from ..ir.weights import map_file
+from .functions import inline_functions, inlined_node_count
 from .importer import default_opset, import_model, proto_graphs
 from .skeleton import parse_skeleton
 from .tensors import TensorReader
@@ -30,25 +30,30 @@ _IMPOSTORS = {
     b"\x80": f"a pickle, probably a PyTorch checkpoint. {_EXPORT_IT}",
     b"GGUF": "a GGUF file. Export the original model to ONNX first.",
     b"\x1f\x8b": "compressed with gzip. Unpack it first.",
+    b"\x89HDF": "an HDF5 file, probably a Keras model, which TensorFlow loads as it is.",
+}
+# A flatbuffer names its schema in bytes 4 to 7.
+_FLATBUFFERS = {
+    b"ORTM": "in onnxruntime's own .ort format, which is not ONNX. Give the .onnx file that it was made from.",
+    b"TFL3": "a TFLite file, which LiteRT runs as it is. Give the .onnx file.",
 }
 
 
 def load(path: Path) -> Model:
-    """The file as a checked model, with its local functions inlined and dead nodes dropped."""
+    """Read a file as a checked model, with its local functions inlined and dead nodes dropped."""
     proto = _parse(path)
     if not proto.HasField("graph") or not proto.graph.output or not proto.opset_import:
         raise BadInputError(
             f"{path} is not a whole ONNX model: it lacks a graph, outputs or an opset. Export it again."
         )
-    if (nodes := _node_count(proto)) > MAX_NODES:
+    if (nodes := inlined_node_count(proto)) > MAX_NODES:
         raise BadInputError(f"{path} has more than {MAX_NODES:,} nodes, which is the limit.")
     if not _text_is_valid(proto):
         raise BadInputError(f"{path} is damaged: a name in it is not valid UTF-8. Copy or export it again.")
     if (opset := default_opset(proto)) > onnx.defs.onnx_opset_version():
         raise ConversionError(f"{path} uses opset {opset}, which the installed onnx does not know. Export at opset 23.")
     try:
-        if proto.functions:
-            proto = onnx.inliner.inline_local_functions(proto)
+        proto = inline_functions(proto)
         _check_nodes(proto)
         model = import_model(proto, reader := TensorReader(path.absolute()))
     except ConversionError:
@@ -75,6 +80,8 @@ def _parse(path: Path) -> onnx.ModelProto:
     head = data[:256].removeprefix(b"\xef\xbb\xbf").lstrip()
     if data[8:10] == b'{"':
         raise BadInputError(f"{path} holds safetensors weights, with no graph. {_EXPORT_IT}")
+    if data[4:8] in _FLATBUFFERS:
+        raise BadInputError(f"{path} is {_FLATBUFFERS[data[4:8]]}")
     for signature, meaning in _IMPOSTORS.items():
         if head.startswith(signature):
             raise BadInputError(f"{path} is {meaning}")
@@ -86,28 +93,8 @@ def _parse(path: Path) -> onnx.ModelProto:
         ) from None
 
 
-def _node_count(proto: onnx.ModelProto) -> int:
-    """Nodes after inlining, counted first because a few nested functions can expand to billions."""
-    bodies = {(f.domain, f.name, f.overload): onnx.GraphProto(node=f.node) for f in proto.functions}
-    sizes: dict[tuple[str, str, str], int] = {}
-
-    def size(graph: onnx.GraphProto, depth: int) -> int:
-        if depth > MAX_NESTING:
-            raise BadInputError(f"the model's functions call themselves, or nest more than {MAX_NESTING} deep.")
-        total = 0
-        for inner in proto_graphs(graph):
-            for node in inner.node:
-                key = (node.domain, node.op_type, node.overload)
-                if key in bodies and key not in sizes:
-                    sizes[key] = size(bodies[key], depth + 1)
-                total += sizes.get(key, 1)
-        return total
-
-    return size(proto.graph, 0)
-
-
 def _text_is_valid(proto: onnx.ModelProto) -> bool:
-    """protobuf hands back bytes for a string field that is not UTF-8."""
+    """Check that every string is UTF-8. protobuf hands back bytes for one that is not."""
     pending: list[Message] = [proto]
     while pending:
         for field, value in pending.pop().ListFields():
@@ -120,7 +107,7 @@ def _text_is_valid(proto: onnx.ModelProto) -> bool:
 
 
 def _check_nodes(proto: onnx.ModelProto) -> None:
-    """The checker, node by node: on the whole model it would want the weights, sorted nodes and fresh value_info."""
+    """Run onnx's checker on each node. On the whole model it would want the weights, sorted nodes and value_info."""
     context = onnx.checker.C.CheckerContext()
     context.ir_version = min(proto.ir_version, onnx.IR_VERSION)
     context.opset_imports = {entry.domain: entry.version for entry in proto.opset_import} | {"": default_opset(proto)}

@@ -8,13 +8,16 @@ import zipfile
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
-from support import ALBERT, GPT2, command, write
+from support import ALBERT, GPT2, command, session, write
 
 from onnxtf_shapefix import BadInputError, ShapefixError, convert, fix, inspect
 from onnxtf_shapefix.cli.main import main
 from onnxtf_shapefix.ir.signature import artifact_names
 from onnxtf_shapefix.onnx_io import reading
+from onnxtf_shapefix.onnx_io.exporter import to_proto
+from onnxtf_shapefix.onnx_io.feed_files import read_feed_file
 
 
 def external(folder, one_file=True):
@@ -103,6 +106,14 @@ def zipped(path):
         archive.writestr("archive/data.pkl", "")
 
 
+def saved_as_ort(path):
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(path)
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.add_session_config_entry("session.save_model_format", "ORT")
+    onnxruntime.InferenceSession(ALBERT, options)
+
+
 def relocated(path, location):
     model = onnx.load(external(path.parent), load_external_data=False)
     next(tensor for tensor in model.graph.initializer if tensor.external_data).external_data[0].value = location
@@ -123,6 +134,7 @@ BAD_FILES = {
     "is truncated": lambda path: path.write_bytes(GPT2.read_bytes()[:100_000]),
     "Git LFS pointer": lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\n"),
     "web page": lambda path: path.write_text("\n<!DOCTYPE html><html></html>"),
+    "onnxruntime's own .ort format": saved_as_ort,
     "zip archive, probably a PyTorch": zipped,
     "pickle, probably a PyTorch": lambda path: path.write_bytes(pickle.dumps({"weight": 1})),
     "weights.bin (No such file": lambda path: (external(path.parent), path.with_name("weights.bin").unlink()),
@@ -164,6 +176,34 @@ def test_a_bad_file(tmp_path, capsys, message):
 def test_a_bad_argument(tmp_path, capsys, message):
     assert main(["-i", str(GPT2), "-o", str(tmp_path / "out"), *BAD_ARGUMENTS[message].split()]) == 2
     assert message in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("kind", "good", "bad"),
+    [("int64", 2.0, 1.7), ("int64", -3.0, np.nan), ("int32", 7, 2**40), ("uint8", 255, -1), ("bool", 1, 2),
+     ("float16", -np.inf, 1e6)],
+)  # fmt: skip
+def test_a_feed_keeps_its_values_or_is_refused(tmp_path, kind, good, bad):
+    model = reading.load(write(tmp_path, f"g ({kind}[n] x) => ({kind}[n] y) {{ y = Identity(x) }}"))
+    np.savez(tmp_path / "good.npz", x=[good])
+    np.testing.assert_array_equal(
+        read_feed_file(tmp_path / "good.npz", model).inputs["x"], np.array([good], kind), strict=True
+    )
+    np.savez(tmp_path / "bad.npz", x=[good, bad])
+    with pytest.raises(BadInputError, match=f"'x' holds {bad}, which the model's type for it, {kind}, cannot hold"):
+        read_feed_file(tmp_path / "bad.npz", model)
+
+
+def test_a_local_function_keeps_its_defaults(tmp_path):
+    header = '<domain: "local", opset_import: ["" : 18, "local" : 1]>'
+    graph = f"""g (float[n] x) => (float[n] a, float[n] b, float[n] c, float[n] d, float[n] e) {{
+            a = local.Scale(x) b = local.Scale<by=5.0>(x) c = local.Passes(x) d = local.Passes<k=7.0>(x)
+            e = local.Overrides(x) }}
+        {header} Scale <by: float = 3.0> (x) => (y) {{ c = Constant<value_float: float = @by>() y = Mul(x, c) }}
+        {header} Passes <k> (x) => (y) {{ y = local.Scale<by: float = @k>(x) }}
+        {header} Overrides <k: float = 11.0> (x) => (y) {{ y = local.Passes<k: float = @k>(x) }}"""
+    results = session(to_proto(reading.load(write(tmp_path, graph))))({"x": np.float32([1])})
+    assert {name: values.item() for name, values in results.items()} == {"a": 3, "b": 5, "c": 3, "d": 7, "e": 11}
 
 
 def test_bad_output_paths(tmp_path):
