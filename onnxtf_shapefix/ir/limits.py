@@ -7,3 +7,5 @@ MAX_RANK = 32
 MAX_FOLDED_ELEMENTS = 1 << 23
 # A tensor of at least this many bytes is a weight: it is mapped, never copied.
 WEIGHT_BYTES = 1 << 14
+# A loop of fixed length with more steps stays a loop, if it can.
+MAX_UNROLLED_STEPS = 64

@@ -19,7 +19,7 @@ from ..onnx_io.importer import import_model
 from ..onnx_io.tensors import TensorReader
 
 
-def function_nodes(analysis: Analysis, node: gs.Node) -> tuple[list[gs.Node], dict[str, gs.Tensor]]:
+def function_nodes(analysis: Analysis, node: gs.Node) -> tuple[list[gs.Node], dict[str, gs.Variable]]:
     """Return the body's nodes, which read the node's operands, and the tensor that stands for each output's name."""
     model, body = analysis.model, _body(analysis, node)
     operands = {tensor.name: tensor for tensor in node.inputs}

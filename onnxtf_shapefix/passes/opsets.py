@@ -9,6 +9,8 @@ it wants the weights in memory and relies on the shapes that the file declares.
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
@@ -93,7 +95,8 @@ def _upgrade_resize(builder: Builder, node: gs.Node) -> None:
     node.attrs |= {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
     if may_shrink and node.attrs.get("mode", "nearest") == "nearest":
         down, scales = (builder.op(limit, scales, np.float32(1)) for limit in ("Min", "Max"))
-        node.inputs[0] = builder.op("Resize", node.inputs[0], None, down, **node.attrs | {"nearest_mode": "ceil"})
+        attrs: dict[str, Any] = node.attrs | {"nearest_mode": "ceil"}
+        node.inputs[0] = builder.op("Resize", node.inputs[0], None, down, **attrs)
     set_operands(node, 1, [gs.Variable.empty(), scales])
 
 

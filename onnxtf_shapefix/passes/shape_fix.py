@@ -6,16 +6,17 @@ from ..analysis.shapes import expr as ex
 from ..analysis.shapes.analysis import Analysis
 from ..ir.model import Model
 from ..results import Change
+from . import unroll
 from .last_token import keep_last_token
 from .manager import Pass, PassManager
-from .sequences import unroll_sequences
+from .sequences import eliminate_sequences
 from .shape_operands import compute_shape_operands
 from .simplify.constant_folding import fold_constants, inline_decided_branches
 from .simplify.redundant_nodes import drop_no_ops, merge_repeats
 from .simplify.tied_weights import share_weights
 
 # These come first and repeat: each reveals shapes, which may decide another branch or position.
-RESTRUCTURE = (Pass("branch inlining", inline_decided_branches), Pass("sequences", unroll_sequences))
+RESTRUCTURE = (Pass("branch inlining", inline_decided_branches), Pass("sequences", eliminate_sequences))
 _LAST_TOKEN = Pass("last token", keep_last_token)
 # These share one analysis.
 _SIMPLIFY = (
@@ -30,10 +31,10 @@ _SIMPLIFY = (
 _SETTLING_ROUNDS = 3
 
 
-def fix_model(model: Model, last_token: bool = False) -> list[Change]:
+def fix_model(model: Model, last_token: bool = False, unroll_loops: bool = False) -> list[Change]:
     """Simplify a model in place, and compute its shape operands from the input dims."""
     manager = PassManager(model)
-    manager.repeat(*RESTRUCTURE)
+    manager.repeat(*RESTRUCTURE, *([unroll.RULES.as_pass()] if unroll_loops else []))
     if last_token:
         manager.run(_LAST_TOKEN)
     _simplify(manager)

@@ -143,5 +143,5 @@ def test_blocked_weights_give_exact_products_under_default_optimisations(tmp_pat
 def test_a_full_sort_of_a_static_axis_is_freed_and_checked(tmp_path):
     body = "shape = Shape(x) k = Gather(shape, one) y, i = TopK<axis=1, largest=0>(x, k)"
     path = write(tmp_path, f"g (float[1, 12] x) => (float[1, 12] y) {{ {body} }}", one=np.array([1]))
-    assert command("fix", "-i", path, "-o", tmp_path / "fixed.onnx", "--dynamic", "x:1=seq").returncode == 0
+    assert command("fix", "-i", path, "-o", tmp_path / "fixed.onnx", "--dynamic", "x:1=seq", "--assume").returncode == 0
     assert_same(session(tmp_path / "fixed.onnx")({"x": normal(1, 30)}), {"y": np.sort(normal(1, 30))})

@@ -7,10 +7,12 @@ from typing import Any
 
 import onnx_graphsurgeon as gs
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
 
 from ...analysis.shapes.context import UnknownError
 from ...analysis.shapes.info import Info
 from ...ir.capabilities import Can
+from ...ir.limits import MAX_UNROLLED_STEPS
 from .. import portable, sizes
 from ..dispatch import lower_graph
 from ..op import Op, lowers
@@ -46,11 +48,61 @@ def iterate(
     state: list[tf.Tensor],
     shapes: list[Any],
     rows: list[tuple[Any, list[Size]]],
+    may_unroll: bool = True,
 ) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
-    """Run up to `count` steps. `shapes` is what is static about the state; `rows` has each stack's dtype and row dims.
+    """Run up to `count` steps, and return the last state and the stacks of rows.
 
-    Stacks grow as flat tensors, since LiteRT's tensor lists need static shapes.
+    `going` is the first condition, or True if no step stops early. `shapes` is what is static about the state, and
+    `rows` has each stack's dtype and row dims. A step that may be large is not to be unrolled.
     """
+    if rows and going is True and isinstance(count, int) and count > 0 and not target.can(Can.LATE_SIZES):
+        if may_unroll and count <= MAX_UNROLLED_STEPS:
+            return _unrolled(step, count, state)
+        if all(isinstance(dim, int) and dim > 0 for _, dims in rows for dim in dims):
+            return _with_fixed_stacks(step, count, state, shapes, rows)
+    return _with_growing_stacks(target, step, count, going, state, shapes, rows)
+
+
+def _unrolled(step: Step, count: int, state: list[tf.Tensor]) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
+    rows = []
+    for counter in range(count):
+        _, state, made = step(tf.constant(counter), state)
+        rows.append(made)
+    return state, [tf.stack(column) for column in zip(*rows, strict=True)]
+
+
+def _with_fixed_stacks(
+    step: Step, count: int, state: list[tf.Tensor], shapes: list[Any], rows: list[tuple[Any, list[Size]]]
+) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
+    """Write each row into a flat stack of the final size, so that LiteRT knows every shape in advance."""
+
+    def body(counter: tf.Tensor, state: list[tf.Tensor], stacks: list[tf.Tensor]) -> tuple:
+        _, state, made = step(counter, list(state))
+        start = tf.stack([counter, 0])
+        written = (
+            xla.dynamic_update_slice(stack, tf.reshape(row, [1, stack.shape[1]]), start)
+            for stack, row in zip(stacks, made, strict=True)
+        )
+        return counter + 1, state, [tf.reshape(new, old.shape) for new, old in zip(written, stacks, strict=True)]
+
+    stacks = [tf.zeros([count, sizes.product(dims)], dtype) for dtype, dims in rows]
+    invariants = (tf.TensorShape([]), [tf.TensorShape(shape) for shape in shapes], [stack.shape for stack in stacks])
+    _, state, stacks = tf.while_loop(
+        lambda counter, *_: counter < count, body, (tf.constant(0), state, stacks), invariants
+    )
+    return list(state), [tf.reshape(stack, [count, *dims]) for stack, (_, dims) in zip(stacks, rows, strict=True)]
+
+
+def _with_growing_stacks(
+    target: Target,
+    step: Step,
+    count: Size,
+    going: Any,
+    state: list[tf.Tensor],
+    shapes: list[Any],
+    rows: list[tuple[Any, list[Size]]],
+) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
+    """Stacks grow as flat tensors, since LiteRT's tensor lists need static shapes."""
     row_shapes = [sizes.vector([*dims, 0]) for _, dims in rows]  # the 0 keeps a scalar row's shape from being empty
     stacks = [
         tf.TensorArray(dtype, 0, dynamic_size=True, infer_shape=False, element_shape=[None])
@@ -120,10 +172,13 @@ def loop(op: Op) -> Any:
         )
         return going if op.has(1) else True, results[:carried], results[carried:]
 
+    # The analysis gives a stack a static length only if the loop cannot stop early.
+    lengths = [(op.scope.analysis.info(tensor).shape or [None])[0] for tensor in op.node.outputs[carried:]]
+    may_stop = op.has(1) and not any(isinstance(length, int) for length in lengths)
     state, stacks = iterate(
-        op.target, step, op.ints(0)[0] if op.has(0) else 2**30, op.input(1) if op.has(1) else True,
+        op.target, step, op.ints(0)[0] if op.has(0) else 2**30, op.input(1) if may_stop else True,
         [op.input(index + 2) for index in range(carried)], _invariants(op, body.inputs[2:]),
-        _rows(op, body.outputs[1 + carried :]),
+        _rows(op, body.outputs[1 + carried :]), may_unroll=False,
     )  # fmt: skip
     return state + stacks
 
@@ -145,9 +200,8 @@ def scan(op: Op) -> Any:
         return True, results[:carried], results[carried:]
 
     initial = [op.input(index) for index in range(carried)]
-    state, stacks = iterate(
-        op.target, step, count, True, initial, _invariants(op, body.inputs[:carried]), _rows(op, body.outputs[carried:])
-    )
+    shapes, rows = _invariants(op, body.inputs[:carried]), _rows(op, body.outputs[carried:])
+    state, stacks = iterate(op.target, step, count, True, initial, shapes, rows, may_unroll=False)
     results: list[Any] = list(state)
     for index, stack in enumerate(stacks):
         if (op.attr("scan_output_directions") or [0] * len(stacks))[index]:
