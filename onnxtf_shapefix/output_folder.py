@@ -15,7 +15,10 @@ from pathlib import Path
 
 from .errors import OUT_OF_MEMORY, BadInputError, ConversionError, InternalError, WorkerDiedError, WorkerError, brief
 from .formats import all_formats, format_named
+from .formats.javascript_module import PARTS
 from .formats.job import Artifact
+from .formats.record import Format
+from .formats.text_files import TEXT_FOLDER
 from .ir.signature import Signature
 from .options import Options
 from .report.as_html import to_html
@@ -76,11 +79,12 @@ def publish(
     signature: Signature,
     sources: Sequence[Path],
     with_report: bool,
+    text_files: Sequence[Path] = (),
 ) -> None:
     """Move what passed into the output folder, and what did not into its shapefix_failed.
 
     `sources` are the model's files. Without a report, the one artifact has a path that the user named, and so may
-    replace what is there.
+    replace what is there. `text_files` land with any artifact that does.
     """
     folder = staging.folder
     moves, superseded, named_by_user, may_set_aside = list[Move](), list[Path](), set[Path](), set[Path]()
@@ -96,11 +100,13 @@ def publish(
             named_by_user.update(finals)
         elif format.onnx2tf_writes_it or not is_good:
             may_set_aside.update(finals)
-        if is_good:  # such as the shards of a larger model
-            superseded += [file for pattern in format.files for file in sorted(folder.glob(pattern))]
+        if is_good and with_report:
+            superseded += [file for pattern in _earlier_files(format) for file in sorted(folder.glob(pattern))]
         if check.fault:
             reproducer = folder / Path(check.fault.reproducer).relative_to(staging.files)
             check.fault = replace(check.fault, reproducer=str(reproducer))
+    if any(check.verdict in ("passed", "not validated") for check in report.artifacts):
+        moves += [(file, folder / file.relative_to(staging.files)) for file in text_files]
     for file in filter(Path.is_file, (staging.files / FAILED_FOLDER).rglob("*")):
         moves.append((file, folder / file.relative_to(staging.files)))
         may_set_aside.add(moves[-1][1])
@@ -129,6 +135,13 @@ def publish(
             obsolete.append(folder / LEDGER_NAME)
         staging.publish([*backups, *moves], obsolete)
         _remove_emptied_folders(folder, obsolete)
+
+
+def _earlier_files(format: Format) -> list[str]:
+    """Globs of what another model may have left in this format: more shards, a pair's parts, or a tokenizer."""
+    own = [Path(pattern) for pattern in format.files]
+    in_parts = [place for path in own for part in PARTS for place in (part / path, path.parent / part / path.name)]
+    return [*map(str, own), *map(str, in_parts), *([] if format.has_modules else [f"{TEXT_FOLDER}/*"])]
 
 
 def _our_files(folder: Path) -> dict[Path, str]:

@@ -5,15 +5,20 @@ from __future__ import annotations
 import contextlib
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
+from .analysis.decoder import find_streaming_states
+from .analysis.roles import find_roles
 from .converters import converter_for
 from .converters.differences import differences
 from .errors import ConversionError, ValidationError
 from .formats import format_named, requested_writers
 from .formats.job import Artifact, Job, write_all
+from .formats.text_files import TEXT_FOLDER, write_text_files
+from .generation.settings import TextSettings, find_text_settings, read_text_settings
 from .ir.interface_edits import find_input, unknown_name
 from .ir.model import Model, all_nodes
 from .ir.signature import Signature, signature_of
@@ -30,9 +35,11 @@ from .runtime.runner import Port, RemoteRunner, Tensors
 from .runtime.worker import Worker
 from .system.atomic_output import Staging, staging_in
 from .validation.baseline import Baseline
+from .validation.context import Context
 from .validation.io_mapping import AdaptedRunner
 from .validation.locate import Opener
 from .validation.reference.oracle import Subject
+from .validation.summary import summarise
 from .validation.validator import Conversion, Validator
 
 # Up to this many bytes of weights, onnxruntime runs while TensorFlow converts.
@@ -56,8 +63,19 @@ def make_validator(prepared: Prepared, options: Options, scratch: Path, samples:
     return Validator(make_baseline(prepared, options, scratch, samples))
 
 
+def _text_settings(prepared: Prepared, options: Options) -> TextSettings | None:
+    """Those of --tokenizer, or else those beside a graph that reads tokens."""
+    if options.tokenizer:
+        return read_text_settings(Path(options.tokenizer))
+    reads_tokens = any(role.kind == "ids" for role in find_roles(prepared.analysis).values())
+    return find_text_settings(prepared.path) if reads_tokens else None
+
+
 class Pipeline:
-    def __init__(self, path: Path, options: Options) -> None:
+    """The conversion of one graph. `run` does it all; a pair of graphs shares the steps that `run` is made of."""
+
+    def __init__(self, path: Path, options: Options, sizes: Mapping[str, Sequence[int | None]] | None = None) -> None:
+        """`sizes` are what another graph of the model says of this one's inputs."""
         self.options, self.seconds = options, dict[str, float]()
         self.writers = requested_writers(options)
         self.formats = list({format.name: format for format, _ in self.writers}.values())
@@ -66,7 +84,10 @@ class Pipeline:
         for format in self.formats if options.validate else ():
             format.require_runtime(options)
         with self._stage("analysis", f"Reading {path}"):
-            self.prepared = prepared = prepare(path, options)
+            self.prepared = prepared = prepare(path, options, sizes)
+        self.text = _text_settings(prepared, options)
+        if self.text:
+            self.options = replace(options, tokenizer=self.text.tokenizer)
         if options.html:
             prepared.require_other_file(Path(options.html), "--html")
         for name in options.keep_layout:
@@ -78,6 +99,7 @@ class Pipeline:
         if self.in_tensorflow:
             prepared.inspection.notes += differences(prepared.analysis, options)
         self.samples = read_samples(prepared.analysis, options.calibration, complete=options.integer_quant)
+        self.contexts: dict[str, Context] = {}  # of each format's first artifact, once it is validated
 
     @contextlib.contextmanager
     def _stage(self, name: str, message: str) -> Iterator[None]:
@@ -89,36 +111,65 @@ class Pipeline:
     def run(self, folder: Path, onnx_name: str | None = None) -> Report:
         """With `onnx_name`, that one file is the whole output."""
         with clear_errors(), staging_in(folder) as staging, contextlib.ExitStack() as stack:
-            self.worker = Worker(staging.scratch, self.options.verbose)
-            stack.callback(self.worker.stop)
-            if self.in_tensorflow:
-                self.worker.start(self.in_tensorflow[0])  # TensorFlow loads while the rewrite runs
-            validator = (
-                make_validator(self.prepared, self.options, staging.scratch, self.samples)
-                if self.options.validate
-                else None
-            )
-            with self._stage("rewrite", "Rewriting shapes"):
-                fixed, changes = self.prepared.fixed(self.options)
-            with self.converter.suggesting_alternative(fixed):
-                self._require_convertible(fixed)
-                artifacts = self._write(fixed, staging, validator, onnx_name)
+            self.write(staging, stack, onnx_name=onnx_name)
             if onnx_name is None:
-                require_free_paths(staging, artifacts)
-            conversion = Conversion(fixed, self.signature, self._converter, staging.files / FAILED_FOLDER)
-            checks = [self._check(artifact, validator, conversion) for artifact in artifacts]
-            self.worker.stop()
-            report = Report(
-                self.prepared.inspection, checks, changes, self.signature.renamed, self.options.seed, self.seconds
-            )
-            report.onnx2tf_arguments = self.converter.onnx2tf_arguments(fixed)
-            publish(staging, artifacts, report, self.signature, self.prepared.original.files, onnx_name is None)
-            write_html(report, self.options)
-        if report.verdict in ("failed", "unverified"):
-            failure = format_failure(report)
-            raise ValidationError(
-                self.converter.with_alternative(failure, fixed) if report.verdict == "failed" else failure, report
-            )
+                require_free_paths(staging, self.artifacts)
+            report = self.report(self.check())
+            self.publish(staging, self.artifacts, report, with_report=onnx_name is None)
+        return self.require_passed(report)
+
+    def write(
+        self, staging: Staging, stack: contextlib.ExitStack, part: str = "", onnx_name: str | None = None
+    ) -> None:
+        """Rewrite the graph and write its artifacts, into the staging folder or its sub-folder `part`."""
+        folder, scratch = staging.files / part, staging.scratch / part
+        folder.mkdir(exist_ok=True)
+        scratch.mkdir(exist_ok=True)
+        self.worker = Worker(scratch, self.options.verbose)
+        stack.callback(self.worker.stop)
+        if self.in_tensorflow:
+            self.worker.start(self.in_tensorflow[0])  # TensorFlow loads while the rewrite runs
+        baseline = cache(lambda: make_baseline(self.prepared, self.options, scratch, self.samples))
+        self.validator = Validator(baseline()) if self.options.validate else None
+        with self._stage("rewrite", "Rewriting shapes"):
+            self.fixed, self.changes = self.prepared.fixed(self.options)
+        self.conversion = Conversion(self.fixed, self.signature, self._converter, staging.files / FAILED_FOLDER / part)
+        with self.converter.suggesting_alternative(self.fixed):
+            self._require_convertible(self.fixed)
+            job = self._job(folder, baseline)
+            self.artifacts = self._write(replace(job, file_name=onnx_name, text=None if part else self.text))
+
+    def check(self) -> list[ArtifactCheck]:
+        checks = [self._check(artifact) for artifact in self.artifacts]
+        self.worker.stop()
+        return checks
+
+    def report(self, checks: list[ArtifactCheck]) -> Report:
+        inspection, renamed = self.prepared.inspection, self.signature.renamed
+        report = Report(inspection, checks, self.changes, renamed, self.options.seed, self.seconds)
+        report.onnx2tf_arguments = self.converter.onnx2tf_arguments(self.fixed)
+        return report
+
+    def publish(
+        self,
+        staging: Staging,
+        artifacts: Sequence[Artifact],
+        report: Report,
+        other_sources: Sequence[Path] = (),
+        with_report: bool = True,
+    ) -> None:
+        text_files = []
+        if with_report and self.text and self.prepared.decoder and not all(f.has_modules for f in self.formats):
+            text_files = write_text_files(self.text, staging.files / TEXT_FOLDER)
+        sources = [*self.prepared.sources, *other_sources]
+        publish(staging, artifacts, report, self.signature, sources, with_report, text_files)
+        write_html(report, self.options)
+
+    def require_passed(self, report: Report) -> Report:
+        if report.verdict == "failed":
+            raise ValidationError(self.converter.with_alternative(format_failure(report), self.fixed), report)
+        if report.verdict == "unverified":
+            raise ValidationError(format_failure(report), report)
         return report
 
     def _require_convertible(self, fixed: Model) -> None:
@@ -132,37 +183,40 @@ class Pipeline:
             flag = DECLARATIONS[limited[0]].flags[0]
             raise ConversionError(f"{flag} passes the weights through a protobuf, which holds 2 GB. Leave it out.")
 
-    def _write(
-        self, fixed: Model, staging: Staging, validator: Validator | None, onnx_name: str | None
-    ) -> list[Artifact]:
-        options, stem = self.options, self.prepared.path.stem
+    def _job(self, folder: Path, baseline: Callable[[], Baseline]) -> Job:
+        """Decide all that the writers need, so that an artifact is the same with and without validation."""
+        options, decoder = self.options, self.prepared.decoder
         rounds = any(format.rounds_weights(options) for format in self.formats)
-        job = Job(
-            pack(fixed), self.signature, staging.files, stem, options.for_worker(),
-            reducible_weights(self.prepared.original) if rounds else frozenset(),
-            tuple(for_artifact(feed, self.signature) for feed in self.samples), onnx_name, self.prepared.decoder,
+        return Job(
+            pack(self.fixed), self.signature, folder, self.prepared.path.stem, options.for_worker(),
+            reducible=reducible_weights(self.prepared.original) if rounds else frozenset(),
+            calibration=tuple(for_artifact(feed, self.signature) for feed in self.samples),
+            decoder=decoder, states={} if decoder else find_streaming_states(self.prepared.analysis),
         )  # fmt: skip
+
+    def _write(self, job: Job) -> list[Artifact]:
         artifacts, names = [], ", ".join(format.name for format in self.formats)
         with self._stage("conversion", f"Writing {names}"):
             if self.in_tensorflow:
                 self.worker.submit(write_all, job, self.in_tensorflow)
-                is_small = weight_bytes(fixed) < _OVERLAP_BYTES
-                if validator and is_small and not all(format.has_fixed_shapes for format in self.formats):
-                    _ = validator.baseline.expectations  # onnxruntime runs while TensorFlow converts
-                    options.say("converting with TensorFlow")
+                is_small = weight_bytes(self.fixed) < _OVERLAP_BYTES
+                if self.validator and is_small and not all(format.has_fixed_shapes for format in self.formats):
+                    _ = self.validator.baseline.expectations  # onnxruntime runs while TensorFlow converts
+                    self.options.say("converting with TensorFlow")
                 artifacts += self.worker.result()
                 if not (is_small and self.formats[0].runs_in_tensorflow):
                     self.worker.stop()  # nothing needs TensorFlow soon, and its memory is needed
             artifacts += write_all(job, self.converter.in_process)
         return artifacts
 
-    def _check(self, artifact: Artifact, validator: Validator | None, conversion: Conversion) -> ArtifactCheck:
-        if validator is None:
+    def _check(self, artifact: Artifact) -> ArtifactCheck:
+        if self.validator is None:
             return ArtifactCheck(artifact.format, str(artifact.path), "not validated", notes=list(artifact.notes))
         name = artifact.format if artifact.path.is_dir() else artifact.path.name
         with self._stage(f"validation of {name}", f"Validating {name}"):
-            check = validator.check(artifact, self.worker, conversion)
-        return replace(check, notes=list(dict.fromkeys([*artifact.notes, *check.notes])))
+            context = self.validator.judge(artifact, self.worker, self.conversion)
+        self.contexts.setdefault(artifact.format, context)
+        return summarise(artifact, context.results)
 
     def _converter(self, kind: str) -> Opener:
         """Converts and opens the small models that locate a fault."""

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import shlex
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx_graphsurgeon as gs
@@ -12,10 +13,13 @@ from .analysis.decoder import find_decoder
 from .analysis.shapes import expr as ex
 from .analysis.shapes.analysis import Analysis, analyse
 from .errors import BadInputError, ConversionError
+from .formats import all_formats
 from .formats.obstacles import find_obstacles
 from .ir import interface_edits
 from .ir.decoder import DecoderSpec
 from .ir.model import Model
+from .model_folder.selection import Selection, select_graphs
+from .model_folder.sizes import open_axes, sizes_from_configs
 from .onnx_io.exporter import clone
 from .onnx_io.reading import load
 from .options import Options
@@ -46,11 +50,16 @@ class Prepared:
     def decoder(self) -> DecoderSpec | None:
         return find_decoder(self.analysis)
 
+    @property
+    def sources(self) -> Sequence[Path]:
+        """The model's files, which are never changed."""
+        return self.original.files
+
     def require_other_file(self, path: Path, flag: str) -> None:
         """A path that is to be written must not be a folder, nor one of the model's files."""
         if path.is_dir():
             raise BadInputError(f"{flag} {path} is a folder. Give a file name.")
-        if path.exists() and any(path.samefile(source) for source in self.original.files):
+        if path.exists() and any(path.samefile(source) for source in self.sources):
             raise BadInputError(f"{flag} {path} is the input model, which is never changed. Give another file name.")
 
     def fixed(self, options: Options) -> tuple[Model, list[Change]]:
@@ -63,9 +72,27 @@ class Prepared:
         return model, [*changes, *fix_model(model, options.last_token_logits)]
 
 
-def prepare(path: Path, options: Options) -> Prepared:
+def select(path: Path, options: Options) -> Selection:
+    """The graph or graphs that -i stands for."""
+    return select_graphs(path, options.variant, _wants_fixed_shapes(options))
+
+
+def _wants_fixed_shapes(options: Options) -> bool:
+    return any(format.has_fixed_shapes and format.requested_writers(options) for format in all_formats().values())
+
+
+def prepare(path: Path, options: Options, sizes: Mapping[str, Sequence[int | None]] | None = None) -> Prepared:
+    """Read and analyse a file, or the one graph of a model's folder. `sizes` add to those that its configs state."""
+    selection = select(path, options)
+    if selection.encoder:
+        raise BadInputError(f"{path} has an encoder and a decoder. Give -i {selection.encoder} or {selection.main}.")
+    path, notes = selection.main, list(selection.notes)
     original = load(path)
     upgrade(original)
+    if _wants_fixed_shapes(options) and not (options.input_shapes or options.dynamic):
+        stated = sizes_from_configs(original, path) | open_axes(original, sizes or {})
+        options = replace(options, input_shapes=stated)
+        notes += [f"{name} is fixed at the size that the model's other files state" for name in stated]
     expose_quantisers(original)
     if is_cut := bool(options.cut_inputs or options.cut_outputs):
         _cut(original, options)
@@ -84,6 +111,7 @@ def prepare(path: Path, options: Options) -> Prepared:
     subject = Subject(None if is_cut or resized else path, original, model, repair.traced)
     analysis = limit_to_evidence(subject, analysis, repair, options)
     inspection = describe_model(path, original.file_nodes, analysis, repair)
+    inspection.notes[:0] = notes
     inspection.notes += expanded.notes
     inspection.obstacles = find_obstacles(analysis, expanded.refused)
     if any(name in options.input_shapes for name, _ in freed):

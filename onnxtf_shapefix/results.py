@@ -236,6 +236,7 @@ class Report:
     stale: list[str] = field(default_factory=list)  # artifacts in the output folder that this run did not write
     onnx2tf_arguments: list[str] = field(default_factory=list)  # after `fix --for`: its flags, but for -i and -o
     set_aside: list[str] = field(default_factory=list)  # where other tools' files went, which were in the way
+    encoder: Inspection | None = None  # of a pair; `inspection` is then the decoder's, and each artifact holds both
 
     @property
     def verdict(self) -> Verdict:

@@ -1,6 +1,7 @@
 """Imports go one way: each stage knows only those before it."""
 
 import ast
+import graphlib
 import re
 import sys
 
@@ -11,8 +12,8 @@ pytestmark = pytest.mark.quick
 
 PACKAGE = ROOT / "onnxtf_shapefix"
 ORDER = """errors results ir options system onnx_io analysis passes runtime generation quantise lowering tflite
-formats inference converters validation search report preparing output_folder pipeline api pytest_plugin testing
-cli onnx2tf __main__""".split()
+formats inference converters validation search report model_folder preparing output_folder pipeline pair_pipeline
+api pytest_plugin testing cli onnx2tf __main__""".split()
 MAY_IMPORT = {
     "onnx2tf": {"lowering/handlers.py", "converters/onnx2tf_writer.py"},
     "tensorflow": {"lowering", "tflite", "formats", "converters/onnx2tf_writer.py"},
@@ -54,6 +55,28 @@ def test_a_stage_imports_only_earlier_ones(stage):
                 assert name == "__version__" or ORDER.index(name) <= ORDER.index(stage), f"{relative} imports {name}"
             else:
                 assert any(map(relative.is_relative_to, MAY_IMPORT.get(name, {"."}))), f"{relative} imports {name}"
+
+
+def files_imported_by(path):
+    """The package's own files, at any depth of the file and under TYPE_CHECKING too."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            module = path.parents[node.level - 1].joinpath(*(node.module or "").split("."))
+            for alias in node.names:
+                places = [module / f"{alias.name}.py", module / alias.name / "__init__.py"]
+                places += [module.with_suffix(".py"), module / "__init__.py"]
+                yield next(place for place in places if place.is_file())
+
+
+def test_no_files_import_each_other_in_a_circle():
+    # The top module names its contents for type checkers, and loads them on first use.
+    files = [path for path in PACKAGE.rglob("*.py") if path != PACKAGE / "__init__.py"]
+    graphlib.TopologicalSorter({path: set(files_imported_by(path)) for path in files}).prepare()
+
+
+def test_the_oracle_runs_none_of_the_converters_expansions():
+    for path in (PACKAGE / "runtime").rglob("*.py"):
+        assert not [file for file in files_imported_by(path) if file.is_relative_to(PACKAGE / "passes/expand")], path
 
 
 def test_every_deferred_function_exists():

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import gc
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
 
 import numpy as np
 
+from ..generation.settings import TextSettings
 from ..ir.decoder import DecoderSpec
 from ..ir.padding import Padding
 from ..ir.signature import Signature
@@ -30,8 +32,10 @@ class Job:
     calibration: tuple[dict[str, np.ndarray], ...] = ()
     file_name: str | None = None  # the user's choice, where the artifact is one file
     decoder: DecoderSpec | None = None
+    states: Mapping[str, str] = field(default_factory=dict)  # a streaming model's, as find_streaming_states gives them
     plan: Plan = field(default_factory=Plan)
     padding: Padding = field(default_factory=Padding)
+    text: TextSettings | None = None  # None without a tokenizer, and for one graph of a pair
 
 
 class Precision(Enum):

@@ -10,6 +10,7 @@ from typing import Literal
 from ..ir.capabilities import Can
 from ..options import Options
 from ..system.deferred import Deferred
+from ..system.javascript import MODULE_FILE
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class Format:
     stand_in: str | None = None  # the format with its kernels that runs pieces of a model, if it cannot itself
     open_decoder: Deferred | None = None  # from a path to a decoder with reset(inputs) and feed(ids), if it has its own
     has_fixed_shapes: bool = False  # so it takes only the sizes that its manifest lists
+    holds_pairs: bool = True  # an encoder and its decoder
     files: Sequence[str] = ()  # globs in the output folder, if an artifact is several files
     onnx2tf_writes_it: bool = False  # so a file in its place is likely onnx2tf's, and is moved aside
 
@@ -60,6 +62,11 @@ class Format:
     @property
     def write_exactly(self) -> Deferred:
         return self.exact_writer or self.writers[0].function
+
+    @property
+    def has_modules(self) -> bool:
+        """Whether an artifact has a model.mjs, and with it its own copy of the tokenizer."""
+        return any(Path(pattern).name == MODULE_FILE for pattern in self.files)
 
     @property
     def narrows_types(self) -> bool:

@@ -35,6 +35,10 @@ class Validator:
             text_samples(baseline.scenarios, baseline.options)
 
     def check(self, artifact: Artifact, worker: Worker, conversion: Conversion | None = None) -> ArtifactCheck:
+        return summarise(artifact, self.judge(artifact, worker, conversion).results)
+
+    def judge(self, artifact: Artifact, worker: Worker, conversion: Conversion | None = None) -> Context:
+        """Run the checks. Their results are in the context."""
         if conversion and is_random(conversion.fixed):  # whatever is converted from it is compared value by value
             conversion = replace(conversion, fixed=clone(conversion.fixed))
             fix_noise(conversion.fixed)
@@ -45,7 +49,7 @@ class Validator:
         context.results.extend(check_nodes(context))  # after a failure too: it names the node
         if reason := self.baseline.subject.unverified:
             context.results.append(Result("evidence for the freed sizes", [inconclusive("freed sizes", reason)]))
-        return summarise(artifact.format, artifact.path, context.results)
+        return context
 
 
 def _judge(context: Context, further: Iterable[Check]) -> None:

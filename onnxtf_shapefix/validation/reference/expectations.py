@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -57,7 +57,7 @@ def computes_in_float16(analysis: Analysis) -> bool:
     return any(info.dtype == np.float16 and info.constant is None for info in analysis.infos.values())
 
 
-def _ports(analysis: Analysis, tensors: list[gs.Tensor]) -> dict[str, Port]:
+def _ports(analysis: Analysis, tensors: Sequence[gs.Tensor]) -> dict[str, Port]:
     infos = {tensor.name: analysis.info(tensor) for tensor in tensors}
     return {
         name: Port(str(info.dtype), None if info.shape is None else tuple(info.static_shape or ()))

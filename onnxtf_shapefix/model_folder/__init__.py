@@ -1,0 +1,1 @@
+"""A downloaded folder as one model: which of its graphs to take, and what its configs say of their sizes."""
