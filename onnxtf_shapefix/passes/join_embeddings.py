@@ -30,7 +30,7 @@ def join_embeddings(decoder: Model, embedder: Model) -> None:
     main = next((name for name in made if len(inputs[name].shape or ()) == 3), None)
     if main is None or len(front.inputs) != 1 or len(front.inputs[0].shape or ()) != 2:
         raise BadInputError(
-            f"the embedding model must take token ids alone, and give one of the decoder's inputs ({', '.join(inputs)}). "
+            f"the embedding model must take token ids alone, and give an input of the decoder ({', '.join(inputs)}). "
             "Convert the decoder's file by itself."
         )
     _merge_opsets(decoder, embedder)

@@ -51,7 +51,7 @@ def drop_unread_inputs(model: Model, but: Sequence[str] = ()) -> None:
 
 def freeze(model: Model) -> None:
     """Fold every size of a model whose inputs have been declared with fixed shapes, in place."""
-    fix_model(model)
+    fix_model(model, unroll_loops=True)
     analysis = analyse(model)
     if analysis.contradictions:
         raise refusal(f"at these sizes no input can get through {analysis.contradictions[0]}")
