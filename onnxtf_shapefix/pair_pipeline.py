@@ -16,6 +16,7 @@ from .model_folder.selection import Selection
 from .model_folder.sizes import ENCODER_STATES
 from .options import DECLARATIONS, Options
 from .output_folder import clear_errors, require_free_paths
+from .passes.specialise.encoder import DEFAULT_LENGTHS
 from .pipeline import Pipeline
 from .results import ArtifactCheck, Report, Stage
 from .system.atomic_output import staging_in
@@ -71,8 +72,10 @@ def _pipelines(selection: Selection, options: Options) -> tuple[Pipeline, Pipeli
     with _naming("encoder"):
         encoder = Pipeline(selection.encoder, for_encoder)
     states = encoder.prepared.analysis.info(encoder.prepared.model.graph.outputs[0]).static_shape or ()
+    if None in states[1:]:  # a static decoder holds as many states as tokens, and a step takes longer for each
+        options = replace(options, cache_length=options.cache_length or max(*options.static_lengths, *DEFAULT_LENGTHS))
     with _naming("decoder"):
-        decoder = Pipeline(selection.main, options, {ENCODER_STATES: states[1:]})
+        decoder = Pipeline(selection.main, replace(options, static_lengths=()), {ENCODER_STATES: states[1:]})
     decoder.prepared.inspection.notes[:0] = selection.notes
     return encoder, decoder
 

@@ -21,6 +21,7 @@ from .formats.text_files import TEXT_FOLDER, write_text_files
 from .generation.settings import TextSettings, find_text_settings, read_text_settings
 from .ir.interface_edits import find_input, unknown_name
 from .ir.model import Model, all_nodes
+from .ir.padding import Padding
 from .ir.signature import Signature, signature_of
 from .onnx_io.exporter import pack, weight_bytes
 from .options import DECLARATIONS, Options
@@ -33,6 +34,7 @@ from .report.text import format_failure
 from .results import ArtifactCheck, Report, Stage
 from .runtime.runner import Port, RemoteRunner, Tensors
 from .runtime.worker import Worker
+from .search.padding import decide_padding
 from .system.atomic_output import Staging, staging_in
 from .validation.baseline import Baseline
 from .validation.context import Context
@@ -48,7 +50,7 @@ _PROTOBUF_BYTES = 2**31
 
 
 def make_baseline(prepared: Prepared, options: Options, scratch: Path, samples: Sequence[Tensors] = ()) -> Baseline:
-    path = None if prepared.is_cut else prepared.path
+    path = None if prepared.is_edited else prepared.path
     repair = prepared.repair
     subject = Subject(
         path, prepared.original, prepared.model, repair.traced, options.last_token_logits, repair.unverified
@@ -136,7 +138,7 @@ class Pipeline:
         self.conversion = Conversion(self.fixed, self.signature, self._converter, staging.files / FAILED_FOLDER / part)
         with self.converter.suggesting_alternative(self.fixed):
             self._require_convertible(self.fixed)
-            job = self._job(folder, baseline)
+            job = self._job(folder, scratch, baseline)
             self.artifacts = self._write(replace(job, file_name=onnx_name, text=None if part else self.text))
 
     def check(self) -> list[ArtifactCheck]:
@@ -183,15 +185,17 @@ class Pipeline:
             flag = DECLARATIONS[limited[0]].flags[0]
             raise ConversionError(f"{flag} passes the weights through a protobuf, which holds 2 GB. Leave it out.")
 
-    def _job(self, folder: Path, baseline: Callable[[], Baseline]) -> Job:
+    def _job(self, folder: Path, scratch: Path, baseline: Callable[[], Baseline]) -> Job:
         """Decide all that the writers need, so that an artifact is the same with and without validation."""
         options, decoder = self.options, self.prepared.decoder
         rounds = any(format.rounds_weights(options) for format in self.formats)
+        is_padded = any(format.has_fixed_shapes for format in self.formats) and not (decoder and decoder.has_state)
         return Job(
             pack(self.fixed), self.signature, folder, self.prepared.path.stem, options.for_worker(),
             reducible=reducible_weights(self.prepared.original) if rounds else frozenset(),
             calibration=tuple(for_artifact(feed, self.signature) for feed in self.samples),
             decoder=decoder, states={} if decoder else find_streaming_states(self.prepared.analysis),
+            padding=decide_padding(self.fixed, options, scratch) if is_padded else Padding(),
         )  # fmt: skip
 
     def _write(self, job: Job) -> list[Artifact]:

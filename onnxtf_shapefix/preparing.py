@@ -18,12 +18,13 @@ from .formats.obstacles import find_obstacles
 from .ir import interface_edits
 from .ir.decoder import DecoderSpec
 from .ir.model import Model
-from .model_folder.selection import Selection, select_graphs
+from .model_folder.selection import Selection, embeddings_beside, select_graphs
 from .model_folder.sizes import open_axes, sizes_from_configs
 from .onnx_io.exporter import clone
 from .onnx_io.reading import load
 from .options import Options
 from .passes.expand import Expanded, expand_fused, expose_quantisers
+from .passes.join_embeddings import join_embeddings
 from .passes.opsets import upgrade
 from .passes.shape_fix import fix_model
 from .passes.unfreeze.repair import Repair
@@ -34,12 +35,14 @@ from .search.frozen_candidates import repair_with_search
 from .search.frozen_evidence import limit_to_evidence
 from .validation.reference.oracle import Subject
 
+_EMBEDDINGS = "inputs_embeds"
+
 
 @dataclass
 class Prepared:
     path: Path
     original: Model  # as in the file, but for a cut and a raised opset
-    is_cut: bool  # or resized by -ois: the file is not the model meant
+    is_edited: bool  # cut, resized by -ois or joined to its embeddings, so the file is not the model meant
     model: Model  # with the sizes that were asked for, fused operators expanded, and frozen sizes freed
     analysis: Analysis
     repair: Repair
@@ -89,6 +92,8 @@ def prepare(path: Path, options: Options, sizes: Mapping[str, Sequence[int | Non
     path, notes = selection.main, list(selection.notes)
     original = load(path)
     upgrade(original)
+    if embeddings := _join_embeddings_beside(original, path):
+        notes.append(f"joined {embeddings.name} to it: it takes token ids, and reads {_EMBEDDINGS} where an id is -1")
     if _wants_fixed_shapes(options) and not (options.input_shapes or options.dynamic):
         stated = sizes_from_configs(original, path) | open_axes(original, sizes or {})
         options = replace(options, input_shapes=stated)
@@ -108,7 +113,8 @@ def prepare(path: Path, options: Options, sizes: Mapping[str, Sequence[int | Non
             flags = " ".join(f"--dynamic {shlex.quote(f'{name}:{axis}=size{axis}')}" for name, axis in resized)
             advice = f"Give -ois every input that has this size. If the graph holds the old size, add {flags}"
         raise BadInputError(f"no input can get through {analysis.contradictions[0]}. {advice}")
-    subject = Subject(None if is_cut or resized else path, original, model, repair.traced)
+    is_edited = is_cut or bool(resized or embeddings)
+    subject = Subject(None if is_edited else path, original, model, repair.traced)
     analysis = limit_to_evidence(subject, analysis, repair, options)
     inspection = describe_model(path, original.file_nodes, analysis, repair)
     inspection.notes[:0] = notes
@@ -119,7 +125,20 @@ def prepare(path: Path, options: Options, sizes: Mapping[str, Sequence[int | Non
             "an axis that --dynamic frees stays dynamic, and -ois adds a probe of its size; "
             "to make it static, give -ois the model that `fix` writes"
         )
-    return Prepared(path, original, is_cut or bool(resized), model, analysis, repair, inspection, expanded)
+    return Prepared(path, original, is_edited, model, analysis, repair, inspection, expanded)
+
+
+def _join_embeddings_beside(decoder: Model, path: Path) -> Path | None:
+    """Give a graph that takes only embeddings the lookup that its folder has for it. Returns that file."""
+    names = {tensor.name for tensor in decoder.graph.inputs}
+    if _EMBEDDINGS not in names or "input_ids" in names or not (file := embeddings_beside(path)):
+        return None
+    embedder = load(file)
+    if len(embedder.graph.inputs) > 1:  # it also merges an image's features, and stays a model of its own
+        return None
+    upgrade(embedder)
+    join_embeddings(decoder, embedder)
+    return file
 
 
 def _cut(model: Model, options: Options) -> None:
