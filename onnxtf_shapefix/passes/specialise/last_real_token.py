@@ -53,7 +53,7 @@ def plan_edits(step: Step) -> dict[str, list[Edit]] | None:
             edits[node.name] = [Edit(Remedy.ZERO, 0, axis)]
             in_blocks.add(results[0].name)
         elif all(tensor.name in in_blocks for tensor in read):
-            in_blocks.update(tensor.name for tensor in node.outputs if FRESH not in step.shape(tensor))
+            in_blocks.update(tensor.name for tensor in node.outputs if _is_in_blocks(step, tensor))
         elif not all(_has_tokens(step, tensor) for tensor in results) or node.op in ("Loop", "Scan"):
             if not (found := _edits_of(step, node)):
                 return None
@@ -68,6 +68,12 @@ def _has_tokens(step: Step, tensor: gs.Tensor) -> bool:
     return any(str(FRESH) in ex.symbols(dim) or not ex.is_known(dim) for dim in step.shape(tensor))
 
 
+def _is_in_blocks(step: Step, tensor: gs.Tensor) -> bool:
+    """Whether it has not been cut back to the tokens yet."""
+    dynamic = [dim for dim in step.shape(tensor) if not isinstance(dim, int)]
+    return not dynamic or any(dim != FRESH for dim in dynamic)
+
+
 def _token_axes(step: Step, tensor: gs.Tensor) -> list[int]:
     """The axes that end in the new tokens, after a fixed number of other entries."""
     return [axis for axis, dim in enumerate(step.shape(tensor)) if isinstance(dim - FRESH, int)]
@@ -77,11 +83,11 @@ def _axis_padded_to_blocks(step: Step, node: gs.Node) -> int | None:
     if node.op != "Pad" or node.attrs.get("mode", "constant") != "constant":
         return None
     filling = np.zeros(1) if (given := operand(node, 2)) is None else step.analysis.info(given).constant
-    before, after = step.shape(node.inputs[0]), step.shape(node.outputs[0])
-    if filling is None or filling.any() or FRESH not in before or len(after) != len(before):
+    before, after = (step.analysis.info(tensor).shape or () for tensor in (node.inputs[0], node.outputs[0]))
+    if filling is None or filling.any() or FRESH not in step.shape(node.inputs[0]) or len(after) != len(before):
         return None
-    axis = before.index(FRESH)
-    return None if isinstance(after[axis], int) or isinstance(after[axis] - FRESH, int) else axis
+    axis = step.shape(node.inputs[0]).index(FRESH)
+    return None if isinstance(after[axis], int) or isinstance(after[axis] - before[axis], int) else axis
 
 
 def _edits_of(step: Step, node: gs.Node) -> list[Edit]:
