@@ -5,15 +5,21 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Sequence
 
+import onnx_graphsurgeon as gs
+
+from ..analysis.shapes.analysis import analyse
 from ..errors import ConversionError, InternalError, ShapefixError
-from ..formats.obstacles import require_no_obstacle
+from ..formats.obstacles import find_obstacles, require_no_obstacle
 from ..formats.record import Format, Writer
-from ..ir.model import Model
-from ..lowering.support import require_support
+from ..ir.model import Model, all_nodes
+from ..ir.operators import Trait, has, operator_of
+from ..lowering.support import handled_ops, require_support
+from ..onnx_io.exporter import clone
 from ..options import Options
 from ..results import Obstacle
 from ..system.deferred import Deferred
 from . import onnx2tf_route as route
+from .rewritten import rewrite
 
 Requested = Sequence[tuple[Format, Writer]]
 
@@ -37,16 +43,23 @@ class Builtin:
     def onnx2tf_arguments(self, fixed: Model) -> list[str]:
         return []
 
-    def alternative(self, fixed: Model) -> str:
-        """A sentence about the other converter, if it might take the model."""
+    def alternative(self, fixed: Model, was_refused: bool = False) -> str:
+        """Name the other converter, unless something is known to stand in its way.
+
+        A form that this package refuses is one for which it found nothing that works, in onnx2tf's handlers either.
+        """
+        if was_refused or not self.in_tensorflow:
+            return ""
         try:
             Onnx2tf(self.options, self.requested).require_convertible(fixed)
+            rewrite(model := clone(fixed), for_litert="tflite" in self.options.to)
         except ShapefixError:
             return ""
-        return "The other converter might take it: --converter onnx2tf" if self.in_tensorflow else ""
+        is_possible = all(map(_has_another_way, all_nodes(model.graph)))
+        return "The other converter might take it: --converter onnx2tf" if is_possible else ""
 
-    def with_alternative(self, message: str, fixed: Model) -> str:
-        return f"{message}\n{other}" if (other := self.alternative(fixed)) else message
+    def with_alternative(self, message: str, fixed: Model, was_refused: bool = False) -> str:
+        return f"{message}\n{other}" if (other := self.alternative(fixed, was_refused)) else message
 
     @contextlib.contextmanager
     def suggesting_alternative(self, fixed: Model) -> Iterator[None]:
@@ -55,7 +68,7 @@ class Builtin:
         except InternalError as error:  # it ends its own sentence
             raise InternalError(". ".join(filter(None, [error.args[0], self.alternative(fixed)]))) from error
         except ConversionError as error:
-            raise ConversionError(self.with_alternative(str(error), fixed)) from error
+            raise ConversionError(self.with_alternative(str(error), fixed, was_refused=True)) from error
 
 
 class Onnx2tf(Builtin):
@@ -75,9 +88,10 @@ class Onnx2tf(Builtin):
         require_support(fixed)
         route.require_interface(fixed)
 
-    def alternative(self, fixed: Model) -> str:
+    def alternative(self, fixed: Model, was_refused: bool = False) -> str:
         try:
-            require_support(fixed)
+            route.require_no_keywords(self.options)
+            Builtin(self.options, self.requested).require_convertible(fixed, find_obstacles(analyse(fixed), {}))
         except ShapefixError:
             return ""
         return "The default converter might take it: --converter builtin"
@@ -92,6 +106,14 @@ class ForOnnx2tf(Onnx2tf):
 
     def onnx2tf_arguments(self, fixed: Model) -> list[str]:
         return route.arguments(fixed)
+
+    def alternative(self, fixed: Model, was_refused: bool = False) -> str:
+        return ""  # `fix` has no --converter
+
+
+def _has_another_way(node: gs.Node) -> bool:
+    """Whether onnx2tf has a handler for the node, and the default converter has not run that very handler."""
+    return node.op in handled_ops() and (operator_of(node).is_lowered or has(node, Trait.UNARY))
 
 
 def converter_for(options: Options, requested: Requested) -> Builtin:

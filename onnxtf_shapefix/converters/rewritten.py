@@ -12,13 +12,14 @@ from ..onnx_io.exporter import unpack, weight_bytes
 from ..passes.onnx2tf import rewrite_for_onnx2tf
 from ..passes.onnx2tf.keras_config import LARGE_BYTES
 from ..passes.onnx2tf.model_file import save_for_onnx2tf
+from ..results import Change
 from .onnx2tf_route import TOO_OLD, is_too_old
 
 _MOST_BYTES = 2**31 - 2**26  # leaves room for the graph
 
 
 def write(job: Job) -> list[Artifact]:
-    """For `fix --for`."""
+    """Write the file that `fix --for` asks for."""
     path, model = job.folder / (job.file_name or f"{job.stem}_fixed.onnx"), unpack(job.model)
     notes = [rewrite_into(path, model, job.options.for_converter == "onnx2tf:tflite")]
     if scalars := [tensor.name for tensor in model.graph.inputs if not tensor.shape]:
@@ -30,12 +31,21 @@ def write(job: Job) -> list[Artifact]:
     return [Artifact("onnx", path, (path,), notes=tuple(notes))]
 
 
-def rewrite_into(path: Path, model: Model, for_litert: bool, for_keras_files: bool = False) -> str:
-    """Gives a summary of what was done."""
-    keras_config = for_keras_files or weight_bytes(model) < LARGE_BYTES
-    changes = rewrite_for_onnx2tf(model, for_litert, keras_config=keras_config)
+def rewrite(model: Model, for_litert: bool, for_keras_files: bool = False) -> list[Change]:
+    """Rewrite a model in place for onnx2tf, or refuse it."""
+    _require_protobuf_size(model)  # at once, as the rewrite seldom makes a model smaller
+    changes = rewrite_for_onnx2tf(model, for_litert, keras_config=for_keras_files or weight_bytes(model) < LARGE_BYTES)
+    _require_protobuf_size(model)
+    return changes
+
+
+def _require_protobuf_size(model: Model) -> None:
     if weight_bytes(model) > _MOST_BYTES:
         raise ConversionError("onnx2tf passes the weights through a protobuf, which holds 2 GB.")
+
+
+def rewrite_into(path: Path, model: Model, for_litert: bool, for_keras_files: bool = False) -> str:
+    """Rewrite a model and save it. Return a summary of what was done."""
+    counts = Counter(change.step for change in rewrite(model, for_litert, for_keras_files))
     save_for_onnx2tf(model, path)
-    counts = Counter(change.step for change in changes)
     return "nodes rewritten for onnx2tf: " + ", ".join(f"{step} {count}" for step, count in counts.items())

@@ -2,9 +2,12 @@
 
 import numpy as np
 import pytest
-from support import needs_onnx2tf_2, normal, write
+from support import fixed, needs_onnx2tf_2, normal, write
 
-from onnxtf_shapefix import convert
+from onnxtf_shapefix import ConversionError, convert
+from onnxtf_shapefix.converters import converter_for
+from onnxtf_shapefix.formats import requested_writers
+from onnxtf_shapefix.options import make_options
 
 pytestmark = pytest.mark.heavy
 
@@ -36,3 +39,31 @@ def test_both_tflite_files_pass(tmp_path, name):
     graph, weights = MODELS[name]
     report = convert(write(tmp_path, graph, **weights), tmp_path, converter="onnx2tf", to="tflite")
     assert [(check.verdict, check.reason) for check in report.artifacts] == [("passed", "")] * 2
+
+
+@needs_onnx2tf_2
+@pytest.mark.parametrize(
+    ("body", "options", "advice"),
+    [
+        ("y = Softmax(x)", {}, "--converter onnx2tf"),
+        ("y = Softmax(x)", {"to": "tfjs"}, None),
+        ("m, at = MaxPool<kernel_shape=[2, 2]>(x) y = Cast<to=1>(at)", {}, None),  # the rewrite refuses it
+        ("y = Det(x)", {}, None),  # both call the same handler
+        ("y = Softmax(x)", {"converter": "onnx2tf"}, "--converter builtin"),
+        ("y = Unheard(x)", {"converter": "onnx2tf"}, None),
+    ],
+)
+def test_the_other_converter_is_advised_only_where_it_may_work(tmp_path, body, options, advice):
+    model, options = (
+        fixed(write(tmp_path, f"g (float[n, 1, 4, 4] x) => (float[] y) {{ {body} }}")),
+        make_options(options),
+    )
+    message = converter_for(options, requested_writers(options)).with_alternative("failed", model)
+    assert message.endswith(advice) if advice else message == "failed"
+
+
+def test_a_refused_form_gets_no_advice_to_try_onnx2tf(tmp_path):
+    path = write(tmp_path, "g (float[n, 1, 2, 2, 2, 2] x) => (float[] y) { y = MaxPool<kernel_shape=[1, 1, 1, 2]>(x) }")
+    with pytest.raises(ConversionError, match="more than three spatial axes") as caught:
+        convert(path, tmp_path / "out", validate=False)
+    assert "--converter" not in str(caught.value)
