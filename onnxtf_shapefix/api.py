@@ -4,23 +4,28 @@ from __future__ import annotations
 
 import contextlib
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from .errors import BadInputError
 from .onnx_io.reading import load
 from .options import PathLike, make_options
-from .preparing import prepare
+from .preparing import prepare, select
 from .results import FixResult, Inspection, Report
 
 
 def convert(model: PathLike, output: PathLike = "saved_model", **options: Any) -> Report:
     """Rewrite, convert and validate. Raises ValidationError, which holds the report, if an artifact does not pass."""
+    from .pair_pipeline import convert_pair
     from .pipeline import Pipeline
 
     if options.get("for_converter"):
         raise BadInputError("for_converter is an option of fix. To convert with onnx2tf, give converter='onnx2tf'.")
-    return Pipeline(Path(model), make_options(options)).run(Path(output))
+    settings = make_options(options)
+    if (selection := select(Path(model), settings)).encoder:
+        return convert_pair(selection, settings, Path(output))
+    return Pipeline(Path(model), settings).run(Path(output))
 
 
 def inspect(model: PathLike, **options: Any) -> Inspection:
@@ -51,7 +56,8 @@ def validate(model: PathLike, artifact: PathLike, **options: Any) -> Report:
     settings = make_options(options)
     if not settings.validate:
         raise BadInputError("validate cannot be told not to validate. Leave --no-validate out.")
-    prepared, (format, path) = prepare(Path(model), settings), detect_format(Path(artifact))
+    format, path = detect_format(Path(artifact))
+    prepared = prepare(Path(model), replace(settings, to=[format.name]))  # the format decides a folder's variant
     prepared.repair.require_settled()
     if settings.html:
         prepared.require_other_file(Path(settings.html), "--html")

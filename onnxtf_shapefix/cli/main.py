@@ -34,7 +34,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return generate(given)
         options, model = options_from(given), Path(given["-i"])
         with console.showing_progress():
-            if given["command"] == "convert" and model.is_dir():
+            if given["command"] == "convert" and _holds_several_models(model):
                 return _convert_folder(model, given, options, console)
             return _attempt(model, given, options, console).exit_code
     except ShapefixError as error:
@@ -48,6 +48,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except Exception as error:
         console.fail(InternalError(f"the command crashed ({type(error).__name__}: {brief(error)})"))
         return InternalError.exit_code
+
+
+def _holds_several_models(path: Path) -> bool:
+    from ..model_folder.layout import is_model_folder
+
+    return path.is_dir() and not is_model_folder(path)
 
 
 def _attempt(model: Path, given: Mapping[str, Any], options: dict[str, Any], console: Console) -> Outcome:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from html import escape
 from pathlib import Path
 
-from ..results import ArtifactCheck, Outcome, ProbeCheck, Report
+from ..results import ArtifactCheck, Inspection, Outcome, ProbeCheck, Report
 from .chart import chart, legend
 from .details import CHECK_HEADINGS, check_rows, describe_error, describe_sizes, format_coverage, format_remarks
 from .summary import HEADINGS, describe_checks, name_of, summary_row
@@ -86,13 +86,16 @@ def _assumptions(report: Report) -> str:
 
 
 def _interface(report: Report) -> str:
-    inspection = report.inspection
+    renamed = _list(f"Renamed: {old!r} is {new!r}" for old, new in report.renamed.items())
+    if report.encoder is None:
+        return _ports("Inputs and outputs", report.inspection) + renamed
+    return _ports("The encoder", report.encoder) + _ports("The decoder", report.inspection) + renamed
+
+
+def _ports(title: str, inspection: Inspection) -> str:
     sides = (("input", inspection.inputs), ("output", inspection.outputs))
     rows = [(side, *group) for side, specs in sides for group in group_tensors(specs)]
-    renamed = [f"Renamed: {old!r} is {new!r}" for old, new in report.renamed.items()]
-    return (
-        "<h2>Inputs and outputs</h2>" + _table(("", "name", "type"), rows) + _list(format_facts(inspection) + renamed)
-    )
+    return f"<h2>{title}</h2>" + _table(("", "name", "type"), rows) + _list(format_facts(inspection))
 
 
 def _artifacts(report: Report) -> str:

@@ -7,8 +7,7 @@ from pathlib import Path
 
 import onnx_graphsurgeon as gs
 
-from ..analysis.decoder import continuations_from_graph, purposes_from_graph
-from ..analysis.roles import find_roles
+from ..analysis.decoder import find_decoder
 from ..analysis.shapes import expr as ex
 from ..analysis.shapes.analysis import Analysis, requirements_of
 from ..analysis.shapes.context import UnknownError
@@ -23,8 +22,9 @@ from ..results import Finding, Inspection, TensorSpec
 
 def describe_model(path: Path, nodes: int, analysis: Analysis, repair: Repair) -> Inspection:
     graph, dependent = analysis.model.graph, analysis.dependent_dims()
-    purposes = purposes_from_graph(analysis, find_roles(analysis))
-    continued = {output: cache for cache, output in continuations_from_graph(analysis, purposes).items()}
+    decoder = find_decoder(analysis)
+    purposes = decoder.purposes if decoder else {}
+    continued = {output: state for state, output in decoder.pairs().items()} if decoder else {}
 
     def show(dim: Dim) -> int | str:
         try:
@@ -39,7 +39,7 @@ def describe_model(path: Path, nodes: int, analysis: Analysis, repair: Repair) -
             tensor.name,
             str(info.dtype),
             None if info.shape is None else [show(dim) for dim in info.shape],
-            purposes.get(tensor.name) if "tokens" in purposes.values() else None,
+            purposes.get(tensor.name),
             continued.get(tensor.name),
         )
 

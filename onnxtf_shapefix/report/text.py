@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 import shlex
 from collections.abc import Sequence
@@ -119,9 +120,9 @@ def format_report(report: Report, verbose: bool = False) -> str:
 
 
 def _result(report: Report, verbose: bool) -> list[str]:
-    inspection = report.inspection
-    facts = format_facts(inspection) if verbose else [*_bounds(inspection), *_notes(inspection)]
-    lines = [*_interface(inspection), *(line for fact in facts for line in wrapped(fact))]
+    lines = _describe_model(report.inspection, verbose)
+    if report.encoder:
+        lines = ["Encoder:", *indented(_describe_model(report.encoder, verbose)), "Decoder:", *indented(lines)]
     renamed = [f"{old!r} is {new!r}" for old, new in report.renamed.items()]
     if renamed:
         lines += wrapped(f"Renamed: {', '.join(renamed) if verbose else _first_of(renamed)}")
@@ -131,7 +132,16 @@ def _result(report: Report, verbose: bool) -> list[str]:
             lines += ["", *details]
     lines += ["", *_summary_table(report.artifacts)]
     sentences = [*describe_checks(report.artifacts), *(f"Warning: {warning}" for warning in warnings_of(report))]
-    return lines + [line for sentence in sentences for line in wrapped(sentence)]
+    lines += [line for sentence in sentences for line in wrapped(sentence)]
+    return list(itertools.dropwhile(lambda line: not line, lines))
+
+
+def _describe_model(inspection: Inspection, verbose: bool) -> list[str]:
+    """By default a decoder's inputs and outputs are left out: the code that generates text makes them."""
+    has_state = any(spec.continues for spec in inspection.outputs)
+    interface = [] if has_state and not verbose else _interface(inspection)
+    facts = format_facts(inspection) if verbose else [*_bounds(inspection), *_notes(inspection)]
+    return [*interface, *(line for fact in facts for line in wrapped(fact))]
 
 
 def _summary_table(artifacts: Sequence[ArtifactCheck]) -> list[str]:

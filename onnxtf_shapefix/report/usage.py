@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import json
 import math
 from pathlib import Path
 from string import Template
 
 from ..formats import format_named
+from ..inference.artifacts import find_pair
 from ..ir.signature import Signature, keyword, to_channels_last
 from ..results import ArtifactCheck, Inspection, ProbeCheck
+from .text_usage import quoted, text_usage_of
 
-_DECODER_STATE = ("mask", "positions", "cache", "use_cache", "encoder_cache")
+_DECODER_STATE = ("mask", "positions", "cache", "state", "use_cache", "encoder_cache")
 
 
 def usage_of(check: ArtifactCheck, inspection: Inspection, signature: Signature, staged: Path | None = None) -> str:
@@ -19,6 +20,10 @@ def usage_of(check: ArtifactCheck, inspection: Inspection, signature: Signature,
     format = format_named(check.format)
     matched = [probe for probe in check.probes if probe.status == "match"]
     if format.usage is None or not matched:
+        return ""
+    if staged and (code := text_usage_of(check, inspection, staged)):
+        return code
+    if staged and find_pair(staged):  # without a tokenizer there is no short way to call the two together
         return ""
     # Every input is filled with ones, so a flag is on: those probes come last.
     shapes, lines = min(reversed(matched), key=_unsuitability).shapes, []
@@ -31,17 +36,12 @@ def usage_of(check: ArtifactCheck, inspection: Inspection, signature: Signature,
                 shape = [shape[axis] for axis in to_channels_last(len(shape))]
         if format.narrows_types and dtype != "bool":
             dtype = "int32" if "int" in dtype else "float32"
-        words = {"name": _quoted(name), "keyword": _quoted(keyword(name)), "shape": shape, "dtype": dtype}
+        words = {"name": quoted(name), "keyword": quoted(keyword(name)), "shape": shape, "dtype": dtype}
         lines.append("    " + Template(format.usage.input_line).substitute(words))
     further = format.usage.fill(staged) if staged else {}
-    return Template(format.usage.template).substitute(further, path=_quoted(check.path), inputs="\n".join(lines))
+    return Template(format.usage.template).substitute(further, path=quoted(check.path), inputs="\n".join(lines))
 
 
 def _unsuitability(probe: ProbeCheck) -> tuple[bool, int]:
     """Small, but with no size of 0 or 1, which would hide which axis is which."""
     return min(probe.sizes.values(), default=2) < 2, sum(map(math.prod, probe.shapes.values()))
-
-
-def _quoted(text: str) -> str:
-    """A literal in Python and in JavaScript alike."""
-    return json.dumps(text, ensure_ascii=False)
