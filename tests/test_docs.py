@@ -12,6 +12,7 @@ import pytest
 from support import ROOT, heavy
 
 from onnxtf_shapefix.system.javascript import PACKAGES
+from onnxtf_shapefix.validation.strategies import STRATEGIES
 
 README, MANUAL = ROOT / "README.md", sorted((ROOT / "docs").glob("*.md"))
 PAGES = [README, *MANUAL]
@@ -48,6 +49,16 @@ def test_links_lead_somewhere(page):
         headings = re.findall(r"^#+ (.*)", (page.parent / path if path else page).read_text(), re.M)
         anchors = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
         assert not anchor or anchor in anchors, (path, anchor)
+
+
+def test_the_manual_has_the_table_of_strategies():
+    section = (ROOT / "docs/validation.md").read_text().partition("## Strategies")[2].partition("\n## ")[0]
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in section.splitlines() if line.startswith("|")]
+    strategies = list(STRATEGIES)
+    for strategy in strategies:  # the fallbacks follow, as they are met
+        strategies += [strategy.fallback] if strategy.fallback not in (None, *strategies) else []
+    in_code = {strategy.name: strategy.fallback.name if strategy.fallback else "" for strategy in strategies}
+    assert [(row[0], row[-1]) for row in rows[2:]] == list(in_code.items())
 
 
 def test_every_option_is_documented():
