@@ -16,9 +16,9 @@ from ...runtime.runner import Tensors
 from ...system.resources import usable_cpus
 from ...tflite.builder import GraphEditor
 from ...tflite.flatbuffer import LiteModel
-from ...tflite.gpu_ranges import InstrumentedModel, Peaks, float16_problems
+from ...tflite.gpu_ranges import FLOAT16_MAX, InstrumentedModel, Peaks, float16_problems
 from ...tflite.graph import OPERATOR_NAMES
-from .manifest import Decoding, Manifest, Port
+from .manifest import MODEL_FILE, Decoding, Manifest, Port, read_manifest
 
 _STEPS = 16
 _AMPLIFICATION = 1000
@@ -55,15 +55,25 @@ def first_problem(signatures: Sequence[Ranges], limit: float) -> Problem | None:
     return None
 
 
+def check_ranges(folder: Path, samples: Sequence[Tensors]) -> Problem | None:
+    """Find an operator of a finished file that overflows in float16."""
+    lite, scratch = LiteModel.read(folder / MODEL_FILE), Path(tempfile.gettempdir())
+    return first_problem(measure_ranges(lite, read_manifest(folder), samples, scratch), FLOAT16_MAX)
+
+
 def measure_ranges(lite: LiteModel, manifest: Manifest, samples: Sequence[Tensors], scratch: Path) -> list[Ranges]:
-    """`samples` have the manifest's names, and any sizes. Raises RuntimeError if a signature runs on no input."""
+    """Run the samples, which have the manifest's names and any sizes, and one that is made up.
+
+    Raises RuntimeError if a signature takes none of them.
+    """
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         instrumented = InstrumentedModel(lite, path := Path(folder, "instrumented.tflite"))
         recorder = _Recorder(path, manifest)
-        if manifest.decoder:
-            recorder.decode(manifest.decoder, samples)
-        else:
-            recorder.encode(samples)
+        for sample in (*samples, {}):
+            if manifest.decoder:
+                recorder.decode(manifest.decoder, sample)
+            else:
+                recorder.encode(sample)
     ranges = []
     for signature in lite.model.signatureDefs:
         key, editor = signature.signatureKey.decode(), GraphEditor(lite, lite.subgraphs[signature.subgraphIndex])
@@ -83,24 +93,21 @@ class _Recorder:
         self.runners = {
             key: self.interpreter.get_signature_runner(key) for key in self.interpreter.get_signature_list()
         }
-        self.random = np.random.default_rng(0)
         self.ordinary = defaultdict[str, list[np.ndarray]](list)
         self.amplified = defaultdict[str, list[np.ndarray]](list)
 
-    def encode(self, samples: Sequence[Tensors]) -> None:
+    def encode(self, given: Tensors) -> None:
         for key in self.runners:
-            for sample in samples or [{}]:
-                feed = self._feed(key, sample)
-                self._run(key, feed, self.ordinary)
+            feed = self._feed(key, given)
+            self._run(key, feed, self.ordinary)
             floats = {name: values * _AMPLIFICATION for name, values in feed.items() if values.dtype.kind == "f"}
-            if floats:
+            if floats and not self.amplified[key]:
                 self._run(key, feed | floats, self.amplified)
 
-    def decode(self, decoding: Decoding, samples: Sequence[Tensors]) -> None:
-        """Read the start of a sample's text, or else let the model write one. Then read that in each chunk."""
-        given = samples[0] if samples else {}
+    def decode(self, decoding: Decoding, given: Tensors) -> None:
+        """Read the start of the given text, and let the model go on with it. Then read that in each chunk."""
         text = given[decoding.tokens].reshape(-1).tolist() if decoding.tokens in given else []
-        text = text or [int(self.random.integers(decoding.vocabulary))]
+        text = text or [int(np.random.default_rng(0).integers(decoding.vocabulary))]
         states = decoding.caches | decoding.states
         held = {name: values for name, values in given.items() if name not in states}
         for step in range(min(_STEPS, decoding.cache_length)):
@@ -128,21 +135,22 @@ class _Recorder:
 
     def _feed(self, key: str, given: Tensors) -> Tensors:
         """Cut or repeat the given values to the signature's shapes, and make up the others."""
-        feed = {}
+        feed, random = {}, np.random.default_rng(0)
         for name, details in self.runners[key].get_input_details().items():
             shape, values = tuple(details["shape"]), given.get(name)
             if values is None or values.ndim != len(shape) or not values.size:
-                values = self._made_up(self.manifest.inputs.get(name), shape, np.dtype(details["dtype"]))
+                values = _made_up(self.manifest.inputs.get(name), shape, random)
             elif values.shape != shape:
                 values = values[np.ix_(*(np.arange(new) % old for old, new in zip(values.shape, shape, strict=True)))]
             feed[name] = np.asarray(values, details["dtype"])
         return feed
 
-    def _made_up(self, port: Port | None, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        if port is None or port.purpose in (Purpose.CACHE, Purpose.STATE):
-            return np.zeros(shape)
-        if port.limit:
-            return self.random.integers(port.limit, size=shape)
-        if dtype.kind == "f" and port.usual is None:
-            return self.random.standard_normal(shape, np.float32)
-        return np.full(shape, 1 if port.usual is None else port.usual)
+
+def _made_up(port: Port | None, shape: tuple[int, ...], random: np.random.Generator) -> np.ndarray:
+    if port is None or port.purpose in (Purpose.CACHE, Purpose.STATE):
+        return np.zeros(shape)
+    if port.limit:
+        return random.integers(port.limit, size=shape)
+    if port.dtype == "float32" and port.usual is None:
+        return random.standard_normal(shape, np.float32)
+    return np.full(shape, 1 if port.usual is None else port.usual)
