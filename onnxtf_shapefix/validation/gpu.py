@@ -48,8 +48,9 @@ def check_gpu(context: Context) -> list[Result]:
             return results + _on_accelerator(context, manifest, list(LIMITS) if results else ["float32"])
         except NotInstalledError as error:
             reason = str(error)
-    found = "its tensors stay within float16's range, but " if results else ""
-    return [*results, Result("on the GPU accelerator", notes=[f"{found}no GPU was run: {reason}"])]
+    if results:
+        return [replace(results[0], notes=[f"its tensors stay within float16's range, but no GPU was run: {reason}"])]
+    return [Result("looking for a GPU", notes=[f"no GPU was run: {reason}"])]
 
 
 def _check_ranges(context: Context) -> Result:
