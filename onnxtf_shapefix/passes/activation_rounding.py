@@ -19,7 +19,9 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from ..analysis.shapes.analysis import Analysis, analyse
-from ..ir.model import Builder, Model, all_graphs, all_nodes, detach, operand, producer
+from ..ir.builder import Builder
+from ..ir.model import Model, all_nodes, detach, operand, producer
+from ..ir.rewrite import rewrite_nodes
 from .integer_operators import is_integer_operator, spell_out
 
 _FLOAT_FORMS = {"MatMulInteger": "MatMul", "ConvInteger": "Conv"}
@@ -35,31 +37,29 @@ class _Product:
     zero: np.ndarray
 
     def source(self, builder: Builder) -> gs.Tensor:
-        """The left operand, in floats."""
+        """Return the left operand, in floats."""
         if self.quantiser:
             return self.quantiser.inputs[0]
         return builder.op("DequantizeLinear", self.node.inputs[0], np.float32(1), self.node.inputs[2])
 
 
 def drop_activation_rounding(model: Model, for_oracle: bool = False) -> int:
-    """Returns at how many places it did."""
+    """Remove the rounding, and return at how many places it was."""
     if any(map(is_integer_operator, all_nodes(model.graph))):
         spell_out(analyse(model))
     if not any(node.op in (*_QUANTISERS, *_FLOAT_FORMS) for node in all_nodes(model.graph)):
         return 0
-    analysis, count = analyse(model), 0
-    for graph in all_graphs(model.graph):
-        nodes: list[gs.Node] = []
-        for node in graph.nodes:
-            builder = Builder(model, node.name)
-            if product := _match_product(analysis, node):
-                (_scale_after if for_oracle else _scale_within)(builder, product, _take_result(node))
-            elif pair := _match_pair(analysis, node):
-                source, (lowest, highest) = pair
-                builder.op("Min", builder.op("Max", source, lowest), highest, out=_take_result(node))
-            count += bool(builder.nodes)
-            nodes += builder.nodes or [node]
-        graph.nodes = nodes
+    analysis = analyse(model)
+
+    def drop(builder: Builder, node: gs.Node) -> bool | None:
+        if product := _match_product(analysis, node):
+            (_scale_after if for_oracle else _scale_within)(builder, product, _take_result(node))
+        elif pair := _match_pair(analysis, node):
+            source, (lowest, highest) = pair
+            builder.op("Min", builder.op("Max", source, lowest), highest, out=_take_result(node))
+        return True if builder.built else None
+
+    count = len(rewrite_nodes(model, drop))
     model.graph.cleanup()
     return count
 
@@ -75,7 +75,7 @@ def _constant(analysis: Analysis, tensor: gs.Tensor | None) -> np.ndarray | None
 
 
 def _split(node: gs.Node | None, is_first: Callable[[gs.Tensor], object]) -> tuple[gs.Tensor, gs.Tensor] | None:
-    """The two operands of a Mul, in the order asked for."""
+    """Return the two operands of a Mul, in the order asked for."""
     if node is None or node.op != "Mul":
         return None
     left, right = node.inputs
@@ -127,7 +127,7 @@ def _scale_within(builder: Builder, product: _Product, result: gs.Variable) -> N
 
 
 def _match_pair(analysis: Analysis, last: gs.Node) -> tuple[gs.Tensor, list[np.ndarray]] | None:
-    """The tensor that is rounded and restored, and the ends of its range."""
+    """Return the tensor that is rounded and restored, and the ends of its range."""
     first = producer(last.inputs[0], "QuantizeLinear") if last.op == "DequantizeLinear" else None
     if first is None or first.outputs[0].name not in analysis.infos:
         return None

@@ -14,7 +14,8 @@ import onnx_graphsurgeon as gs
 
 from ..analysis.shapes.analysis import Analysis
 from ..errors import ConversionError
-from ..ir.model import Builder, all_graphs, describe, detach, operand
+from ..ir.builder import Builder
+from ..ir.model import all_graphs, describe, detach, operand
 from ..ir.operators import operator_of
 from .opsets import over_flattened_axes
 

@@ -13,9 +13,11 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from ..analysis.shapes.analysis import analyse
+from ..ir.builder import Builder
 from ..ir.limits import WEIGHT_BYTES
-from ..ir.model import Builder, Model, all_graphs, all_nodes, bit_width, detach, operand, producer, set_operands
-from .simplify import fold_constants, merge_repeats, redirect
+from ..ir.model import Model, all_nodes, bit_width, operand, producer, set_operands
+from ..ir.rewrite import redirect, rewrite_nodes
+from .simplify import fold_constants, merge_repeats
 
 # operator: the position of its integer weights
 _READERS = {
@@ -29,7 +31,7 @@ _READERS = {
 
 
 def own_width(model: Model) -> str | None:
-    """The width that most of a quantised model's weights have, counting only those of 8 bits or fewer."""
+    """Return the precision that most of a quantised model's weights have, counting only those of 8 bits or fewer."""
     elements = Counter[str]()
     for node in all_nodes(model.graph):
         codes = node.inputs[_READERS[node.op]] if node.op in _READERS else None
@@ -46,12 +48,13 @@ def _is_narrow_integer(codes: gs.Constant) -> bool:
 
 def expose_integer_weights(model: Model) -> None:
     fold_constants(analyse(model))
-    _dequantise_tables(model)
+    rewrite_nodes(model, _dequantise_table)
     folded = {}
     for node in all_nodes(model.graph):
         if node.op != "DequantizeLinear" or node.attrs.get("block_size") or not _are_constant(node.inputs):
             continue
         codes = node.inputs[0]
+        assert isinstance(codes, gs.Constant)
         if len(codes.shape) == 2 and _is_narrow_integer(codes) and 4 * codes.values.size >= WEIGHT_BYTES:
             _as_blocks(model, node)
         elif "int" in np.dtype(codes.dtype).name:
@@ -67,25 +70,23 @@ def _are_constant(tensors: list[gs.Tensor]) -> bool:
     return all(isinstance(tensor, gs.Constant) for tensor in tensors if tensor.name)
 
 
-def _dequantise_tables(model: Model) -> None:
-    for graph in all_graphs(model.graph):
-        nodes: list[gs.Node] = []
-        for node in graph.nodes:
-            builder = Builder(model, node.name)
-            lookup = producer(node.inputs[0], "Gather") if node.op == "DequantizeLinear" else None
-            if lookup and _are_constant([lookup.inputs[0], *node.inputs[1:]]) and node.inputs[1].values.size == 1:
-                table, result = builder.op(node.op, lookup.inputs[0], *node.inputs[1:]), node.outputs[0]
-                detach(node)
-                builder.op("Gather", table, lookup.inputs[1], out=result, **lookup.attrs)
-            nodes += builder.nodes or [node]
-        graph.nodes = nodes
+def _dequantise_table(builder: Builder, node: gs.Node) -> None:
+    lookup = producer(node.inputs[0], "Gather") if node.op == "DequantizeLinear" else None
+    if lookup and _are_constant([lookup.inputs[0], *node.inputs[1:]]) and _values(node.inputs[1]).size == 1:
+        table = builder.op(node.op, lookup.inputs[0], *node.inputs[1:])
+        builder.replace(node, builder.op("Gather", table, lookup.inputs[1], **lookup.attrs))
+
+
+def _values(tensor: gs.Tensor) -> np.ndarray:
+    assert isinstance(tensor, gs.Constant)
+    return tensor.values
 
 
 def _parameters(node: gs.Node) -> list[np.ndarray]:
-    """The scale and the zero point, shaped to broadcast against the codes."""
+    """Return the scale and the zero point, shaped to broadcast against the codes."""
     rank, zero = len(node.inputs[0].shape), operand(node, 2)
     spread = [-1 if axis == node.attrs.get("axis", 1) % rank else 1 for axis in range(rank)]
-    parts = (node.inputs[1].values, zero.values if zero else 0)
+    parts = (_values(node.inputs[1]), _values(zero) if zero else 0)
     return [np.asarray(part).astype(np.float32).reshape(spread) for part in parts]
 
 
@@ -100,7 +101,7 @@ def _as_blocks(model: Model, node: gs.Node) -> None:
 
 
 def _channel_axis(matrix: gs.Tensor) -> int:
-    """The axis that its first reader does not sum over."""
+    """Return the axis that its first reader does not sum over."""
     reader = next(iter(matrix.outputs), None)
     if reader is not None and reader.op == "Transpose":
         return 1 - _channel_axis(reader.outputs[0])

@@ -11,13 +11,15 @@ from ..analysis.shapes.analysis import Analysis
 from ..errors import BadInputError, brief
 from ..ir.interface_edits import find_input
 from ..ir.signature import Signature, to_channels_last
+from ..onnx_io.feed_files import cast_safely
 
 
 def read_samples(
     analysis: Analysis, entries: Sequence[Sequence[str]], complete: bool = True
 ) -> list[dict[str, np.ndarray]]:
-    """Feeds in the ONNX axis order. As in onnx2tf, a file stacks samples on its first axis, and images are NHWC.
+    """Read the samples as feeds in the ONNX axis order.
 
+    As in onnx2tf, a file stacks samples on its first axis, and images are NHWC.
     Calibration needs them `complete`, with every input. Probes can make up the rest.
     """
     columns = {}
@@ -31,7 +33,7 @@ def read_samples(
                 if not (np.isfinite(mean).all() and np.isfinite(deviation).all() and deviation.all()):
                     raise ValueError("MEAN and STD must be finite, and STD cannot be 0, as the data is divided by it")
                 data = (data - mean) / deviation
-            data = np.asarray(data, tensor.dtype)
+            data = cast_safely(np.asarray(data), tensor.dtype, f"-cind {name} {path}")
         except (OSError, ValueError, TypeError, SyntaxError, EOFError) as error:
             raise BadInputError(f"-cind {name} {path}: {brief(error)}. Give INPUT FILE.npy [MEAN STD].") from None
         rows = shape[0] or 1 if shape else 1
@@ -54,7 +56,7 @@ def read_samples(
 
 
 def _layouts(data: np.ndarray) -> list[np.ndarray]:
-    """The ways to read a stack, the likeliest first."""
+    """List the ways to read a stack, the likeliest first."""
     if data.ndim < 3:
         return [data]
     moved = np.moveaxis(data, -1, 1)

@@ -14,7 +14,6 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -25,8 +24,8 @@ INT4_BLOCK = 32
 SCALE_SLACK = 2.0**-8
 SMALLEST_SCALE = 2.0**-24  # float16's
 _CHUNK = 1 << 16  # elements that stay in the processor's cache through a search
-# The codes that a block's largest magnitude is tried at. Past the last code, it is clipped.
-_TRIED_PEAKS = {4: (6.5, 7.0, 7.5, 8.0, 8.5), 8: (127.0,)}
+# The 4-bit codes that a block's largest magnitude is tried at. Past the last code, it is clipped.
+_TRIED_PEAKS = (6.5, 7.0, 7.5, 8.0, 8.5)
 _MOST_REFINEMENTS = 200
 
 
@@ -38,36 +37,42 @@ class IntegerWeight:
     read_codes: Callable[[], np.ndarray]  # int8 [rows, columns]
     read_floats: Callable[[], np.ndarray]  # what the codes and scales stand for
     offsets: np.ndarray | None = None  # [rows, blocks]
-    error: float = 0.0  # the root mean square of the rounding, as a share of the weight's
+    error: float = 0.0  # the root mean square of the rounding, as a fraction of the weight's
 
     @property
     def size(self) -> int:
         return self.scales.size * self.block
+
+    def dequantise(self) -> np.ndarray:
+        """Return the matrix that the kernels multiply by."""
+        blocks = self.read_codes().reshape(*self.scales.shape, self.block) * self.scales[..., None]
+        if self.offsets is not None:
+            blocks += self.offsets[..., None]
+        return np.asarray(blocks.reshape(len(blocks), -1))
 
 
 def code_range(bits: int) -> tuple[int, int]:
     return -(2 ** (bits - 1)), 2 ** (bits - 1) - 1
 
 
-def from_floats(values: Any, rows: int, bits: int) -> IntegerWeight:
-    """`values` is an array or a PackedWeight. It is read again when the codes are, so that they need not be held."""
-    block = INT4_BLOCK if bits == 4 else values.size // rows
-
-    def read_floats() -> np.ndarray:
-        return np.asarray(values).reshape(rows, -1)
-
-    found, error, energy = [], 0.0, 0.0
-    for groups in _groups(read_floats(), block):
-        found.append(_search(groups, bits))
-        error += float(_dot(residue := groups - _nearest(groups, found[-1], bits) * found[-1], residue).sum())
+def from_floats(read_floats: Callable[[], np.ndarray], bits: int) -> IntegerWeight:
+    """Round a matrix. It is read again whenever its floats are needed, so that they need not be held."""
+    matrix = read_floats()
+    block = INT4_BLOCK if bits == 4 else matrix.shape[1]
+    codes, scales = np.empty(matrix.shape, np.int8), []
+    error = energy = 0.0
+    start = 0
+    for groups in _groups(matrix, block):
+        own_scales, own_codes = _search(groups, bits)
+        scales.append(own_scales)
+        codes.reshape(-1, block)[start : start + len(groups)] = own_codes
+        start += len(groups)
+        own_codes *= own_scales
+        own_codes -= groups
+        error += float(_dot(own_codes, own_codes).sum())
         energy += float(_dot(groups, groups).sum())
-
-    def read_codes() -> np.ndarray:
-        parts = zip(_groups(read_floats(), block), found, strict=True)
-        return np.concatenate([_nearest(*part, bits).astype(np.int8) for part in parts]).reshape(rows, -1)
-
-    scales, share = np.concatenate(found).reshape(rows, -1), math.sqrt(error / energy) if energy else 0.0
-    return IntegerWeight(bits, block, scales, read_codes, read_floats, error=share)
+    by_row = np.concatenate(scales).reshape(len(matrix), -1)
+    return IntegerWeight(bits, block, by_row, lambda: codes, read_floats, error=math.sqrt(error / (energy or 1)))
 
 
 def _groups(matrix: np.ndarray, block: int) -> Iterator[np.ndarray]:
@@ -92,23 +97,33 @@ def best_scales(groups: np.ndarray, codes: np.ndarray) -> np.ndarray:
     return np.asarray(_dot(groups, codes) / np.maximum(_dot(codes, codes), 1))
 
 
-def _search(groups: np.ndarray, bits: int) -> np.ndarray:
-    """Try a few scales for each row; then, from the best, fit the scale and the codes to each other by turns."""
+def _search(groups: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return a scale for each row, and the codes as floats. From a first guess, they are fitted by turns."""
     peaks = np.abs(groups).max(1, keepdims=True)
-    scales, explained = np.zeros_like(peaks), np.full_like(peaks, -1)
-    for peak in _TRIED_PEAKS[bits]:
-        codes = _nearest(groups, _storable(peaks / np.float32(peak), bits), bits)
-        fitted = best_scales(groups, codes)
-        gain = fitted * _dot(groups, codes)
-        scales, explained = np.where(gain > explained, fitted, scales), np.maximum(gain, explained)
-    scales, unsettled = _storable(scales, bits), np.arange(len(groups))
+    scales = _storable(_best_clipping(groups, peaks) if bits == 4 else peaks / np.float32(127), bits)
+    codes, unsettled = _nearest(groups, scales, bits), np.arange(len(groups))
+    fitted = best_scales(groups, codes)
     for _ in range(_MOST_REFINEMENTS):
-        part, old = groups[unsettled], scales[unsettled]
-        new = _storable(best_scales(part, _nearest(part, old, bits)), bits)
+        old, new = scales[unsettled], _storable(fitted, bits)
         moved = (np.abs(new - old) > (0 if bits == 4 else SCALE_SLACK * old))[:, 0]
         if not len(unsettled := unsettled[moved]):
             break
+        part = groups[unsettled]
         scales[unsettled] = new[moved]
+        codes[unsettled] = own = _nearest(part, new[moved], bits)
+        fitted = best_scales(part, own)
+    return scales, codes
+
+
+def _best_clipping(groups: np.ndarray, peaks: np.ndarray) -> np.ndarray:
+    """Try a few 4-bit scales for each row, and return the one that leaves the least error."""
+    scales, explained = np.zeros_like(peaks), np.full_like(peaks, -1)
+    for peak in _TRIED_PEAKS:
+        codes = _nearest(groups, _storable(peaks / np.float32(peak), 4), 4)
+        fitted = best_scales(groups, codes)
+        gain = fitted * _dot(groups, codes)
+        scales = np.where(gain > explained, fitted, scales)
+        explained = np.maximum(gain, explained)
     return scales
 
 

@@ -75,7 +75,7 @@ class WeightSample:
 @cache
 def hadamard(size: int) -> np.ndarray:
     """Return Sylvester's matrix, scaled so that it is its own inverse."""
-    matrix = np.ones((1, 1))
+    matrix: np.ndarray = np.ones((1, 1))
     while len(matrix) < size:
         matrix = np.block([[matrix, matrix], [matrix, -matrix]])
     return (matrix / math.sqrt(size)).astype(np.float32)

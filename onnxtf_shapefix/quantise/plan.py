@@ -33,6 +33,7 @@ class WeightPlan:
 class IntegerPlan:
     weights: Mapping[str, WeightPlan] = field(default_factory=dict)  # by the weight's name in the ONNX model
     widened_to: Storage | None = None  # set if any weight was widened
+    problem: str = ""  # why there is no plan
 
     @cached_property
     def _by_key(self) -> dict[WeightKey | None, WeightPlan]:

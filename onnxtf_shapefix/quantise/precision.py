@@ -17,6 +17,8 @@ Storage = Literal["float32", "float16", "uint8"]
 Fingerprint = tuple[int, int, int]
 _FEWEST_ELEMENTS = 128
 _FLOAT16_MAX = 65504.0
+_FLOAT16_PRECISE = 2.0**-16  # from here up, float16's step is within 0.4% of a value
+_UNUSED = 1e-20  # weight decay leaves such values in channels that nothing uses
 
 
 def fingerprint(values: np.ndarray) -> Fingerprint:
@@ -30,6 +32,15 @@ def is_reducible(values: np.ndarray) -> bool:
     if not is_float(values.dtype) or sum(dim > 1 for dim in values.shape) < 2 or values.size < _FEWEST_ELEMENTS:
         return False
     return bool(-_FLOAT16_MAX <= values.min() and values.max() <= _FLOAT16_MAX)
+
+
+def underflows_float16(values: np.ndarray) -> bool:
+    """Whether a weight is too small for float16, or any row or column of a matrix is. Inputs may be large to match."""
+    for axis in (0, 1) if values.ndim == 2 else (None,):
+        peaks = np.maximum(values.max(axis), -values.min(axis))
+        if np.any((peaks > _UNUSED) & (peaks < _FLOAT16_PRECISE)):
+            return True
+    return False
 
 
 def reducible_weights(model: Model) -> frozenset[Fingerprint]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -99,10 +100,15 @@ class GraphEditor:
         result = self.tensor([len(self.shape(index))], Type.INT32)
         return self.op(Operator.SHAPE, [index], result, record(schema.ShapeOptionsT, outType=Type.INT32))
 
-    def unflatten(self, rows: int, like: int, rank: int, result: int) -> int:
-        """Give a matrix the first `rank` dims of another tensor in place of its first."""
+    def count(self, index: int, each: int) -> int:
+        """Return how many runs of `each` elements a tensor holds, or -1 if that is dynamic."""
+        shape = self.shape(index)
+        return -1 if -1 in shape else math.prod(shape) // each
+
+    def unflatten(self, rows: int, like: int, rank: int, result: int, columns: int | None = None) -> int:
+        """Reshape a matrix to the first `rank` dims of another tensor, and `columns`, which default to its own."""
         leading = self.shape(like)[:rank]
-        columns = self.shape(rows)[-1]
+        columns = columns or self.shape(rows)[-1]
         if leading.count(-1) <= 1:
             return self.op(Operator.RESHAPE, [rows, self.constant([*leading, columns])], result)
         dims = self.shape_of(like)

@@ -3,23 +3,25 @@
     before   Pack(batch, Add(past, seq), 64)
     after    Concatenation([batch], Shape(Range(-1 * past, seq)), [64])
 
-A few kernels compute their result while tensors are allocated, if their operands are known by then. Pack and Add do
-not, and the first shape that waits puts off all that follow. CompiledModel then makes output buffers of a stale size.
+A few kernels compute their result while tensors are allocated, if their operands are known by then. Pack, Add and the
+like do not, and the first shape that waits puts off all that follow. CompiledModel then offers buffers of a stale size.
 """
 
 from __future__ import annotations
 
-import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from .builder import GraphEditor
 from .flatbuffer import LiteModel
 from .graph import Op, Operator, Type, operators_named, record
+from .size_arithmetic import Difference, SizeArithmetic
 
 _PICK_FROM_THE_FIRST = operators_named("GATHER RESHAPE STRIDED_SLICE")
 _COMPUTED_EARLY = _PICK_FROM_THE_FIRST | operators_named("CONCATENATION MUL")
+_ARITHMETIC = operators_named("ADD SUB NEG MUL MAXIMUM MINIMUM FLOOR_DIV FLOOR_MOD")
 # Shape(Range(-a, b)) allocates a + b elements, so constant terms are capped.
 _LARGEST_TERM = 1 << 16
+_HIGHEST_SLICED_RANK = 5
 
 
 def compute_sizes_early(lite: LiteModel) -> None:
@@ -30,30 +32,44 @@ def compute_sizes_early(lite: LiteModel) -> None:
 class _SizeRewriter(GraphEditor):
     def __init__(self, lite: LiteModel) -> None:
         super().__init__(lite, lite.main, "size")
-        self.early = {index for index in range(len(self.graph.tensors)) if self._numbers(index) is not None}
+        self.sizes = SizeArithmetic(self)
+        self.early = {index for index in range(len(self.graph.tensors)) if self.sizes.numbers(index) is not None}
         self.lengths = set(filter(self._is_small_length, self.early))  # early, and never negative
-        self.vectors: dict[int, int] = {}  # for a scalar, the same as a vector of one
+        self.differences: dict[int, Difference] = {}  # for an early scalar that may be negative
         self.packed: dict[int, list[int]] = {}  # for an early vector, its scalars
+        self.deciding = self._deciding_shapes()
 
     def run(self) -> None:
         for operator in self.take_operators():
-            if operator.kind == Operator.SLICE and self._takes_a_prefix(*operator.inputs):
-                self._take_prefix(operator)
+            if operator.kind == Operator.SLICE and -1 in self.shape(operator.inputs[0]):
+                self._slice(operator)
             elif len(operator.outputs) == 1 and self._holds_sizes(operator.outputs[0]):
                 self._compute(operator)
             else:
                 self.keep(operator)
+        self._drop_unread_sizes()
+
+    def _deciding_shapes(self) -> set[int]:
+        """Find the sizes that a shape may depend on. Those that only feed a guard's Gather can stay late."""
+        found: set[int] = set()
+        for operator in reversed(self.graph.operators):
+            makes_data = operator.kind != Operator.GATHER and not all(map(self._holds_sizes, operator.outputs))
+            if makes_data or operator.kind == Operator.RANGE or found.intersection(operator.outputs):
+                found.update(index for index in operator.inputs if index >= 0 and self._holds_sizes(index))
+        return found
 
     def _compute(self, operator: Op) -> None:
         kind, operands, [result] = operator.kind, operator.inputs, operator.outputs
-        is_scalar_sum = kind == Operator.ADD and not self.shape(result) and _has_no_activation(operator)
         if kind == Operator.PACK and self.early.issuperset(operands):
-            self.op(
-                Operator.CONCATENATION, list(map(self._as_vector, operands)), result, schema.ConcatenationOptionsT()
-            )
+            self.sizes.join(list(map(self.sizes.vector, operands)), result)
             self.packed[result] = operands
-        elif is_scalar_sum and self.lengths.issuperset(operands):
-            self._add_via_range(operands, result)
+        elif (number := self._arithmetic(operator)) is not None:
+            self.op(Operator.GATHER, [self.sizes.vector(self.sizes.value(number)), self.sizes.integer(0)], result)
+            self.differences[result] = number
+            self.early.add(result)
+            if self.sizes.is_length(number):
+                self.lengths.add(result)
+            return
         else:
             self.keep(operator)
             if kind != Operator.SHAPE and not (kind in _COMPUTED_EARLY and self.early.issuperset(operands)):
@@ -63,48 +79,77 @@ class _SizeRewriter(GraphEditor):
         if kind == Operator.SHAPE or self.lengths.issuperset(sources):
             self.lengths.add(result)
 
+    def _arithmetic(self, operator: Op) -> Difference | None:
+        """Compute a scalar early, if its operator and its operands allow it."""
+        kind, [result], sizes = operator.kind, operator.outputs, self.sizes
+        if kind not in _ARITHMETIC or self.shape(result) or result not in self.deciding:
+            return None
+        terms = list(filter(None, map(self._difference, operator.inputs)))
+        is_early_product = kind == Operator.MUL and self.lengths.issuperset(operator.inputs)
+        activation = getattr(operator.builtinOptions, "fusedActivationFunction", 0)
+        if len(terms) < len(operator.inputs) or is_early_product or activation:
+            return None
+        if kind == Operator.NEG:
+            return terms[0].negated()
+        a, b = terms
+        if kind in (Operator.FLOOR_DIV, Operator.FLOOR_MOD):
+            if not sizes.is_length(b):
+                return None
+            quotient = sizes.floor_divide(a, b.plus)
+            return quotient if kind == Operator.FLOOR_DIV else sizes.subtract(a, sizes.multiply(quotient, b))
+        functions = {
+            Operator.ADD: sizes.add,
+            Operator.SUB: sizes.subtract,
+            Operator.MUL: sizes.multiply,
+            Operator.MAXIMUM: sizes.maximum,
+            Operator.MINIMUM: sizes.minimum,
+        }
+        return functions[kind](a, b)
+
+    def _difference(self, scalar: int) -> Difference | None:
+        if numbers := self.sizes.numbers(scalar):
+            return self.sizes.number(numbers[0]) if abs(numbers[0]) <= _LARGEST_TERM else None
+        return self.differences.get(scalar) or (self.sizes.length(scalar) if scalar in self.lengths else None)
+
+    def _slice(self, operator: Op) -> None:
+        """Replace a Slice, which is sized late whenever its input has a dynamic dim, with a StridedSlice."""
+        source, begin, size = operator.inputs
+        starts, counts = self._scalars(begin), self._scalars(size)
+        if not starts or not counts or len(starts) > _HIGHEST_SLICED_RANK:
+            return self.keep(operator)
+        stops, whole_axes = [], 0
+        for axis, (start, count) in enumerate(zip(starts, counts, strict=True)):
+            if self.sizes.numbers(count) == [-1]:
+                whole_axes |= 1 << axis
+                stops.append(count)
+            elif self.sizes.numbers(start) == [0]:
+                stops.append(count)
+            elif (first := self._difference(start)) and (length := self._difference(count)):
+                stops.append(self.sizes.value(self.sizes.add(first, length)))
+            else:
+                return self.keep(operator)
+        # Even constant ends are joined here, which keeps the operator from XNNPACK and its faults with dynamic dims.
+        end = self.sizes.join(list(map(self.sizes.vector, stops)), self.like(size))
+        operands = [source, begin, end, self.sizes.integer([1] * len(stops))]
+        options = record(schema.StridedSliceOptionsT, endMask=whole_axes)
+        self.op(Operator.STRIDED_SLICE, operands, operator.outputs[0], options)
+        return None
+
+    def _scalars(self, vector: int) -> list[int] | None:
+        numbers = self.sizes.numbers(vector)
+        return self.packed.get(vector) if numbers is None else list(map(self.sizes.integer, numbers))
+
+    def _drop_unread_sizes(self) -> None:
+        read, kept = set(self.graph.outputs), []
+        for operator in reversed(self.graph.operators):
+            is_size = len(operator.outputs) == 1 and self._holds_sizes(operator.outputs[0])
+            if not is_size or operator.outputs[0] in read:
+                read.update(operator.inputs)
+                kept.append(operator)
+        self.graph.operators = kept[::-1]
+
     def _holds_sizes(self, index: int) -> bool:
         return self.type(index) == Type.INT32 and len(self.shape(index)) <= 1
 
-    def _numbers(self, index: int) -> list[int] | None:
-        if not (self._holds_sizes(index) and self.is_constant(index)):
-            return None
-        return np.ravel(self.lite.contents(self.graph.tensors[index], np.int32)).tolist()
-
     def _is_small_length(self, constant: int) -> bool:
-        return all(0 <= number <= _LARGEST_TERM for number in self._numbers(constant) or [-1])
-
-    def _takes_a_prefix(self, source: int, begin: int, size: int) -> bool:
-        return -1 in self.shape(source) and size in self.packed and set(self._numbers(begin) or ()) == {0}
-
-    def _take_prefix(self, operator: Op) -> None:
-        """Replace a Slice, which is sized late whenever its input has a dynamic dim, with a StridedSlice."""
-        sizes = self.packed[operator.inputs[2]]
-        whole_axes = sum(1 << axis for axis, index in enumerate(sizes) if self._numbers(index) == [-1])
-        operands = [*operator.inputs, self._integer([1] * len(sizes))]
-        options = record(schema.StridedSliceOptionsT, endMask=whole_axes)
-        self.op(Operator.STRIDED_SLICE, operands, operator.outputs[0], options)
-
-    def _add_via_range(self, terms: list[int], result: int) -> None:
-        first, second = terms
-        start = self.op(Operator.MUL, [first, self._integer(-1)], self.tensor([], Type.INT32))
-        steps = self.op(Operator.RANGE, [start, second, self._integer(1)], self.tensor([-1], Type.INT32))
-        self.vectors[result] = self.shape_of(steps)
-        self.op(Operator.GATHER, [self.vectors[result], self._integer(0)], result)
-
-    def _as_vector(self, scalar: int) -> int:
-        if scalar not in self.vectors:
-            if self.is_constant(scalar):
-                self.vectors[scalar] = self.tensor([1], Type.INT32, self.graph.tensors[scalar].buffer)
-            else:
-                operands = [scalar, self._integer([1])]
-                self.vectors[scalar] = self.op(Operator.RESHAPE, operands, self.tensor([1], Type.INT32))
-        return self.vectors[scalar]
-
-    def _integer(self, values: int | list[int]) -> int:
-        return self.constant(values, streamed=True)
-
-
-def _has_no_activation(operator: Op) -> bool:
-    options = operator.builtinOptions
-    return options is None or bool(options.fusedActivationFunction == schema.ActivationFunctionType.NONE)
+        return all(0 <= number <= _LARGEST_TERM for number in self.sizes.numbers(constant) or [-1])

@@ -21,10 +21,11 @@ from .builder import GraphEditor, editors
 from .flatbuffer import LiteModel
 from .graph import Op, Operator, Tensor, Type
 
+Wanted = Callable[[int, Any], bool]  # takes a buffer and its values
 _WITH_BIAS = (Operator.FULLY_CONNECTED, Operator.CONV_2D, Operator.DEPTHWISE_CONV_2D)
 
 
-def store_as_float16(lite: LiteModel, wanted: Callable[[Any], bool]) -> dict[int, Callable[[], Any]]:
+def store_as_float16(lite: LiteModel, wanted: Wanted) -> dict[int, Callable[[], Any]]:
     """Cast the wanted weights. Returns, for each new buffer, a function that gives its float32 source."""
     store = _Float16Store(lite, wanted)
     for editor in editors(lite):
@@ -33,7 +34,7 @@ def store_as_float16(lite: LiteModel, wanted: Callable[[Any], bool]) -> dict[int
 
 
 class _Float16Store:
-    def __init__(self, lite: LiteModel, wanted: Callable[[Any], bool]) -> None:
+    def __init__(self, lite: LiteModel, wanted: Wanted) -> None:
         self.lite, self.wanted = lite, wanted
         self.sources: dict[int, Callable[[], Any]] = {}
         self._buffers: dict[int, int | None] = {}  # by the buffer that each replaces
@@ -48,13 +49,18 @@ class _Float16Store:
                 self._add_bias_after(editor, operator)
             else:
                 editor.keep(operator)
+        # A branch's result is copied before the runtime has sized it, if a Dequantize of a constant makes it.
+        outputs = editor.graph.outputs
+        outputs[:] = [editor.copy(index) if index in narrowed else index for index in outputs]
 
     def _float16_buffer(self, tensor: Tensor) -> int | None:
         if tensor.type != Type.FLOAT32 or not self.lite.is_constant(tensor):
             return None
         if tensor.buffer not in self._buffers:
             values, shape = self.lite.contents(tensor, np.float32), () if tensor.shape is None else tensor.shape
-            is_wanted = self.wanted(values if isinstance(values, PackedWeight) else values.reshape(shape))
+            is_wanted = self.wanted(
+                tensor.buffer, values if isinstance(values, PackedWeight) else values.reshape(shape)
+            )
             self._buffers[tensor.buffer] = self._store(values) if is_wanted else None
         return self._buffers[tensor.buffer]
 

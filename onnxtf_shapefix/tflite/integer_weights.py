@@ -21,8 +21,15 @@ from .builder import GraphEditor
 from .flatbuffer import LiteModel, SharedQuantization
 from .graph import Op, Operator, Subgraph, Type, record
 
-# The versions of the operators that take a scale for each channel.
-_VERSIONS = {Operator.FULLY_CONNECTED: 12, Operator.CONV_2D: 5, Operator.EMBEDDING_LOOKUP: 4}
+# By operator and bits. Runtimes check nothing else, and those before LiteRT 2.1.2 misread scales in blocks. No version
+# stands for such scales, so 4 bits declare the newest that 2.1.2 knows, which the older ones refuse.
+_VERSIONS = {
+    (Operator.CONV_2D, 8): 5,
+    (Operator.FULLY_CONNECTED, 8): 12,
+    (Operator.FULLY_CONNECTED, 4): 14,
+    (Operator.EMBEDDING_LOOKUP, 8): 4,
+    (Operator.EMBEDDING_LOOKUP, 4): 5,
+}
 
 
 def weight_operand(graph: Subgraph, operator: Op) -> int | None:
@@ -104,7 +111,7 @@ class _IntegerRewriter(GraphEditor):
 
     def _multiply(self, operator: Op, stored: _Stored) -> None:
         kind, options = operator.kind, operator.builtinOptions
-        self.lite.set_kind(operator, kind, _VERSIONS[kind])
+        self.lite.set_kind(operator, kind, _VERSIONS[kind, stored.weight.bits])
         if kind == Operator.FULLY_CONNECTED:
             options.asymmetricQuantizeInputs = True  # as XNNPACK does, whatever this says
         self.keep(operator)
@@ -121,7 +128,7 @@ class _IntegerRewriter(GraphEditor):
 
     def _block_sums(self, source: int, blocks: int, block: int) -> int:
         if (source, block) not in self._sums:
-            rows = _count(self.shape(source), blocks * block)
+            rows = self.count(source, blocks * block)
             self._sums[source, block] = self.reduce(
                 Operator.SUM, self.reshape(source, [rows, blocks, block]), [2], keep=False
             )
@@ -129,12 +136,12 @@ class _IntegerRewriter(GraphEditor):
 
     def _look_up(self, operator: Op, stored: _Stored) -> None:
         (table, ids), [result] = operator.inputs, operator.outputs
-        count, columns = _count(self.shape(ids), 1), self.shape(table)[1]
+        count, columns = self.count(ids, 1), self.shape(table)[1]
         flat = ids
         if self.graph.tensors[ids].type != Type.INT32:
             flat = self.op(Operator.CAST, [ids], self.tensor(self.shape(ids), Type.INT32))
         flat = self.reshape(flat, [count])
-        rows, version = self.tensor([count, columns]), _VERSIONS[Operator.EMBEDDING_LOOKUP]
+        rows, version = self.tensor([count, columns]), _VERSIONS[Operator.EMBEDDING_LOOKUP, stored.weight.bits]
         self.op(Operator.EMBEDDING_LOOKUP, [flat, table], rows, version=version)
         if stored.weight.offsets is not None:
             blocks, block = stored.weight.scales.shape[1], stored.weight.block
@@ -148,8 +155,3 @@ class _IntegerRewriter(GraphEditor):
         self.unflatten(rows, ids, len(self.shape(ids)), shaped)
         if shaped != result:
             self.op(Operator.CAST, [shaped], result)
-
-
-def _count(shape: list[int], each: int) -> int:
-    """How many runs of `each` elements a tensor holds, or -1."""
-    return -1 if -1 in shape else int(np.prod(shape, dtype=np.int64)) // each

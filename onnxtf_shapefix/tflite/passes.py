@@ -8,7 +8,6 @@ import onnx_graphsurgeon as gs
 
 from .early_sizes import compute_sizes_early
 from .flatbuffer import LiteModel
-from .gpu_workarounds import equalise_ranks
 from .outputs import copy_dynamic_outputs, copy_static_outputs
 from .xnnpack import isolate_broadcasts, isolate_copies
 
@@ -17,7 +16,6 @@ LitePass = Callable[[LiteModel], None]
 # Integer weights bring operators of their own, so these run again after them.
 XNNPACK_PASSES: Sequence[LitePass] = (isolate_broadcasts, isolate_copies)
 STATIC_PASSES: Sequence[LitePass] = (copy_static_outputs,)
-GPU_PASSES: Sequence[LitePass] = (equalise_ranks, *STATIC_PASSES)
 
 
 def dynamic_passes(outputs: Sequence[gs.Tensor]) -> Sequence[LitePass]:

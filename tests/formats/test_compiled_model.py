@@ -17,6 +17,11 @@ pytestmark = pytest.mark.older
 CNN = """g (float[n, 3, h, w] x) => (float[] y, float[] map) {
     c = Conv<strides=[2, 2]>(x, kernel) r = Relu(c) map = MaxPool<kernel_shape=[2, 2], strides=[2, 2]>(r)
     p = GlobalAveragePool(map) f = Flatten(p) y = MatMul(f, classes) }"""
+# Its sizes subtract, divide, and take remainders, minima and maxima.
+SLICES = """g (float[n, 4, h, w] x) => (float[] inner, float[] last, float[] odd, float[] half, float[] rest) {
+    channels = Slice(x, one, three, one) inner = Slice(channels, two, back, two) last = Slice(x, back, end, three)
+    odd = Slice(x, one, end, three, two) height = Shape<start=2, end=3>(x) middle = Div(height, two)
+    half = Slice(x, middle, end, two) remainder = Mod(height, three) rest = Slice(x, remainder, end, two) }"""
 # The sizes of its outputs are known only as it runs.
 LATE = """g (float[n, seq, 4] x) => (float[] halves, float[] kept, int64[] size) {
     length = Shape<start=1, end=2>(x) half = Div(length, two) halves = Slice(x, zero, half, one)
@@ -35,6 +40,9 @@ def case(name, folder):
     if name == "cnn":
         feeds = [{"x": normal(*shape)} for shape in [(1, 3, 9, 9), (2, 3, 20, 31), (1, 3, 3, 4)]]
         return write(folder, CNN, kernel=(4, 3, 3, 3), classes=(4, 5)), feeds
+    if name == "slices":
+        feeds = [{"x": normal(*shape)} for shape in [(1, 4, 9, 8), (2, 4, 20, 31), (1, 4, 1, 1), (1, 4, 5, 2)]]
+        return write(folder, SLICES, one=[1], two=[2], three=[3], back=[-3], end=[2**63 - 1]), feeds
     if name == "late":
         feeds = [{"x": normal(*shape)} for shape in [(1, 4, 4), (3, 9, 4), (1, 1, 4), (2, 5, 4)]]
         return write(folder, LATE, zero=[0], one=[1], two=[2], limit=np.float32(0)), feeds
@@ -68,7 +76,7 @@ def compiled(path):
         (pytest.fail if os.environ.get("SHAPEFIX_NEWEST_LITERT") else pytest.skip)(str(error))
 
 
-@pytest.mark.parametrize("name", ["cnn", "gpt2", "cache", "albert"])
+@pytest.mark.parametrize("name", ["cnn", "slices", "gpt2", "cache", "albert"])
 def test_outputs_have_their_shapes_before_anything_runs(tmp_path, name):
     path, probes = converted(name, tmp_path)
     interpreter = Interpreter(str(path))
@@ -85,7 +93,7 @@ def can_resize(tmp_path_factory):
     compiled(converted("cnn", tmp_path_factory.mktemp("cnn"))[0])
 
 
-@pytest.mark.parametrize("name", ["cnn", "gpt2", "cache", "albert", "late"])
+@pytest.mark.parametrize("name", ["cnn", "slices", "gpt2", "cache", "albert", "late"])
 def test_it_fills_the_buffers(can_resize, tmp_path, name):
     path, probes = converted(name, tmp_path)
     runner = compiled(path)

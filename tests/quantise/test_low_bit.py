@@ -1,29 +1,23 @@
 """int8 and int4 TFLite files: what they store, that right ones pass, and that planted faults do not."""
 
+import os
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import pytest
 from ai_edge_litert import schema_py_generated as schema
+from converted import Converted
 from onnxruntime.quantization import QuantFormat, QuantType, quantize_dynamic, quantize_static
 from support import normal, open_runner, parse, session, write
 
 from onnxtf_shapefix import BadInputError, convert
-from onnxtf_shapefix.formats.job import Job
-from onnxtf_shapefix.formats.tflite import writer
-from onnxtf_shapefix.ir.signature import signature_of
-from onnxtf_shapefix.onnx_io.exporter import pack
-from onnxtf_shapefix.options import make_options
-from onnxtf_shapefix.pipeline import make_validator
-from onnxtf_shapefix.preparing import prepare
 from onnxtf_shapefix.quantise.integers import from_floats
-from onnxtf_shapefix.quantise.precision import reducible_weights
-from onnxtf_shapefix.runtime.worker import Worker
 from onnxtf_shapefix.tflite import flatbuffer
-from onnxtf_shapefix.tflite.flatbuffer import LiteModel, Operator
+from onnxtf_shapefix.tflite.flatbuffer import Operator
 from onnxtf_shapefix.validation.quantised import dequantised_copies
-from onnxtf_shapefix.validation.validator import Conversion
 
 pytestmark = pytest.mark.older
 
@@ -32,40 +26,6 @@ TIED = """g (int64[n, seq] ids) => (float[n, seq, 300] logits) {
     x = Gather(table, ids) up = MatMul(x, first) biased = Add(up, bias) h = Tanh(biased) y = MatMul(h, second)
     head = Transpose(table) logits = MatMul(y, head) }"""
 TIED_WEIGHTS = {"table": (300, 64), "first": (64, 96), "bias": (96,), "second": (96, 64)}
-
-
-class Converted:
-    """The pipeline's writing and checking, with TensorFlow in this process, which saves loading it each time."""
-
-    def __init__(self, path, **settings):
-        options, self.folder = make_options({"to": "tflite", **settings}), path.parent
-        prepared = prepare(path, options)
-        fixed = prepared.fixed(options)[0]
-        signature, reducible = signature_of(fixed), reducible_weights(prepared.original)
-        self.artifacts = writer.write(Job(pack(fixed), signature, self.folder, "model", options, reducible))
-        self.artifact = self.artifacts[-1]
-        self.validator = make_validator(prepared, options, self.folder)
-        self.conversion = Conversion(fixed, signature, None, self.folder / "failed")
-
-    def check(self):
-        worker = Worker(self.folder)
-        try:
-            return self.validator.check(self.artifact, worker, self.conversion)
-        finally:
-            worker.stop()
-
-    def read(self):
-        return LiteModel(self.artifact.path.read_bytes())
-
-    def stored(self, kind):
-        return [tuple(t.shape.tolist()) for t in self.read().model.subgraphs[0].tensors if t.type == kind]
-
-    def as_floats(self):
-        """Runs what the file's integers say, without the kernels' rounding of activations."""
-        dequantised_copies.write_twin(
-            self.artifact.path, self.artifact.source_weights, "weights", self.folder / "twin.tflite"
-        )
-        return open_runner("tflite", self.folder / "twin.tflite").run
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +44,7 @@ def test_a_right_file_passes_at_every_size_and_its_loss_is_reported_apart(tied):
     check = tied.check()
     assert check.verdict == "passed", check.reason
     assert len({probe.sizes["seq"] for probe in check.probes if probe.status == "match"}) > 5
-    assert check.quality.measured_on == "96 tokens of its own text" and check.quality.kl_divergence > 1e-3
+    assert check.quality.measured_on == "120 tokens of its own text" and check.quality.kl_divergence > 1e-3
 
 
 def _weight(lite, kind):
@@ -136,22 +96,17 @@ def wrong_bias(lite):
 
 @pytest.mark.parametrize(("plant", "reason"), [(one_block_scale, "the weight"), (wrong_bias, "float weights put back")])
 def test_a_fault_far_smaller_than_the_rounding_fails_the_file(tied, plant, reason):
-    right = tied.artifact.path.read_bytes()
-    plant(lite := tied.read())
-    lite.write(tied.artifact.path)
-    check = tied.check()
-    tied.artifact.path.write_bytes(right)
+    check = tied.check_with(plant)
     assert check.verdict == "failed" and reason in check.reason
 
 
 def test_a_fault_that_only_the_integer_kernels_show_is_caught(tied):
     """LiteRT's lookup applies a scale for each row, but a tensor's zero point is one that no kernel here takes."""
-    right = tied.artifact.path.read_bytes()
-    lite = tied.read()
-    _weight(lite, Type.INT8).quantization.zeroPoint = np.full(300, 9)
-    lite.write(tied.artifact.path)
-    check = tied.check()
-    tied.artifact.path.write_bytes(right)
+
+    def add_zero_points(lite):
+        _weight(lite, Type.INT8).quantization.zeroPoint = np.full(300, 9)
+
+    check = tied.check_with(add_zero_points)
     assert check.verdict == "failed" and check.objections[0].topic in ("outputs", "loading")
 
 
@@ -181,6 +136,19 @@ def test_blocks_keep_their_integers_with_negative_scales_and_zero_points(tmp_pat
     np.testing.assert_allclose(converted.as_floats()(feed)["logits"], expected, atol=1e-5)
     actual = open_runner("tflite", converted.artifact.path).run(feed)["logits"]
     assert np.linalg.norm(actual - expected) < 0.01 * np.linalg.norm(expected)
+
+
+def test_a_runtime_that_would_misread_int4_refuses_the_file(tmp_path):
+    """scripts/test_newest_litert installs such a runtime, and names its folder."""
+    converted = Converted(blocks(tmp_path, 32, False), weights="int4")
+    lite = converted.read()
+    versions = {(operator.kind, lite.version(operator)) for operator in lite.main.operators}
+    assert {(Operator.FULLY_CONNECTED, 14), (Operator.EMBEDDING_LOOKUP, 5)} <= versions
+    if older := os.environ.get("SHAPEFIX_OLDER_LITERT"):
+        code = "import sys; from ai_edge_litert.interpreter import Interpreter; Interpreter(sys.argv[1])"
+        arguments, environment = [sys.executable, "-c", code, converted.artifact.path], {"PYTHONPATH": older}
+        done = subprocess.run(arguments, env=environment, capture_output=True, text=True)
+        assert done.returncode == 1 and "Didn't find op for builtin opcode" in done.stderr
 
 
 def test_blocks_that_litert_cannot_hold_are_said_to_be_rounded_again(tmp_path):
@@ -224,7 +192,7 @@ def test_the_search_for_scales_beats_rounding_to_the_largest_value():
     blocks = weights.reshape(-1, 32)
     step = np.abs(blocks).max(1, keepdims=True) / 7
     plain = np.linalg.norm(blocks - np.rint(blocks / step) * step) / np.linalg.norm(blocks)
-    assert from_floats(weights, 64, 4).error < 0.92 * plain
+    assert from_floats(lambda: weights, 4).error < 0.92 * plain
 
 
 def test_awkward_weights_pass_their_own_check(tmp_path):
@@ -316,9 +284,9 @@ def test_the_loss_is_measured_on_the_users_text(tmp_path):
     with pytest.raises(BadInputError, match="--tokenizer"):
         convert(path, tmp_path / "out", **options)
     [check] = convert(path, tmp_path / "out", tokenizer=tmp_path / "tokenizer.json", **options).artifacts
-    assert check.quality.measured_on == "story.txt" and check.quality.cosine_similarity is None
+    assert check.quality.measured_on == "story.txt" and check.quality.metric == "KL divergence"
     assert 0 < abs(check.quality.perplexity / check.quality.reference_perplexity - 1) < 0.1
-    assert sorted(file.name for file in (tmp_path / "out").iterdir()) == [
+    assert sorted(file.name for file in (tmp_path / "out").glob("[!.]*")) == [
         "model_int8.tflite",
         "shapefix_report.json",
     ]

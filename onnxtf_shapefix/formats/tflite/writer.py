@@ -8,18 +8,19 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from ...onnx_io.exporter import unpack
 from ...tflite.flatbuffer import LiteModel
 from ..job import Artifact, Job
 from ..tracing import trace
 from . import CAPABILITIES
 from .calibrated import write_calibrated
 from .converter import convert_with_weights, finish_dynamic
-from .precisions import job_for_width, requested_widths
+from .precisions import dynamic_files, job_for_width
 from .storage import write_at_width
 
 
 def write(job: Job) -> list[Artifact]:
-    return _write_files(job, {width: width for width in requested_widths(job)} | _dynamic_range(job))
+    return _write_files(job, dynamic_files(unpack(job.model), job.options))
 
 
 def write_float32(job: Job) -> list[Artifact]:
@@ -28,23 +29,19 @@ def write_float32(job: Job) -> list[Artifact]:
 
 def write_dynamic_range(job: Job) -> list[Artifact]:
     """Where `write` runs too, it has made this file from the graph that it had."""
-    return [] if "tflite" in job.options.to else _write_files(job, _dynamic_range(job))
+    return [] if "tflite" in job.options.to else write(job)
 
 
-def _dynamic_range(job: Job) -> dict[str, str]:
-    """onnx2tf's name for the int8 file, which its -oiqt writes too."""
-    return {"dynamic_range_quant": "int8"} if job.options.dynamic_range_quant or job.options.integer_quant else {}
-
-
-def _write_files(job: Job, widths: Mapping[str, str]) -> list[Artifact]:
-    """`widths` is by the ending of each file's name."""
+def _write_files(job: Job, precisions: Mapping[str, str]) -> list[Artifact]:
+    """Write a file for each precision, which is given by the ending of its name."""
     converted: dict[bytes, LiteModel] = {}
     artifacts = []
-    for ending, width in widths.items():
-        own = job_for_width(job, width)
+    for ending, precision in precisions.items():
+        own = job_for_width(job, precision)
         if own.model not in converted:
             converted[own.model] = _float_model(own)
-        artifacts.append(write_at_width(job, converted[own.model], width, job.folder / f"{job.stem}_{ending}.tflite"))
+        path = job.folder / f"{job.stem}_{ending}.tflite"
+        artifacts.append(write_at_width(job, converted[own.model], precision, path))
     return artifacts
 
 

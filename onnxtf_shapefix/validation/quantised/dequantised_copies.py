@@ -1,17 +1,13 @@
-"""Float32 twins of a .tflite file with integer weights. Each is made from that file, so it has the file's faults.
-
-unrounded   each weight is the one that was rounded, once it is shown to be that one rounded
-weights     each weight is what the file's integers and scales say
-simulated   as `weights`, and float operators round the activations as the integer kernels do
-"""
+"""Float32 copies of a .tflite file with integer weights. Each is made from that file, so it has the file's faults."""
 
 from __future__ import annotations
 
 import copy
 from collections.abc import Callable
+from enum import Enum
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
@@ -21,12 +17,18 @@ from ...ir.weights import release_pages
 from ...quantise.integers import SCALE_SLACK, SMALLEST_SCALE, best_scales, code_range
 from ...tflite.builder import GraphEditor, Type
 from ...tflite.flatbuffer import LiteModel, Operator
+from ...tflite.gpu_lookups import restore_block_lookups
 
-Twin = Literal["unrounded", "weights", "simulated"]
 _CHUNK = 1 << 18
 _OPTIONS = {Operator.SUB: schema.SubOptionsT, Operator.MUL: schema.MulOptionsT, Operator.DIV: schema.DivOptionsT}
 # Room for a scale that was rounded to float16 after its codes were chosen.
 _HALF_STEP = 0.51
+
+
+class Copy(Enum):
+    UNROUNDED = "unrounded"  # each weight is the one that was rounded, once it is shown to be that one rounded
+    DEQUANTISED = "dequantised"  # each weight is what the file's integers and scales say
+    SIMULATED = "simulated"  # as that, and float operators round the activations as the integer kernels do
 
 
 class WrongWeightError(Exception):
@@ -34,8 +36,8 @@ class WrongWeightError(Exception):
 
 
 def check_weights(path: Path, sources: Path) -> float:
-    """Returns the largest error of a weight, as a share of its root mean square."""
-    lite, worst, seen = LiteModel.read(path), 0.0, set()
+    """Check each weight, and return the largest error of one, as a fraction of its root mean square."""
+    lite, worst, seen = _read(path), 0.0, set()
     for graph in lite.model.subgraphs:
         for tensor in _rounded_tensors(graph, sources):
             codes, scales = _stored(lite, graph, tensor)
@@ -53,13 +55,18 @@ def check_weights(path: Path, sources: Path) -> float:
     return worst
 
 
+def _read(path: Path) -> LiteModel:
+    restore_block_lookups(lite := LiteModel.read(path))
+    return lite
+
+
 def _rounded_tensors(graph: Any, sources: Path) -> list[Any]:
     narrow = (Type.INT4, Type.INT8, Type.FLOAT16)
     return [t for t in graph.tensors if t.type in narrow and source_file(sources, t.buffer).exists()]
 
 
 def _stored(lite: LiteModel, graph: Any, tensor: Any) -> tuple[np.ndarray, np.ndarray]:
-    """What the file says: the codes, with a row for each scale, and the scales as a column."""
+    """Read the codes, with a row for each scale, and the scales as a column."""
     if tensor.type == Type.FLOAT16:
         return lite.contents(tensor, np.float16).reshape(1, -1), np.ones((1, 1), np.float32)
     codes, parameters = lite.contents(tensor, np.int8), tensor.quantization
@@ -86,7 +93,7 @@ def _check_weight(source: np.ndarray, codes: np.ndarray, scales: np.ndarray, kin
 def _check_groups(
     source: np.ndarray, codes: np.ndarray, scales: np.ndarray, residue: np.ndarray, bits: int, first: int
 ) -> None:
-    """The two marks of a best rounding: each code is the nearest for its scale, and each scale fits its codes."""
+    """Check the two marks of a best rounding: each code is the nearest for its scale, and each scale fits its codes."""
     low, high = code_range(bits)
     limit = _HALF_STEP * scales + high * SMALLEST_SCALE
     too_low, too_high = (residue > limit) & (codes < high), (residue < -limit) & (codes > max(low, -127))
@@ -104,20 +111,20 @@ def _check_groups(
             raise WrongWeightError(f"{problem}, in {'block' if bits == 4 else 'row'} {first + int(wrong.argmax())}")
 
 
-def write_twin(path: Path, sources: Path, kind: Twin, twin: Path) -> None:
-    lite, buffers = LiteModel.read(path), dict[int, int]()
+def write_copy(path: Path, sources: Path, kind: Copy, target: Path) -> None:
+    lite, buffers = _read(path), dict[int, int]()
     for graph in lite.model.subgraphs:
-        if kind == "simulated":
+        if kind is Copy.SIMULATED:
             _round_activations(lite, graph)
         for tensor in _rounded_tensors(graph, sources):
             if tensor.buffer not in buffers:
                 read: Callable[[], np.ndarray] = partial(_real_values, lite, graph, copy.copy(tensor))
-                if kind == "unrounded":
+                if kind is Copy.UNROUNDED:
                     read = partial(np.load, source_file(sources, tensor.buffer))
                 buffers[tensor.buffer] = lite.add_buffer(4 * int(np.prod(tensor.shape, dtype=np.int64)), read)
             tensor.buffer, tensor.type, tensor.quantization = buffers[tensor.buffer], Type.FLOAT32, None
         _drop_dequantisers(lite, graph)
-    lite.write(twin)
+    lite.write(target)
 
 
 def _real_values(lite: LiteModel, graph: Any, tensor: Any) -> np.ndarray:
@@ -126,7 +133,7 @@ def _real_values(lite: LiteModel, graph: Any, tensor: Any) -> np.ndarray:
 
 
 def _drop_dequantisers(lite: LiteModel, graph: Any) -> None:
-    """Those of weights that are float32 now."""
+    """Remove the Dequantize of each weight that is float32 now."""
     editor = GraphEditor(lite, graph)
     for operator in editor.take_operators():
         source = graph.tensors[operator.inputs[0]] if lite.kind(operator) == Operator.DEQUANTIZE else None
@@ -137,7 +144,7 @@ def _drop_dequantisers(lite: LiteModel, graph: Any) -> None:
 
 
 def _round_activations(lite: LiteModel, graph: Any) -> None:
-    """To 255 steps over a range that includes zero: that of a row for a product, of an image for a convolution."""
+    """Round to 255 steps over a range that includes zero: a row's for a matmul, an image's for a convolution."""
     editor, rounded = GraphEditor(lite, graph), dict[tuple[int, int], int]()
 
     def apply(kind: int, *operands: int) -> int:

@@ -18,6 +18,7 @@ from ...analysis.shapes import expr as ex
 from ...analysis.shapes.analysis import analyse
 from ...errors import WorkerError, brief
 from ...formats.job import Precision
+from ...ir.model import all_nodes
 from ...onnx_io.exporter import clone
 from ...passes.activation_rounding import drop_activation_rounding
 from ...system.resources import return_freed_memory
@@ -28,7 +29,7 @@ from ..end_to_end import main_result
 from ..metrics import COARSE
 from ..reference.expectations import Expectations
 from ..verdict import failure
-from .dequantised_copies import Twin, check_weights, write_twin
+from .dequantised_copies import Copy, check_weights, write_copy
 from .kernel_noise import KernelNoise
 
 # Weights that are off by more than this would hide the kernels' error behind their own. 8 bits are off by 1%.
@@ -47,9 +48,9 @@ def check_stored_weights(context: Context) -> list[Result]:
 
 @contextlib.contextmanager
 def with_float_weights(context: Context) -> Iterator[Context]:
-    """A copy of the artifact in which each integer weight is its float source again."""
-    unrounded = context.once(_without_activation_rounding)
-    with _copy(context, "unrounded") as path:
+    """A copy of the artifact in which each rounded weight is its float source again."""
+    unrounded = context.once(without_activation_rounding) if _has_integer_weights(context) else context
+    with _copy(context, Copy.UNROUNDED) as path:
         artifact = replace(context.artifact, path=path, source_weights=None, precision=Precision.EXACT)
         copy = replace(unrounded, artifact=artifact)
         vars(copy).update(probes=unrounded.probes, expectations=unrounded.expectations)  # the oracle has run them
@@ -58,7 +59,7 @@ def with_float_weights(context: Context) -> Iterator[Context]:
 
 def compare_kernels(context: Context) -> list[Result]:
     """The file's error must be no larger than a simulation of its kernels' rounding accounts for."""
-    name, unrounded = "against a simulation of its integer kernels", context.once(_without_activation_rounding)
+    name, unrounded = "against a simulation of its integer kernels", context.once(without_activation_rounding)
     expectations = unrounded.expectations
     try:
         if context.once(_weight_error) > _COARSE_WEIGHTS:
@@ -69,8 +70,27 @@ def compare_kernels(context: Context) -> list[Result]:
     notes = ["it matches the original with its float weights put back, and its integer kernels match a simulation"]
     if unrounded is not context:
         notes.append("its kernels round activations themselves, so the model's own roundings are left out")
-    comparison = Comparison(name, context.candidate, expectations, COARSE, None, context.expectations, noise.compare)
+    exact = context.once(loss_reference).expectations
+    comparison = Comparison(name, context.candidate, expectations, COARSE, None, exact, noise.compare)
     return [main_result(context, comparison, *notes)]
+
+
+def loss_reference(context: Context) -> Context:
+    """Return the context whose original the loss is measured against.
+
+    A dynamic quantiser only adds noise, so the exact original is the model without it. Fixed ranges may be part of
+    what a model means, so they stay.
+    """
+    is_noise = _has_integer_weights(context) and not has_fixed_ranges(context)
+    return context.once(without_activation_rounding) if is_noise else context
+
+
+def _has_integer_weights(context: Context) -> bool:
+    return context.artifact.precision is Precision.INTEGER_WEIGHTS
+
+
+def has_fixed_ranges(context: Context) -> bool:
+    return any(node.op == "QuantizeLinear" for node in all_nodes(context.baseline.subject.model.graph))
 
 
 def _weight_error(context: Context) -> float:
@@ -82,19 +102,19 @@ def _flatbuffer(context: Context) -> Path:
 
 
 @contextlib.contextmanager
-def _copy(context: Context, kind: Twin) -> Iterator[Path]:
+def _copy(context: Context, kind: Copy) -> Iterator[Path]:
     """Gives the path of a copy of the artifact, in which the flatbuffer is that kind of float32 copy."""
     artifact, flatbuffer = context.artifact, _flatbuffer(context)
-    context.say(f"running it in float32 ({kind})")
+    context.say(f"running it in float32 ({kind.value})")
     with tempfile.TemporaryDirectory(dir=context.baseline.scratch) as name:
         folder = Path(name)
         for file in set(artifact.files) - {flatbuffer}:
             shutil.copy(file, folder)
-        context.worker.call(write_twin, flatbuffer, artifact.source_weights, kind, folder / flatbuffer.name)
+        context.worker.call(write_copy, flatbuffer, artifact.source_weights, kind, folder / flatbuffer.name)
         yield folder if artifact.path.is_dir() else folder / artifact.path.name
 
 
-def _without_activation_rounding(context: Context) -> Context:
+def without_activation_rounding(context: Context) -> Context:
     """The context with the model's own rounding of activations taken out, as the writer took it out."""
     baseline, subject = context.baseline, context.baseline.subject
     model = clone(subject.model)
@@ -113,7 +133,7 @@ def _without_activation_rounding(context: Context) -> Context:
 
 
 def _dequantised_outputs(context: Context, expectations: Expectations) -> Expectations:
-    with _copy(context, "weights") as path:
+    with _copy(context, Copy.DEQUANTISED) as path:
         runner, probes = replace(context.candidate, path=path).open(expectations), []
         for probe in expectations.probes:
             if probe.expected and not probe.skipped:
@@ -130,7 +150,7 @@ def _simulate(context: Context, expectations: Expectations) -> KernelNoise:
         name for name, shape in shapes.items() if shape is None or not all(ex.is_known(dim) for dim in shape)
     ]
     noise = KernelNoise(expectations.scales, data_dependent)
-    with _copy(context, "simulated") as path:
+    with _copy(context, Copy.SIMULATED) as path:
         runner = replace(context.candidate, path=path).open(expectations)
         for probe in expectations.probes:
             if probe.expected and not probe.skipped:

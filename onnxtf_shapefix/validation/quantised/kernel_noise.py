@@ -20,22 +20,22 @@ from ..probes.plan import Probe
 
 _MARGIN = 3.0
 # The error of a few values says little about its usual size.
-_FEW_VALUES, _MARGIN_FOR_FEW = 64, 6.0
+FEW_VALUES, _MARGIN_FOR_FEW = 64, 6.0
 # XNNPACK shortens a block's scale to bfloat16, which the simulation does not.
 _LEAST_LIMIT = 5e-3
 # An integer, such as a class, changes whenever two scores are close.
-_INTEGER_SHARE, _INTEGER_COUNT = 0.25, 2
+_INTEGER_FRACTION, _INTEGER_COUNT = 0.25, 2
 _CHUNK = 1 << 20
 
 
 @dataclass(frozen=True)
 class Distance:
-    share: float  # of the output's size: by root mean square for floats, by count for integers
+    fraction: float  # of the output's size: by root mean square for floats, by count for integers
     largest: float = 0.0
 
 
 def distance(actual: np.ndarray, expected: np.ndarray, undefined: np.ndarray | None, scale: float) -> Distance:
-    """Where the expected value is defined and finite. `scale` is the output's usual magnitude."""
+    """Measure the error where the expected value is defined and finite. `scale` is the output's usual magnitude."""
     if undefined is not None:
         defined = ~np.broadcast_to(undefined, expected.shape)
         actual, expected = actual[defined], expected[defined]
@@ -62,7 +62,7 @@ class KernelNoise:
     def __init__(self, scales: dict[str, float], data_dependent: Collection[str]) -> None:
         """`data_dependent` are the outputs whose shapes follow from values, which rounding may change."""
         self.scales, self.data_dependent = scales, data_dependent
-        self._shares: dict[str, dict[Hashable, float]] = defaultdict(dict)  # by output, then by probe
+        self._errors: dict[str, dict[Hashable, float]] = defaultdict(dict)  # by output, then by probe
 
     def _distance(self, probe: Probe, name: str, actual: np.ndarray) -> Distance:
         assert probe.expected
@@ -71,7 +71,7 @@ class KernelNoise:
     def record(self, probe: Probe, simulated: Tensors) -> None:
         for name, expected in (probe.expected or {}).items():
             if simulated[name].shape == expected.shape:
-                self._shares[name][_key(probe)] = self._distance(probe, name, simulated[name]).share
+                self._errors[name][_key(probe)] = self._distance(probe, name, simulated[name]).fraction
             release_pages_after(expected)
 
     def compare(self, probe: Probe, name: str, actual: np.ndarray) -> OutputCheck:
@@ -84,22 +84,25 @@ class KernelNoise:
         elif actual.shape == expected.shape:
             found, limit = self._distance(probe, name, actual), self._limit(probe, name, expected)
             check.error = found.largest if math.isfinite(found.largest) else 0.0
-            if not math.isfinite(found.share) and math.isfinite(limit):
+            if math.isfinite(found.fraction) and math.isfinite(limit):
+                check.relative_error, check.relative_limit = found.fraction, limit
+                check.share = found.fraction / limit
+            if not math.isfinite(found.fraction) and math.isfinite(limit):
                 check.problem, check.mismatch = "NaN or Inf where the original is finite", "not finite"
-            elif found.share > limit:
-                check.problem = f"off by {found.share:.1%} overall, where rounding accounts for {limit:.1%} at most"
+            elif found.fraction > limit:
+                check.problem = f"off by {found.fraction:.1%} overall, where rounding accounts for {limit:.1%} at most"
                 check.mismatch = "overall"
         return check
 
     def _limit(self, probe: Probe, name: str, expected: np.ndarray) -> float:
-        own = self._shares[name].get(_key(probe), 0.0)
+        own = self._errors[name].get(_key(probe), 0.0)
         if not math.isfinite(own):  # as when an infinite activation leaves no range to round in
             return math.inf
-        shares = [share for share in self._shares[name].values() if math.isfinite(share)] or [0.0]
-        if expected.size < _FEW_VALUES:
-            limit = _MARGIN_FOR_FEW * max(own, math.sqrt(np.mean(np.square(shares))))
+        errors = [error for error in self._errors[name].values() if math.isfinite(error)] or [0.0]
+        if expected.size < FEW_VALUES:
+            limit = _MARGIN_FOR_FEW * max(own, math.sqrt(np.mean(np.square(errors))))
         else:
-            limit = _MARGIN * max(own, float(np.median(shares)))
+            limit = _MARGIN * max(own, float(np.median(errors)))
         if expected.dtype.kind != "f":
-            return limit + _INTEGER_SHARE + _INTEGER_COUNT / max(expected.size, 1)
+            return limit + _INTEGER_FRACTION + _INTEGER_COUNT / max(expected.size, 1)
         return max(limit, _LEAST_LIMIT)

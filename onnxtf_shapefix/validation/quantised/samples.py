@@ -1,31 +1,47 @@
-"""Inputs like those that a model is for: the user's text or feeds, or else a text that a decoder writes itself."""
+"""Inputs like those that a model is for: the user's text or feeds, or else a text that a decoder writes itself.
+
+Each source is divided in two, so that the loss is never measured on what quantisation was planned from.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
-from ...errors import BadInputError, brief
-from ...generation.sampling import sample
+from ...errors import BadInputError, WorkerError, brief
 from ...generation.session import GrowingSession
-from ...generation.text import load_tokenizer
+from ...generation.text import TextTokenizer
 from ...options import Options
 from ...runtime.runner import Tensors
-from ..context import Context
+from ...system.deferred import Deferred
+from ..baseline import Baseline
 from ..generation import Decoder
+from ..probes.feeds import read_feed, sizes_of
 from ..probes.plan import Scenario
 from ..probes.sizes import Choice
+from ..reference.oracle import NoOracleError, Oracle
 
-Run = Callable[[Tensors], Tensors]
+T = TypeVar("T")
 _WINDOW = 128  # tokens
-_MOST_WINDOWS = 16
-_MOST_LINES = 64
+_MEASURED_WINDOWS, _CALIBRATION_WINDOWS = 16, 3
+_MEASURED_LINES, _CALIBRATION_LINES = 64, 24
 _MOST_CHARACTERS = 1 << 18
-_WRITTEN_TOKENS = 96
+_MEASURED_TEXTS, _CALIBRATION_TEXTS, _WRITTEN_TOKENS = 3, 4, 40
+_TEMPERATURE = 0.9
 _PREFIX_STEP = 8  # where a run gives the last token's logits only
+_RANDOM_FEEDS, _RANDOM_LENGTH, _RANDOM_BATCHES, _RANDOM_BYTES = 3, 32, (32, 8, 2, 1), 16 << 20
+_UNUSED_REPEAT = 1000  # seeds other values than any probe of the validator has
+
+
+class Stage(Enum):
+    CALIBRATION = auto()
+    MEASUREMENT = auto()
 
 
 @dataclass(frozen=True)
@@ -38,29 +54,58 @@ class Sample:
 class Samples:
     source: str = ""  # completes "measured on ..."
     items: list[Sample] = field(default_factory=list)
-    gives_logits: bool = False
 
 
-def choose_samples(context: Context, original: Run | None) -> Samples:
-    """With the original to run, a decoder writes its own text where the user gave nothing."""
-    cases, options = context.baseline.scenarios, context.options
-    decoder = _decoder(cases)
+def gives_logits(baseline: Baseline) -> bool:
+    """Whether the first output is a decoder's logits."""
+    try:
+        Decoder(baseline.scenarios)
+    except BadInputError:
+        return False
+    return True
+
+
+def choose_samples(baseline: Baseline, stage: Stage, may_write: bool = True) -> Samples:
+    """Return the best real inputs at hand, if there are any. Unless it `may_write`, a decoder writes no text."""
+    cases, options = baseline.scenarios, baseline.options
     if options.text:
-        return Samples(Path(options.text).name, text_samples(cases, options), bool(decoder))
-    if feeds := [Sample(probe.feed) for probe in context.expectations.probes if probe.is_given and probe.expected]:
-        return Samples("the given feeds", feeds, bool(decoder))
-    if decoder and original:
-        ids = _write(decoder, original, np.random.default_rng(options.seed))
-        return Samples(f"{len(ids)} tokens of its own text", _readings(decoder, ids, ()), True)
+        return Samples(Path(options.text).name, text_samples(cases, options, stage))
+    if feeds := [read_feed(Path(path), baseline.analysis).inputs for path in options.feeds]:
+        return _given_samples(cases[0], feeds, stage)
+    if may_write and (decoder := _decoder(cases)):
+        if _own_texts not in baseline.shared:
+            baseline.shared[_own_texts] = _own_texts(baseline, decoder)
+        texts = baseline.shared[_own_texts]
+        texts = texts[_MEASURED_TEXTS:] if stage is Stage.CALIBRATION else texts[:_MEASURED_TEXTS]
+        items = [item for text in texts for item in _prefixes(decoder, text, ())]
+        return Samples(f"{sum(map(len, texts))} tokens of its own text", items)
     return Samples()
 
 
-def text_samples(cases: list[Scenario], options: Options) -> list[Sample]:
-    """A decoder reads the text in windows; any other model, line by line. Raises BadInputError if it cannot."""
+def calibration_feeds(baseline: Baseline) -> list[Tensors]:
+    """Return the feeds to plan quantisation from, in few batches. They are random if there are no real ones."""
+    scenario = baseline.scenarios[0]
+    feeds = [item.feed for item in choose_samples(baseline, Stage.CALIBRATION).items]
+    feeds = feeds or [feed for feed in baseline.samples if len(feed) == len(scenario.roles)][:_CALIBRATION_LINES]
+    if not feeds:
+        return _random_feeds(scenario)
+    if baseline.options.feeds or not (batched := _batched_inputs(scenario)):
+        return feeds
+    alike: dict[str, list[Tensors]] = {}
+    for feed in feeds:
+        alike.setdefault(repr([values.shape for values in feed.values()]), []).append(feed)
+    return [
+        group[0] | {name: np.concatenate([feed[name] for feed in group]) for name in batched}
+        for group in alike.values()
+    ]
+
+
+def text_samples(cases: list[Scenario], options: Options, stage: Stage = Stage.MEASUREMENT) -> list[Sample]:
+    """Read --text: a decoder in windows, and any other model line by line. Raises BadInputError if it cannot."""
     assert options.text
     if not options.tokenizer:
         raise BadInputError("--text needs the model's tokenizer: add --tokenizer tokenizer.json.")
-    tokenizer, scenario = load_tokenizer(Path(options.tokenizer)), cases[0]
+    tokenizer, scenario = TextTokenizer(Path(options.tokenizer)), cases[0]
     try:
         with Path(options.text).open(encoding="utf-8-sig") as file:
             text = file.read(_MOST_CHARACTERS)
@@ -68,29 +113,68 @@ def text_samples(cases: list[Scenario], options: Options) -> list[Sample]:
         raise BadInputError(f"--text {options.text} cannot be read: {brief(error)}. Give a UTF-8 text file.") from None
     tokens, longest = _token_input(scenario), _longest(scenario)
     if decoder := _decoder(cases):
-        ids = list(tokenizer.encode(text).ids)[: longest * _MOST_WINDOWS + 1]
-        starts = range(0, len(ids) - 1, longest)
-        windows = [ids[start : start + longest + 1] for start in starts]
-        samples = [sample for window in windows for sample in _readings(decoder, window[:-1], window[1:])]
+        ids = _part(tokenizer.encode(text), stage, longest * _MEASURED_WINDOWS + 1, longest * _CALIBRATION_WINDOWS + 1)
+        windows = [ids[start : start + longest + 1] for start in range(0, len(ids) - 1, longest)]
+        samples = [item for window in windows for item in _prefixes(decoder, window[:-1], window[1:])]
     else:
-        encodings = map(tokenizer.encode, [line for line in text.splitlines() if line.strip()][:_MOST_LINES])
-        lines = [[i for i, kept in zip(e.ids, e.attention_mask, strict=True) if kept][:longest] for e in encodings]
+        paragraphs = [line for line in text.splitlines() if line.strip()]
+        chosen = _part(paragraphs, stage, _MEASURED_LINES, _CALIBRATION_LINES)
+        lines = [tokenizer.encode(line)[:longest] for line in chosen]
         ids = [token for line in lines for token in line]
         samples = [Sample(_line_feed(scenario, tokens, line)) for line in lines if line]
-    if not samples:
+    if not samples and stage is Stage.MEASUREMENT:
         raise BadInputError(f"--text {options.text} holds too little text. Give a few paragraphs.")
-    if max(ids) >= scenario.roles[tokens].limit:
+    if max(ids, default=0) >= scenario.roles[tokens].limit:
         raise BadInputError(f"{options.tokenizer} has more tokens than this model. Give the model's own tokenizer.")
     return samples
 
 
+def _part(items: Sequence[T], stage: Stage, measured: int, calibrated: int) -> Sequence[T]:
+    """Return a stage's items: the first are measured, and those that follow calibrate. Of few, that is a third."""
+    boundary = min(measured, len(items) - min(len(items) // 3, calibrated))
+    return items[:boundary] if stage is Stage.MEASUREMENT else items[boundary : boundary + calibrated]
+
+
+def _given_samples(scenario: Scenario, feeds: list[Tensors], stage: Stage) -> Samples:
+    """Every other feed calibrates. Of a single feed, every other row of the batch does."""
+    first, batched = int(stage is Stage.CALIBRATION), _batched_inputs(scenario)
+    if len(feeds) > 1:
+        return Samples("the given feeds", list(map(Sample, feeds[first::2])))
+    [feed] = feeds
+    if batched and len(feed[batched[0]]) > 1:
+        rows = {name: np.ascontiguousarray(feed[name][first::2]) for name in batched}
+        return Samples("the given feed", [Sample(feed | rows)])
+    return Samples("the given feed, which also calibrated it", [Sample(feed)])
+
+
+def _batched_inputs(scenario: Scenario) -> list[str]:
+    """Return the inputs that have the batch as their first axis. There are none unless any size of batch is taken."""
+    planner = scenario.planner
+    if len(planner.batches) != 1 or not planner.allowed(planner.smallest() | {planner.batches[0]: _RANDOM_BATCHES[0]}):
+        return []
+    places = scenario.analysis.dims.places[planner.batches[0]]
+    return [] if any(axis for _, axis in places) else [name for name, _ in places]
+
+
+def _random_feeds(scenario: Scenario) -> list[Tensors]:
+    planner = scenario.planner
+    wanted = planner.with_companions(**{name: _RANDOM_LENGTH for name in planner.lengths if name not in planner.caches})
+    for batch in _RANDOM_BATCHES:
+        sizes = planner.nearest(wanted | dict.fromkeys(planner.batches, batch)) or planner.smallest()
+        if planner.memory_needed(sizes) <= _RANDOM_BYTES:
+            break
+    probes = (scenario.probe(Choice(sizes, ""), repeat=_UNUSED_REPEAT + turn) for turn in range(_RANDOM_FEEDS))
+    return [probe.feed for probe in probes if probe.feed]
+
+
 def _decoder(cases: list[Scenario]) -> Decoder | None:
-    """One that needs nothing but text."""
+    """Return the model as a decoder, if it is one that needs nothing but tokens."""
     try:
         decoder = Decoder(cases)
     except BadInputError:
         return None
-    return None if decoder.plan.names("encoder_states") or decoder.plan.names("encoder_cache") else decoder
+    needs_more = decoder.plan.takes_embeddings or decoder.plan.names("encoder_states", "encoder_cache")
+    return None if needs_more else decoder
 
 
 def _token_input(scenario: Scenario) -> str:
@@ -102,7 +186,7 @@ def _token_input(scenario: Scenario) -> str:
 
 
 def _sizes(scenario: Scenario, length: int) -> dict[str, int]:
-    """One row of that length, with nothing cached."""
+    """Return the sizes of one row of that length, with nothing cached."""
     planner = scenario.planner
     return {name: 0 if name in planner.caches else length if name in planner.lengths else 1 for name in planner.free}
 
@@ -127,8 +211,8 @@ def _line_feed(scenario: Scenario, tokens: str, ids: list[int]) -> Tensors:
     return feed
 
 
-def _readings(decoder: Decoder, ids: Sequence[int], following: Sequence[int]) -> list[Sample]:
-    """Feeds that give the logits after each of these tokens, or after some."""
+def _prefixes(decoder: Decoder, ids: Sequence[int], following: Sequence[int]) -> list[Sample]:
+    """Return feeds that give the logits after each of these tokens, or after some."""
     step = _PREFIX_STEP if decoder.first.options.last_token_logits else len(ids)
     ends = range(len(ids), 0, -step)
     return [Sample(_first_feed(decoder, ids[:end]), following[:end]) for end in ends]
@@ -138,10 +222,35 @@ def _first_feed(decoder: Decoder, ids: Sequence[int]) -> Tensors:
     return GrowingSession(decoder.plan, decoder.ports, lambda feed: feed, {}).feed(ids)
 
 
-def _write(decoder: Decoder, original: Run, random: np.random.Generator) -> list[int]:
-    """Sampled, since greedy text soon repeats itself, and is then too easy to predict."""
-    session = GrowingSession(decoder.plan, decoder.ports, original, {})
-    ids = [int(random.integers(decoder.first.roles[_token_input(decoder.first)].limit))]
-    for _ in range(min(_WRITTEN_TOKENS, _longest(decoder.first)) - 1):
-        ids.append(sample(session.read(ids[-1:]), 1.0, 0.95, random))
-    return ids
+def _own_texts(baseline: Baseline, decoder: Decoder) -> list[list[int]]:
+    """Let the original write. Any plausible text will do, so onnxruntime may use its fast, inexact kernels."""
+    fast = baseline.oracle()
+    fast.runner = Deferred("runtime.onnxruntime.runner:OptimisingRunner")
+    count = _MEASURED_TEXTS + _CALIBRATION_TEXTS
+    for oracle, rows in ((fast, count if _batched_inputs(decoder.first) else 1), (baseline.oracle(), 1)):
+        random = np.random.default_rng(baseline.options.seed)
+        with contextlib.closing(oracle), contextlib.suppress(WorkerError, NoOracleError):
+            return [text for _ in range(count // rows) for text in _write(decoder, oracle, rows, random)]
+    return []
+
+
+def _write(decoder: Decoder, oracle: Oracle, rows: int, random: np.random.Generator) -> list[list[int]]:
+    """Write several texts in one batch. They are sampled, since greedy text repeats itself and is easy to predict."""
+    scenario, tokens = decoder.first, _token_input(decoder.first)
+    texts = [[int(first)] for first in random.integers(scenario.roles[tokens].limit, size=rows)]
+
+    def run_all_rows(feed: Tensors) -> Tensors:
+        """The session follows the first text. The others have the same length, mask and positions."""
+        if rows > 1:
+            feed = feed | {n: feed[n].repeat(rows, 0) for n in _batched_inputs(scenario) if len(feed[n]) == 1}
+            feed[tokens] = np.array(texts, feed[tokens].dtype)[:, -feed[tokens].shape[-1] :].copy()
+        outputs = oracle.answer(feed, sizes_of(scenario.analysis, {n: values.shape for n, values in feed.items()}))
+        for text, logits in zip(texts, outputs[decoder.plan.logits], strict=False):
+            scores = logits[-1] if logits.ndim > 1 else logits
+            text.append(int(np.argmax(scores + _TEMPERATURE * random.gumbel(size=len(scores)))))  # samples the softmax
+        return outputs
+
+    session = GrowingSession(decoder.plan, decoder.ports, run_all_rows, {})
+    for _ in range(min(_WRITTEN_TOKENS, _longest(scenario)) - 1):
+        session.read(texts[0][-1:])
+    return texts
