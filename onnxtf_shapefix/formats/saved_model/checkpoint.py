@@ -14,6 +14,7 @@ from tensorflow.python.saved_model import fingerprinting_utils
 from ...ir.packed import PackedWeight
 from ...ir.weights import release_pages
 from ...quantise.precision import contiguous
+from .paths import without_wildcards
 
 _SHARD_BYTES = 1 << 26
 _OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
@@ -44,7 +45,8 @@ class LateWeights:
         if not self._sources:
             return
         prefix = folder / "variables" / "variables"
-        shard = {_OBJECT_GRAPH: tf.constant(tf.train.load_variable(str(prefix), _OBJECT_GRAPH))}
+        with without_wildcards(prefix.parent) as readable:
+            shard = {_OBJECT_GRAPH: tf.constant(tf.train.load_variable(f"{readable}/{prefix.name}", _OBJECT_GRAPH))}
         for file in prefix.parent.iterdir():
             file.unlink()
         parts, size = list[str](), 0
@@ -60,4 +62,5 @@ class LateWeights:
                 )  # fmt: skip
                 shard, size = {}, 0
         tf.raw_ops.MergeV2Checkpoints(checkpoint_prefixes=parts, destination_prefix=str(prefix), delete_old_dirs=False)
-        fingerprinting_utils.write_fingerprint(str(folder))
+        with without_wildcards(folder) as readable:
+            fingerprinting_utils.write_fingerprint(readable)

@@ -11,11 +11,13 @@ import tensorflow as tf
 from ...ir.signature import keyword
 from ...options import Options
 from ...runtime.runner import Interface, Port, Tensors
+from .paths import without_wildcards
 
 
 class SavedModelRunner:
     def __init__(self, path: Path, options: Options) -> None:
-        self.loaded = tf.saved_model.load(str(path))
+        with without_wildcards(path) as readable:
+            self.loaded = tf.saved_model.load(readable)
         if "serving_default" not in self.loaded.signatures:
             raise ValueError("it has no serving_default signature")
         self.function = self.loaded.signatures["serving_default"]

@@ -25,6 +25,7 @@ def write(job: Job) -> list[Artifact]:
         return builder(dict(zip(specs, tensors, strict=True)))
 
     signature = serve.get_concrete_function()
+    weights.module.serve = weights.module.serving_default = _keras_endpoint(serve, specs)
     folder = job.folder
     tf.saved_model.save(
         weights.module,
@@ -37,3 +38,19 @@ def write(job: Job) -> list[Artifact]:
     return [
         Artifact("saved_model", folder, (*sorted((folder / "variables").iterdir()), *extras, folder / "saved_model.pb"))
     ]
+
+
+def _keras_endpoint(serve: Any, specs: dict[str, tf.TensorSpec]) -> Any:
+    """Wrap the model for Keras 3's TFSMLayer, which passes all inputs as one argument: a dict, a list or a tensor.
+
+    The layer looks for an attribute with the name of its endpoint before it looks among the signatures.
+    """
+
+    @tf.function(autograph=False)
+    def endpoint(inputs: Any) -> dict[str, tf.Tensor]:
+        return serve(*([inputs[name] for name in specs] if isinstance(inputs, dict) else tf.nest.flatten(inputs)))
+
+    in_order = list(specs.values())
+    for form in (specs, in_order[0] if len(specs) == 1 else in_order):
+        endpoint.get_concrete_function(form)
+    return endpoint
