@@ -51,6 +51,11 @@ def legalise(graph: Any, model: Model, keep: Sequence[str]) -> dict[str, np.ndar
         for key, name in list(function.ret.items()):
             function.ret[key] = _flat(name, prefix, arguments)
         _simplify(function.node_def, [name.split(":")[0] for name in function.ret.values()], prefix, constants)
+        for key, name in list(function.ret.items()):
+            if ":" in name:  # the executor returns only one result of each node
+                function.ret[key] = function.node_def.add(
+                    name=f"{prefix}result_{key}", op="Identity", input=[name]
+                ).name
         for argument in (*function.signature.input_arg, *function.signature.output_arg):
             argument.type = _NARROWED.get(argument.type, argument.type)
         for unread in ("attr", "arg_attr", "control_ret"):
