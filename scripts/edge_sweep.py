@@ -166,14 +166,17 @@ class Sweep:
             yield None, "crashed" if isinstance(error, InternalError | WorkerError) else "refused", "", brief(error)
             return
         for probe in probes:
+            narrows = format_named(trial.runtime).narrows_types
             try:
                 results = run(self._feed(cases, probe, sliced))
             except Exception as error:  # each runtime has its own kinds
-                yield None, "failed", probe, brief(error, 200)
+                overflows = not all(_fits_32_bits(self.answers[case][probe]) for case in cases)
+                if not (narrows and overflows):
+                    yield None, "failed", probe, brief(error, 200)
                 continue
             for index, case in enumerate(cases):
                 operands, expected = list(self._feed([case], probe).values()), self.answers[case][probe]
-                if format_named(trial.runtime).narrows_types and not all(map(_fits_32_bits, [*operands, expected])):
+                if narrows and not all(map(_fits_32_bits, operands)):  # the caller cannot give these
                     continue
                 if difference := self._difference(results[f"y{index}"], expected, operands):
                     yield case, "wrong", probe, difference

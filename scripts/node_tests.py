@@ -56,7 +56,7 @@ STATIC_OPERANDS = {
     "Reshape": [1], "Expand": [1], "Tile": [1], "Slice": [1, 2], "Split": [1], "Pad": [1], "TopK": [1],
     "Resize": [1, 2, 3], "ConstantOfShape": [0], "Conv": [1, 2], "ConvInteger": [1], "ConvTranspose": [1, 2],
     "OneHot": [1, 2], "NonMaxSuppression": [2, 3, 4], "LSTM": [1, 2, 3, 7], "GRU": [1, 2, 3], "RNN": [1, 2, 3],
-    "AffineGrid": [1], "DeformConv": [1, 3], "Col2Im": [1, 2], "QLinearConv": [3],
+    "AffineGrid": [1], "DeformConv": [1, 3], "Col2Im": [1, 2], "QLinearConv": [3], "MaxUnpool": [2],
 }  # fmt: skip
 # Their answers wrap around where the specification saturates, and onnxruntime has no kernel for them.
 WITHOUT_ORACLE = "test_qlinearmatmul_?D_int8_float16"

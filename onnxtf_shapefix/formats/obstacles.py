@@ -29,8 +29,7 @@ def find_obstacles(analysis: Analysis, unexpanded: Mapping[str, str]) -> list[Ob
         elif not is_supported(node, analysis.model.opset):
             found[full_name(node), tuple(runtimes), advice_for(node)].append(node.name)
         else:
-            context = analysis.context(node)
-            forms = {name: form for name, can in runtimes.items() if (form := refused_form(context, can))}
+            forms = {name: form for name, can in runtimes.items() if (form := refused_form(analysis, node, can))}
             for form in set(forms.values()):
                 formats = tuple(name for name in forms if forms[name] == form)
                 found[form, formats, "Export the model without it."].append(node.name)

@@ -24,6 +24,7 @@ class Trace:
     inputs: dict[str, tf.Tensor]
     outputs: dict[str, tf.Tensor]
     weights: dict[str, Any]  # arrays and PackedWeights, by the name of their placeholder
+    nonempty_axes: list[tuple[int, int]]  # (position of an input, axis)
 
 
 def trace(job: Job, capabilities: Can, inline_weights: bool = False, quantised: bool = False) -> Trace:
@@ -48,4 +49,4 @@ def trace(job: Job, capabilities: Can, inline_weights: bool = False, quantised: 
         outputs.update({name: tf.identity(result, name) for name, result in builder(inputs).items()})
 
     function = tf.compat.v1.wrap_function(build, [])
-    return Trace(builder.analysis.model, function, inputs, outputs, weights)
+    return Trace(builder.analysis.model, function, inputs, outputs, weights, builder.nonempty_axes())

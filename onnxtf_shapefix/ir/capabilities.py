@@ -9,6 +9,7 @@ class Can(Flag):
     # Types
     FLOAT64 = auto()
     INT64 = auto()
+    INT64_INSIDE = auto()  # where INT64 is not wanted, it can still be had for a model that would overflow
     ANY_INTERFACE_TYPE = auto()  # inputs and outputs need not be float32, int32 or bool
     BYTE_ARITHMETIC = auto()
     INT32_DIVISION = auto()  # exact, and not by way of float32
@@ -39,6 +40,8 @@ class Can(Flag):
     CHECKED_GATHER = auto()  # an index out of range is an error, and an empty result has the right shape
     EMPTY_TENSORS = auto()  # its reductions, products and transposes take them
     ONE_COLUMN_CONVOLUTIONS = auto()  # of one channel, with a stride along the rows alone
+    ROOTS_AT_THE_ENDS = auto()  # the root of infinity, and a quotient by the root of 0
+    SMALL_SINES = auto()  # to float32's relative precision
     SATURATING_SIGMOID = auto()  # however large the operand
     STRICT_OVERLAP = auto()  # a box is suppressed only above the threshold
     SEEDED_STREAMS = auto()  # a seeded generator goes on from one call to the next

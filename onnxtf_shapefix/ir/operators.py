@@ -101,9 +101,9 @@ def declare(ops: str | Iterable[str], traits: Trait = Trait.NONE, domain: str = 
 
 _PLAIN = Trait.ELEMENTWISE | Trait.KEEPS_AXES | Trait.ANY_LAYOUT | Trait.FOLDS
 declare("Abs Acos Acosh Asin Asinh Atan Atanh Cosh Erf Gelu IsInf IsNaN Relu Shrink Sign Sinh", Trait.UNARY | _PLAIN)
-declare("BitwiseNot Elu Mish Neg Not Reciprocal Sigmoid Softplus Softsign Sqrt Tan", Trait.UNARY | _PLAIN)
+declare("BitwiseNot Elu Mish Neg Not Reciprocal Sigmoid Sin Softplus Softsign Sqrt Tan", Trait.UNARY | _PLAIN)
 declare(
-    "Ceil Celu Cos Exp Floor HardSigmoid HardSwish LeakyRelu Log Round Selu Sin Swish Tanh ThresholdedRelu",
+    "Ceil Celu Cos Exp Floor HardSigmoid HardSwish LeakyRelu Log Round Selu Swish Tanh ThresholdedRelu",
     Trait.UNARY | _PLAIN | Trait.LEFT_TO_ONNX2TF,
 )
 declare("Equal Greater GreaterOrEqual Less LessOrEqual", Trait.COMPARES | Trait.BROADCASTS)

@@ -15,7 +15,7 @@ from ..analysis.shapes.info import Info
 from ..errors import ConversionError, InternalError, brief
 from ..ir.model import describe
 from ..ir.operators import Trait, has, key_of
-from . import portable
+from . import overflow, portable
 from .emptiness import result_value, tracking_empty_tensors
 from .forms import refused_form
 from .guards import guard, keep_guard
@@ -65,7 +65,7 @@ def _refusal(node: gs.Node, reason: str) -> ConversionError:
 
 def _lower_node(scope: Scope, node: gs.Node, infos: list[Info]) -> None:
     op = Op(node, scope)
-    if form := refused_form(op.context, op.target.capabilities):
+    if form := refused_form(scope.analysis, node, op.target.capabilities):
         raise UnsupportedError(f"this runtime has no {form}")
     convert = lower_with_handler if replacements_for(op) else LOWERINGS.get(key_of(node), lower_with_handler)
     op.layout = None if replacements_for(op) else _pending_layout(op)
@@ -74,6 +74,8 @@ def _lower_node(scope: Scope, node: gs.Node, infos: list[Info]) -> None:
     for tensor, info, result in zip(node.outputs, infos, results, strict=False):
         if tensor.name and result is not None:
             value = result if isinstance(result, LazyTensor) else LazyTensor(result, op.layout)
+            if node.name in scope.precautions.checked_for_overflow:
+                value = overflow.checked(op, convert, value)
             scope.define(tensor, _conform(scope, value, info))
 
 

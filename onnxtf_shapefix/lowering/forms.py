@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import onnx_graphsurgeon as gs
+
+from ..analysis.shapes.analysis import Analysis
 from ..analysis.shapes.context import NodeContext
 from ..ir.capabilities import Can
-from ..ir.model import numpy_type
+from ..ir.model import is_float, numpy_type
 from ..ir.operators import key_of
+from .narrowing import needs_float64
 from .support import is_plain_type
 
 # From a node and what the runtime can do to the words that name the form, or to nothing if it is taken.
@@ -15,10 +19,13 @@ Check = Callable[[NodeContext, Can], str | None]
 _CHECKS: dict[tuple[str, str], Check] = {}
 
 
-def refused_form(context: NodeContext, can: Can) -> str | None:
-    """As in "Einsum that takes a diagonal"."""
-    check = _CHECKS.get(key_of(context.node))
-    return None if check is None or (form := check(context, can)) is None else f"{context.node.op} {form}".strip()
+def refused_form(analysis: Analysis, node: gs.Node, can: Can) -> str | None:
+    """Name the node's form if the runtime cannot take it, as in "Einsum that takes a diagonal"."""
+    if Can.FLOAT64 not in can and needs_float64(analysis, node):
+        return f"{node.op} at the precision of a float64 input"
+    check = _CHECKS.get(key_of(node))
+    form = check(analysis.context(node), can) if check else None
+    return form and f"{node.op} {form}"
 
 
 def _limits(*ops: str) -> Callable[[Check], Check]:
@@ -50,7 +57,8 @@ def _windows(context: NodeContext, can: Can) -> str | None:
 @_limits("Cast", "CastLike")
 def _cast(context: NodeContext, can: Can) -> str | None:
     types = context.info().dtype, context.info(1).dtype if context.has(1) else numpy_type(context.attr("to"))
-    is_taken = all(dtype is None or is_plain_type(dtype) or dtype.name == "bfloat16" for dtype in types)
+    # float8_e8m0 holds bare exponents, and has rounding modes of its own.
+    is_taken = all(t is None or is_plain_type(t) or (is_float(t) and "e8m0" not in t.name) for t in types)
     return None if is_taken else f"from {types[0]} to {types[1]}"
 
 

@@ -32,7 +32,7 @@ def guard(scope: Scope, graph: gs.Graph, facts: Facts | None) -> tf.Tensor | Non
     violations = _unmet_requirements(scope, facts) | _disagreeing_inputs(scope, fresh)
     if not violations:
         return None
-    zero = _checked_zero(scope, violations)
+    zero = portable.checked_zero(scope.target, portable.total(list(violations.values())), "; ".join(violations))
     for name in read[:1]:
         scope.values[name] = _after(scope, zero, scope.values[name])
     # A dim that waits for the guard would put off every shape that is made from it.
@@ -72,15 +72,6 @@ def _disagreeing_inputs(scope: Scope, inputs: list[str]) -> dict[str, tf.Tensor]
     differs = tf.not_equal(actual, sizes.vector([scope.dim(ex.symbol(symbol)) for symbol, _ in shared]))
     rule = f"all inputs agree on {', '.join(dict.fromkeys(symbol for symbol, _ in shared))}"
     return {rule: tf.reduce_max(tf.cast(differs, tf.int32))}
-
-
-def _checked_zero(scope: Scope, violations: dict[str, tf.Tensor]) -> tf.Tensor:
-    total = portable.total(list(violations.values()))
-    if scope.target.can(Can.ASSERT):
-        message = f"the model requires that {'; '.join(violations)}"
-        with tf.control_dependencies([tf.raw_ops.Assert(condition=tf.equal(total, 0), data=[message])]):
-            return portable.zero_or_fail(total)
-    return portable.checked_zero(scope.target, total, "input_is_out_of_bounds")
 
 
 def _after(scope: Scope, zero: tf.Tensor, value: LazyTensor) -> LazyTensor:

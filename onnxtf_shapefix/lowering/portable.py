@@ -54,12 +54,17 @@ def via(dtype: Any, function: Callable[..., tf.Tensor], *operands: tf.Tensor) ->
     return cast(function(*(cast(x, dtype) for x in operands)), operands[0].dtype)
 
 
-def pad_empty_axes(target: Target, x: tf.Tensor, axes: Sequence[int] | None = None) -> tf.Tensor:
-    """Each of these axes, by default all, gets one slice of zeros if it is empty. `unpad` takes them off again."""
-    if not target.pads_empty_tensors:
-        return x
+def at_least_one_slice(target: Target, x: tf.Tensor, axes: Sequence[int] | None = None) -> tf.Tensor:
+    """Give each of these axes, by default all, one slice of zeros if it is empty."""
     missing = [1 - sizes.minimum(dim, 1) if axes is None or at in axes else 0 for at, dim in enumerate(dims_of(x))]
-    return pad(target, x, [(0, count) for count in missing], tf.zeros([], x.dtype), may_be_empty=True)
+    padded = pad(target, x, [(0, count) for count in missing], tf.zeros([], x.dtype), may_be_empty=True)
+    padded.set_shape([size or None for size in x.shape])
+    return padded
+
+
+def pad_empty_axes(target: Target, x: tf.Tensor, axes: Sequence[int] | None = None) -> tf.Tensor:
+    """`at_least_one_slice`, if the node at hand needs it in this runtime. `unpad` takes the slices off again."""
+    return at_least_one_slice(target, x, axes) if target.pads_empty_tensors else x
 
 
 def unpad(target: Target, x: tf.Tensor, dims: Sequence[Size]) -> tf.Tensor:
@@ -267,24 +272,28 @@ def positions(length: Size, axis: int, rank: int) -> tf.Tensor:
     return reshape(tf.range(length), [*[1] * axis, length, *[1] * (rank - axis - 1)])
 
 
-def zero_or_fail(violations: Size) -> tf.Tensor:
-    """An int32 zero, whose computation fails unless `violations` is 0.
-
-    A Reshape to the wrong size is the one failure that every backend reports; TF.js has no Assert.
-    """
-    return tf.reshape(tf.range(tf.minimum(violations, 1) + 1), [], name="input_is_out_of_bounds")
-
-
-def checked_zero(target: Target, fault: tf.Tensor, name: str | None = None) -> tf.Tensor:
-    """`zero_or_fail`, or in LiteRT a form that has its shape before it runs."""
-    if target.can(Can.CHECKED_GATHER) and not target.can(Can.ASSERT):
-        return tf.gather([0], fault, name=name)
-    return zero_or_fail(fault)
+def checked_zero(target: Target, violations: tf.Tensor, rule: str) -> tf.Tensor:
+    """Return an int32 zero whose computation fails unless `violations` is 0. Only TensorFlow can state the `rule`."""
+    name = "input_is_out_of_bounds"
+    if target.can(Can.CHECKED_GATHER) and not target.can(Can.ASSERT):  # in LiteRT, this has its shape before it runs
+        return tf.gather([0], violations, name=name)
+    # TF.js has no Assert, and XLA ignores it. A Reshape to the wrong size is the one failure that all report.
+    with tf.control_dependencies([assertion(tf.equal(violations, 0), rule)] if target.can(Can.ASSERT) else []):
+        return tf.reshape(tf.range(tf.minimum(violations, 1) + 1), [], name=name)
 
 
-def zero_unless_any(target: Target, faults: tf.Tensor) -> tf.Tensor:
-    """`checked_zero` on a boolean tensor. A 0 is added first: over nothing, LiteRT and TF.js sum to garbage."""
-    return checked_zero(target, tf.reduce_sum(tf.concat([tf.cast(tf.reshape(faults, [-1]), tf.int32), [0]], 0)))
+def assertion(condition: tf.Tensor, rule: str) -> tf.Operation:
+    return tf.raw_ops.Assert(condition=condition, data=[f"the model requires that {rule}"])
+
+
+def zero_unless_any(target: Target, faults: tf.Tensor, rule: str = "each index is in range") -> tf.Tensor:
+    """`checked_zero` for a boolean tensor. A 0 is appended first: over nothing, LiteRT and TF.js sum to garbage."""
+    count = tf.reduce_sum(tf.concat([tf.cast(tf.reshape(faults, [-1]), tf.int32), [0]], 0))
+    return checked_zero(target, count, rule)
+
+
+def clamp(x: Any, low: Any, high: Any) -> tf.Tensor:
+    return tf.minimum(tf.maximum(x, low), high)
 
 
 def total(terms: Sequence[Any]) -> Any:

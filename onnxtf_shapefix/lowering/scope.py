@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -50,9 +50,19 @@ def inverse(order: Sequence[int]) -> Order:
     return tuple(int(axis) for axis in np.argsort(order))
 
 
+@dataclass(frozen=True)
+class Precautions:
+    """What was decided from the whole model, before any node is lowered."""
+
+    rounded_casts: Collection[str] = ()  # by the names of their results
+    checked_for_overflow: Collection[str] = ()  # by the names of the nodes
+    nonempty_dims: Collection[str] = ()  # input dims that no convolution or pooling sees at 0
+
+
 class Scope:
     def __init__(self, analysis: Analysis, target: Target, outer: Scope | None = None) -> None:
         self.analysis, self.target = analysis, target
+        self.precautions: Precautions = outer.precautions if outer else Precautions()
         self.values: ChainMap[str, LazyTensor] = outer.values.new_child() if outer else ChainMap()
         self.dims: ChainMap[Dim, Size] = outer.dims.new_child() if outer else ChainMap()
         # Lengths that depend on the data, each with the tensor and the axis to read it from.

@@ -111,6 +111,17 @@ GRAPHS = {
         "s = Reshape(x, signal) y = STFT(s, step, window)", {"signal": [0, -1, 1], "step": np.array(3), "window": (4,)},
     ),
     "a Fourier transform along the length": ("u = Unsqueeze(x, last) y = DFT<axis=1>(u)", {"last": [3]}),
+    "a boolean that is cast and compared with 0": (
+        "b = Greater(x, limit) i = Cast<to=7>(b) below = Less(i, zero) y = Where(below, limit, x)",
+        {"limit": np.float32(0)},
+    ),
+    "a branch that returns two results of one node": (
+        """c = Greater(length, two)
+        p, q = If(c) <then_branch = a () => (float[] l, float[] r) { l, r = Split<axis=2, num_outputs=2>(x) },
+                      else_branch = b () => (float[] s, float[] t) { t, s = Split<axis=2, num_outputs=2>(x) }>
+        y = Sub(p, q)""",
+        {},
+    ),
     "an operator defined as a function": ("y = Mish(x)", {}),
 }  # fmt: skip
 

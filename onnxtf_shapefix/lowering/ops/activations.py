@@ -28,7 +28,7 @@ def _asks_for_pseudo(op: Op) -> bool:
 
 
 def _clamped(x: tf.Tensor, limit: float) -> tf.Tensor:
-    return tf.minimum(tf.maximum(x, -limit), limit)
+    return portable.clamp(x, -limit, limit)
 
 
 def _odd_series(x: tf.Tensor, coefficients: Sequence[float]) -> tf.Tensor:
@@ -62,15 +62,16 @@ def gelu(op: Op) -> Any:
 
 @lowers("Softplus")
 def softplus(op: Op) -> Any:
-    """LiteRT's converter writes log(1 + exp(x)), which is infinite from 89 and 0 below -17."""
-    if op.target.can(Can.SOFTPLUS):
-        return lower_with_handler(op)
-    x = op.input()
+    return lower_with_handler(op) if op.target.can(Can.SOFTPLUS) else stable_softplus(op.input())
+
+
+def stable_softplus(x: tf.Tensor) -> tf.Tensor:
+    """Avoid log(1 + exp(x)), which LiteRT's converter writes: it is infinite from 89, and 0 below -17."""
     small = tf.exp(-tf.abs(x))
     # Two partial sums of its series enclose log(1 + small), and are closer than float32 can add to 1.
     below = small * (1 - 0.5 * small)
     above = below + small * small * small * (1 / 3)
-    return tf.maximum(x, 0) + tf.minimum(tf.maximum(tf.math.log(1 + small), below), above)
+    return tf.maximum(x, 0) + portable.clamp(tf.math.log(1 + small), below, above)
 
 
 @lowers("Mish")
@@ -100,7 +101,32 @@ def sigmoid(op: Op) -> Any:
 
 @lowers("Sqrt")
 def square_root(op: Op) -> Any:
-    return exact.square_root(op.target, op.input()) if exact.is_needed(op) else lower_with_handler(op)
+    """On some processors XNNPACK's root of infinity is NaN, as is the reciprocal root of 0 that replaces a Div."""
+    x = op.input()
+    if exact.is_needed(op):
+        return exact.square_root(op.target, x)
+    if op.target.can(Can.ROOTS_AT_THE_ENDS) or op.target.is_quantised or _is_in_a_normalisation(op):
+        return lower_with_handler(op)
+    return tf.sqrt(tf.minimum(x, x.dtype.max)) + tf.nn.relu(x - x.dtype.max)
+
+
+def _is_in_a_normalisation(op: Op) -> bool:
+    """Whether a positive constant was added to the operand. It is then not 0, and infinite only after an overflow."""
+    added = producer(op.node.inputs[0], "Add")
+    terms = (op.scope.analysis.info(tensor).constant for tensor in added.inputs) if added else ()
+    return any(values is not None and (values > 0).all() for values in terms)
+
+
+@lowers("Sin")
+def sine(op: Op) -> Any:
+    """TF.js's wasm Sin is exact to about 2e-7 absolutely, which is too little for sin(x) / x."""
+    if op.target.can(Can.SMALL_SINES):
+        return lower_with_handler(op)
+    return portable.elementwise(op.target, _precise_sine, op.input())
+
+
+def _precise_sine(x: tf.Tensor) -> tf.Tensor:
+    return tf.where(tf.abs(x) < _NEAR_ZERO, _odd_series(x, (1, -1 / 6, 1 / 120)), tf.sin(x))
 
 
 @lowers("Softsign")

@@ -14,7 +14,7 @@ from ..scope import LazyTensor
 
 @lowers(LOOK_UP, domain=DOMAIN)
 def look_up(op: Op) -> Any:
-    codes, code_book, scales = (tensor.values for tensor in op.node.inputs)
+    codes, code_book, scales = (op.value(index).array for index in range(3))
     (rows, columns), blocks = codes.shape, scales.shape[1]
     weight = PackedWeight(
         lambda: codes.astype(np.int32), rows, columns, 4, columns // blocks, scales[..., 0].astype(np.float32),

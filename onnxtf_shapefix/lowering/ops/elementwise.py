@@ -15,6 +15,7 @@ from ...ir.model import is_float, producer
 from .. import exact, integers, portable
 from ..handlers import lower_with_handler
 from ..op import Op, UnsupportedError, lowers
+from ..rounding import round_to
 
 _PLAIN: dict[str, Callable[..., tf.Tensor]] = {
     "Add": tf.add, "Sum": tf.add, "Sub": tf.subtract, "Mul": tf.multiply, "Min": tf.minimum, "Max": tf.maximum,
@@ -22,6 +23,7 @@ _PLAIN: dict[str, Callable[..., tf.Tensor]] = {
     "Less": tf.less, "LessOrEqual": tf.less_equal, "Greater": tf.greater, "GreaterOrEqual": tf.greater_equal,
 }  # fmt: skip
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div")
+_ORDERS = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual")
 _MASK = -1e4
 
 
@@ -70,7 +72,7 @@ def sign(op: Op) -> Any:
 @lowers("Not")
 def logical_not(op: Op) -> Any:
     """LiteRT's converter turns "not less" into "greater or equal", which differs on NaN."""
-    comparison = producer(op.node.inputs[0], "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
+    comparison = producer(op.node.inputs[0], *_ORDERS)
     if comparison and is_float(op.scope.analysis.info(comparison.inputs[0]).dtype):
         return portable.elementwise(op.target, lambda x: tf.equal(tf.cast(x, tf.int32), 0), op.input())
     return lower_with_handler(op)
@@ -159,9 +161,19 @@ def clip(op: Op) -> Any:
 @lowers("Cast", "CastLike")
 def cast(op: Op) -> Any:
     source, dtype = op.context.info().dtype, op.result.dtype
+    if dtype is not None and op.node.outputs[0].name in op.scope.precautions.rounded_casts:
+        x = op.input() if op.input().dtype.is_floating else portable.cast(op.input(), op.dtype)
+        return round_to(op.target, x, dtype, bool(op.attr("saturate", 1)))
     if is_float(source) and op.target.working_dtype(source) == op.dtype and op.layout is None:
         return op.value()  # a float16 weight stays a weight
-    return portable.wrap(portable.cast(op.input(), op.dtype), dtype)
+    result = portable.wrap(portable.cast(op.input(), op.dtype), dtype)
+    if (
+        source == np.bool_
+        and result.dtype.is_integer
+        and any(node.op in _ORDERS for node in op.node.outputs[0].outputs)
+    ):
+        return tf.minimum(result, 1)  # LiteRT's converter crashes on `Cast(boolean) < 0`
+    return result
 
 
 @lowers("Identity")

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from ...analysis.shapes import expr as ex
 from ...analysis.shapes.context import UnknownError
+from ...analysis.shapes.expr import Dim
 from ...analysis.shapes.rules.indexing import slice_cuts
 from ...ir.capabilities import Can
 from ...ir.limits import WEIGHT_BYTES
+from ...ir.model import is_float
 from .. import portable, sizes
 from ..op import Op, lowers
 from ..scope import LazyTensor
@@ -53,46 +56,74 @@ def _from_start(indices: tf.Tensor, dim: Size) -> tf.Tensor:
     return indices + tf.minimum(tf.maximum(-indices, 0), 1) * dim
 
 
-def _narrowed(indices: tf.Tensor) -> tf.Tensor:
-    """A huge index must not wrap round into range."""
-    return indices if indices.dtype == tf.int32 else tf.cast(tf.maximum(tf.minimum(indices, 2**30), -(2**30)), tf.int32)
+def narrowed(indices: tf.Tensor) -> tf.Tensor:
+    """Cast indices to int32, without letting a huge one wrap round into range."""
+    return indices if indices.dtype == tf.int32 else tf.cast(portable.clamp(indices, -(2**30), 2**30), tf.int32)
 
 
-def _indices(op: Op, dim: Size) -> tf.Tensor:
-    """The second operand as int32 positions from the start. Out of range, it makes the run fail."""
+def _is_in_range(op: Op, dim: Dim) -> bool:
+    """Whether the indices are proved to lie within this dim, or are sizes, which the guard checks."""
+    extremes, facts = op.context.info(1).extremes(), op.context.facts
+    if extremes is None:
+        return False
+    return all(map(ex.is_known, extremes)) or (
+        facts.at_least(dim, -extremes[0]) and facts.at_least(dim, extremes[1] + 1)
+    )
+
+
+def _indices(op: Op) -> tuple[tf.Tensor, tf.Tensor | None]:
+    """Return the second operand as int32 positions from the start, and which are out of range, if any can be."""
     indices, extremes = op.input(1), op.context.info(1).extremes()
-    indices = portable.cast(indices, tf.int32) if extremes else _narrowed(indices)
+    dim, shape = tf.convert_to_tensor(op.dims()[op.axis()]), op.context.info().shape
+    indices = portable.cast(indices, tf.int32) if extremes else narrowed(indices)
     if not extremes or not op.context.facts.at_least(extremes[0]):
-        indices = portable.elementwise(op.target, _from_start, indices, tf.convert_to_tensor(dim))
-    if (extremes and all(map(ex.is_known, extremes))) or (op.target.can(Can.CHECKED_GATHER) and op.node.op == "Gather"):
-        return indices  # the guard or the kernel checks them
-    outside = portable.elementwise(op.target, lambda i, n: (i < 0) | (i >= n), indices, tf.convert_to_tensor(dim))
-    return indices + portable.zero_unless_any(op.target, outside)
+        indices = portable.elementwise(op.target, _from_start, indices, dim)
+    if shape is not None and _is_in_range(op, shape[op.axis()]):
+        return indices, None
+    return indices, portable.elementwise(op.target, lambda i, n: (i < 0) | (i >= n), indices, dim)
+
+
+def _checked(op: Op, indices: tf.Tensor, outside: tf.Tensor | None) -> tf.Tensor:
+    return indices if outside is None else indices + portable.zero_unless_any(op.target, outside)
 
 
 @lowers("Gather")
 def gather(op: Op) -> Any:
+    """LiteRT's kernel checks the indices. TensorFlow's does on the CPU alone, and not under XLA."""
+    indices, outside = _indices(op)
+    if outside is None or (op.target.can(Can.CHECKED_GATHER) and not op.target.can(Can.ASSERT)):
+        return _look_up(op, indices)
+    floats = (*op.node.outputs, *op.scope.analysis.model.graph.outputs)
+    if op.target.can(Can.ASSERT) and all(is_float(op.scope.analysis.info(tensor).dtype) for tensor in floats):
+        return _look_up(op, indices) + _zero_or_nan(outside, op.dtype)
+    return _look_up(op, _checked(op, indices, outside))
+
+
+def _zero_or_nan(outside: tf.Tensor, dtype: np.dtype) -> tf.Tensor:
+    """Assert that no index is outside. XLA drops assertions, and gets NaN instead.
+
+    XLA can fail only as it compiles, so `checked_zero` would have it compile the model again for every text.
+    """
+    is_fine = ~tf.reduce_any(outside)
+    with tf.control_dependencies([portable.assertion(is_fine, "each index is in range")]):
+        return tf.where(is_fine, dtype.type(0), dtype.type(np.nan))
+
+
+def _look_up(op: Op, indices: tf.Tensor) -> Any:
     axis, table = op.axis(), op.value()
-    indices = _indices(op, op.dims()[axis])
-    tied = any(node.op == "Transpose" for node in op.node.inputs[0].outputs)
-    if (
-        not op.target.can(Can.FAST_TRANSPOSED_MATMUL)
-        and tied
-        and table.array is not None
-        and table.array.ndim == 2
-        and axis == 0
-    ):
-        if table.array.nbytes >= WEIGHT_BYTES:
-            # TF.js multiplies fast only by [width, vocabulary], so that is the one copy stored.
-            columns = portable.gather(op.target, op.scope.tensor(table.transposed((1, 0))), indices, 1)
-            return LazyTensor(columns).transposed([*range(1, op.rank(1) + 1), 0])
+    is_large_matrix = table.array is not None and table.array.ndim == 2 and table.array.nbytes >= WEIGHT_BYTES
+    is_tied = is_large_matrix and axis == 0 and any(node.op == "Transpose" for node in op.node.inputs[0].outputs)
+    if is_tied and not op.target.can(Can.FAST_TRANSPOSED_MATMUL):
+        # TF.js multiplies fast only by [width, vocabulary], so that is the one copy stored.
+        columns = portable.gather(op.target, op.scope.tensor(table.transposed((1, 0))), indices, 1)
+        return LazyTensor(columns).transposed([*range(1, op.rank(1) + 1), 0])
     return portable.gather(op.target, op.input(), indices, axis)
 
 
 def flat_positions(op: Op) -> tf.Tensor:
     """Where each index of a GatherElements or ScatterElements points in the flattened data."""
     dims, axis, index_dims = op.dims(), op.axis(), op.dims(1)
-    flat = _indices(op, dims[axis]) * sizes.product(dims[axis + 1 :])
+    flat = _checked(op, *_indices(op)) * sizes.product(dims[axis + 1 :])
     for other, length in enumerate(index_dims):
         if other != axis:
             offsets = portable.positions(length, other, len(dims)) * sizes.product(dims[other + 1 :])
@@ -121,7 +152,7 @@ def addressed_rows(op: Op, batch: int) -> tuple[tf.Tensor, tf.Tensor, list[Size]
 
 def _indices_nd(op: Op, dims: list[Size]) -> tf.Tensor:
     limits = sizes.vector(dims)
-    indices = _from_start(portable.reshape(_narrowed(op.input(1)), [-1, len(dims)]), limits)
+    indices = _from_start(portable.reshape(narrowed(op.input(1)), [-1, len(dims)]), limits)
     return indices + portable.zero_unless_any(op.target, (indices < 0) | (indices >= limits))
 
 
@@ -135,7 +166,7 @@ def gather_nd(op: Op) -> Any:
 def one_hot(op: Op) -> Any:
     rank = op.rank() + 1
     axis, depth = op.attr("axis", -1) % rank, portable.cast(tf.reshape(op.input(1), []), tf.int32)
-    indices = tf.expand_dims(_from_start(portable.cast(op.input(), tf.int32), depth), axis)
+    indices = tf.expand_dims(_from_start(narrowed(op.input()), depth), axis)
     hot = portable.elementwise(op.target, tf.equal, indices, portable.positions(depth, axis, rank))
     return portable.select(op.target, hot, tf.gather(op.input(2), 1), tf.gather(op.input(2), 0))
 
@@ -158,7 +189,13 @@ def compress(op: Op) -> Any:
 def reverse_sequence(op: Op) -> Any:
     order = [1, 0, *range(2, op.rank())] if op.attr("time_axis", 0) else range(op.rank())
     x = op.scope.tensor(op.value().transposed(order))
-    return LazyTensor(reverse_in_time(x, portable.cast(op.input(1), tf.int32))).transposed(order)
+    return LazyTensor(reverse_in_time(x, checked_up_to(op, op.input(1), dims_of(x)[0]))).transposed(order)
+
+
+def checked_up_to(op: Op, numbers: tf.Tensor, most: Size) -> tf.Tensor:
+    """Cast lengths or indices to int32. The run fails unless each is from 0 to `most`."""
+    numbers = narrowed(numbers)
+    return _checked(op, numbers, (numbers < 0) | (numbers > most))
 
 
 def reverse_in_time(x: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:

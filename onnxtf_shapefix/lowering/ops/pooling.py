@@ -16,7 +16,7 @@ from ...ir.capabilities import Can
 from ...ir.model import producer
 from .. import portable, sizes
 from ..handlers import call_handler
-from ..op import Op, UnsupportedError, lowers
+from ..op import Op, lowers
 from ..sizes import dims_of
 from .windows import FLAT, as_image, from_image, is_same_padding, padded, pads_of
 
@@ -26,8 +26,6 @@ _OVERHANG_IS_LEFT_OUT = 19
 
 @lowers("MaxPool", "AveragePool", "LpPool")
 def pool(op: Op) -> Any:
-    if op.wants(1) and _is_read(op, op.node.outputs[1]):
-        raise UnsupportedError("its indices output has no portable form")
     context = op.run_time_context()
     windows, x = sliding_windows(context), as_image(op, op.value())
     lifted = [FLAT] * (len(windows) == 1) + windows
@@ -35,11 +33,35 @@ def pool(op: Op) -> Any:
     pooled = function(op, x if x.dtype.is_floating else tf.cast(x, tf.float32), lifted)
     for axis in range(-1, -len(windows) - 1, -1):
         pooled = _drop_extra_window(op, context, x, pooled, axis, windows[axis])
-    return from_image(op, pooled)
+    return [from_image(op, pooled), _positions_of_maxima(op, windows) if op.wants(1) else None]
 
 
-def _is_read(op: Op, tensor: Any) -> bool:
-    return bool(tensor.outputs) or any(tensor is output for output in op.scope.analysis.model.graph.outputs)
+def _positions_of_maxima(op: Op, windows: list[Window]) -> tf.Tensor:
+    """Find each window's first maximum, as a flat index into the input. The last axis is searched first."""
+    best, (batch, channels, *spatial) = op.input(), op.dims()
+    numbers = tf.range(sizes.product([batch, channels, *spatial]))
+    if op.attr("storage_order"):  # column-major
+        reversed_axes = [0, 1, *range(op.rank() - 1, 1, -1)]
+        found = portable.transpose(
+            op.target, portable.reshape(numbers, [batch, channels, *spatial[::-1]]), reversed_axes
+        )
+    else:
+        found = portable.reshape(numbers, [batch, channels, *spatial])
+    for axis, (w, length) in reversed(list(enumerate(zip(windows, spatial, strict=True), 2))):
+        starts = tf.range(op.scope.dim(w.outputs)) * w.stride - op.scope.dim(w.before)
+        # A tap in the padding reads the window's first element instead, which wins no comparison with itself.
+        first = tf.minimum(tf.maximum(starts, starts % w.dilation), length - 1)
+        values, positions = best, found
+        best, found = (portable.gather(op.target, x, first, axis) for x in (values, positions))
+        for tap in range(1, w.kernel):
+            at = starts + tap * w.dilation
+            at = tf.where((at >= 0) & (at < length), at, first)
+            value, position = (portable.gather(op.target, x, at, axis) for x in (values, positions))
+            found = portable.select(
+                op.target, portable.elementwise(op.target, tf.greater, value, best), position, found
+            )
+            best = portable.elementwise(op.target, tf.maximum, value, best)
+    return found
 
 
 def _largest(op: Op, x: tf.Tensor, windows: list[Window]) -> tf.Tensor:

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import tensorflow as tf
 
 from ...ir.limits import WEIGHT_BYTES
-from ...ir.model import bit_width
+from ...ir.model import bit_width, is_float
 from ...ir.packed import PackedConstant, PackedWeight
 from .. import exact, portable
-from ..op import Op, UnsupportedError, lowers
+from ..op import Op, lowers
+from ..rounding import round_to
 from ..scope import LazyTensor
 from .linear import multiply
 
@@ -29,23 +31,15 @@ def _parameter(op: Op, index: int) -> tf.Tensor:
     return tf.reshape(x, [-1, *[1] * (op.rank() - axis - 1)])
 
 
-def _integer_range(dtype: Any) -> tuple[int, int]:
-    if "int" not in dtype.name:
-        raise UnsupportedError(f"TensorFlow's runtimes have no {dtype}")
-    bits = bit_width(dtype)
-    return (0, 2**bits - 1) if dtype.name.startswith("u") else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
-
-
-def _saturated(x: tf.Tensor, low: float, high: float) -> tf.Tensor:
-    return tf.minimum(tf.maximum(x, low), high)
-
-
 @lowers("QuantizeLinear")
 def quantize(op: Op) -> Any:
+    dtype = np.dtype(op.result.dtype)
     steps = portable.elementwise(op.target, tf.realdiv, tf.cast(op.input(), tf.float32), _parameter(op, 1))
-    return _saturated(
-        portable.elementwise(op.target, tf.add, tf.round(steps), _parameter(op, 2)), *_integer_range(op.result.dtype)
-    )
+    if is_float(dtype):  # its zero point must be 0
+        return round_to(op.target, steps, dtype, bool(op.attr("saturate", 1)))
+    limits = ml_dtypes.iinfo(dtype)
+    shifted = portable.elementwise(op.target, tf.add, tf.round(steps), _parameter(op, 2))
+    return portable.clamp(shifted, int(limits.min), int(limits.max))
 
 
 def _packed(op: Op) -> PackedWeight | None:
@@ -54,7 +48,7 @@ def _packed(op: Op) -> PackedWeight | None:
     zero_points = op.context.info(2).constant if op.has(2) else np.zeros((1, 1))
     if codes is None or scales is None or zero_points is None or not op.attr("block_size"):
         return None
-    if codes.ndim != 2 or 4 * codes.size < WEIGHT_BYTES:
+    if is_float(codes.dtype) or codes.ndim != 2 or 4 * codes.size < WEIGHT_BYTES:
         return None
     down_columns = op.axis(1) == 0
     by_row, scales, zero_points = (part.T if down_columns else part for part in (codes, scales, zero_points))
@@ -67,7 +61,6 @@ def _packed(op: Op) -> PackedWeight | None:
 
 @lowers("DequantizeLinear")
 def dequantize(op: Op) -> Any:
-    _integer_range(op.context.info().dtype)
     if weight := _packed(op):
         return LazyTensor(PackedConstant(op.node.outputs[0].name, weight, op.node.outputs[0].outputs))
     centred = portable.elementwise(op.target, tf.subtract, tf.cast(op.input(), tf.float32), _parameter(op, 2))
@@ -79,8 +72,8 @@ def dynamic_quantize(op: Op) -> Any:
     x, flat = op.input(), tf.reshape(op.input(), [-1])
     low, high = tf.minimum(tf.reduce_min(flat), 0), tf.maximum(tf.reduce_max(flat), 0)
     scale = tf.where(high > low, exact.quotient(high - low, 255.0), 1.0)
-    zero = tf.round(_saturated(-low / scale, 0, 255))
-    return [_saturated(tf.round(x / scale) + zero, 0, 255), scale, zero]
+    zero = tf.round(portable.clamp(-low / scale, 0, 255))
+    return [portable.clamp(tf.round(x / scale) + zero, 0, 255), scale, zero]
 
 
 def centred(op: Op, index: int, trailing: int) -> tf.Tensor:

@@ -10,15 +10,16 @@ import tensorflow as tf
 from .. import portable, sizes
 from ..op import Op, UnsupportedError, lowers
 from ..scope import LazyTensor
+from .activations import stable_softplus
 from .control_flow import iterate
-from .indexing import reverse_in_time
+from .indexing import checked_up_to, reverse_in_time
 
 Activation = Callable[[tf.Tensor], tf.Tensor]
 _ACTIVATIONS = {
     "sigmoid": tf.sigmoid,
     "tanh": tf.tanh,
     "relu": tf.nn.relu,
-    "softplus": lambda x: tf.math.log(1 + tf.exp(x)),
+    "softplus": stable_softplus,
 }
 _DEFAULTS = {"LSTM": ["sigmoid", "tanh", "tanh"], "GRU": ["sigmoid", "tanh"], "RNN": ["tanh"]}
 _SWAP = (1, 0, 2)
@@ -44,7 +45,7 @@ def _activations(op: Op, index: int) -> list[Activation]:
         raise UnsupportedError(f"the activation {min(unknown)} is not implemented")
 
     def clipped(function: Activation) -> Activation:
-        return lambda x: function(tf.minimum(tf.maximum(x, -limit), limit))
+        return lambda x: function(portable.clamp(x, -limit, limit))
 
     return [
         clipped(_ACTIVATIONS[name]) if limit and position < 2 else _ACTIVATIONS[name]
@@ -58,7 +59,7 @@ def _one_direction(op: Op, x: tf.Tensor, index: int, backwards: bool) -> list[tf
     def own(operand: int) -> tf.Tensor:
         return tf.gather(op.input(operand), index)
 
-    lengths = portable.cast(op.input(4), tf.int32) if op.has(4) else None
+    lengths = checked_up_to(op, op.input(4), steps) if op.has(4) else None
     reach = tf.fill([batch], steps) if lengths is None else lengths
     x = reverse_in_time(x, reach) if backwards else x
     input_bias, state_bias = tf.split(own(3), 2) if op.has(3) else [tf.zeros([gates], x.dtype)] * 2
@@ -82,7 +83,10 @@ def _one_direction(op: Op, x: tf.Tensor, index: int, backwards: bool) -> list[tf
         tf.gather(op.input(operand), index, axis=op.attr("layout", 0)) if op.has(operand) else zeros
         for operand in ((5, 6) if op.node.op == "LSTM" else (5,))
     ]
-    shapes = [[None, *sizes.static_part([hidden])]] * len(initial)
+    if lengths is not None:  # as in onnxruntime, an empty sequence ends in zeros, and not in its first state
+        initial = [tf.where(tf.expand_dims(lengths > 0, 1), state, zeros) for state in initial]
+    shapes = [sizes.static_part([batch, hidden])] * len(initial)
+    initial = [portable.reshape(state, [batch, hidden]) for state in initial]
     state, [rows] = iterate(op.target, step, steps, True, initial, shapes, [(x.dtype, [batch, hidden])])
     rows = portable.reshape(rows, [steps, batch, hidden])
     return [reverse_in_time(rows, reach) if backwards else rows, *state]

@@ -1,4 +1,4 @@
-"""Operators that read an image between its pixels: GridSample with its AffineGrid, RoiAlign and DeformConv.
+"""Operators that read an image between its pixels: GridSample, AffineGrid, RoiAlign, MaxRoiPool and DeformConv.
 
 Each is a weighted sum of rows gathered from the image as a [pixels, channels] table. onnx2tf's handlers approximate
 them, or need static sizes, or kernels that some runtime lacks or gets wrong.
@@ -17,10 +17,11 @@ import tensorflow as tf
 
 from ...analysis.shapes.rules.windows import sliding_windows
 from ...ir.signature import to_channels_last
-from .. import exact, portable, sizes
+from .. import exact, integers, portable, sizes
 from ..op import Op, UnsupportedError, lowers
 from ..scope import LazyTensor, inverse
 from ..sizes import Size
+from .indexing import checked_up_to
 from .resize import cubic_weight, to_float
 
 _FAR_OUTSIDE = 2.0**23  # a coordinate is cut off here, so that it fits an integer
@@ -35,7 +36,7 @@ class Tap:
 
 
 def _taps(coordinates: tf.Tensor, length: Size, stride: Size, mode: str, padding: str, aligned: bool) -> list[Tap]:
-    coordinates = tf.minimum(tf.maximum(coordinates, -_FAR_OUTSIDE), _FAR_OUTSIDE)
+    coordinates = portable.clamp(coordinates, -_FAR_OUTSIDE, _FAR_OUTSIDE)
     base, taps = tf.round(coordinates) if mode == "nearest" else tf.floor(coordinates), []
     for step in {"nearest": [0], "linear": [0, 1], "cubic": [-1, 0, 1, 2]}[mode]:
         pixel, distance = tf.cast(base, tf.int32) + step, tf.abs(coordinates - (base + step))
@@ -101,49 +102,50 @@ def affine_grid(op: Op) -> Any:
     return portable.reshape(portable.transpose(op.target, grid, [0, 2, 1]), [batch, *spatial, len(spatial)])
 
 
-def _region_taps(op: Op, side: int, bins: int, length: Size, stride: Size) -> tuple[list[Tap], Size]:
-    """Taps of [regions, bins, samples] along x (side 0) or y, and that number of samples.
+def _region_taps(op: Op, side: int, bins: int, length: Size, stride: Size) -> list[Tap]:
+    """Return RoiAlign's taps of [regions, bins, samples] along x (side 0) or y.
 
-    Without a sampling ratio each region has its own number. All get the largest, and the surplus changes nothing:
-    in a mean it has no weight, and in a maximum it repeats the last sample.
+    Without a sampling ratio each region has its own number of samples. All get the largest, and the surplus changes
+    nothing: in a mean it has no weight, and in a maximum it repeats the last sample.
     """
     default = "half_pixel" if op.context.opset >= 16 else "output_half_pixel"
     is_centred = op.attr("coordinate_transformation_mode", default) == "half_pixel"
     corners = tf.cast(op.input(1), tf.float32) * op.attr("spatial_scale", 1.0) - (0.5 if is_centred else 0.0)
-    start, end = (tf.reshape(portable.slice_axis(op.target, corners, 1, at, 1), [-1, 1, 1]) for at in (side, side + 2))
+    start, end = (_column(op, corners, at) for at in (side, side + 2))
     width = exact.quotient(end - start if is_centred else tf.maximum(end - start, 1), float(bins))
     if most := op.attr("sampling_ratio", 0):
         counts = exact.opaque(float(most), width)
     else:
         counts = tf.maximum(tf.math.ceil(width), 0)
-        most = tf.cast(tf.reduce_max(tf.concat([tf.reshape(counts, [-1]), [1.0]], 0)), tf.int32)
+        most = _most_samples(counts)
     samples, divisor = to_float(portable.positions(most, 2, 3)), tf.maximum(counts, 1)
     within_bin = (tf.minimum(samples, divisor - 1) + 0.5) * width / divisor
     coordinates = start + to_float(portable.positions(bins, 1, 3)) * width + within_bin
     fraction = to_float(samples < counts) / divisor if op.attr("mode", "avg") == "avg" else to_float(counts > 0)
     fraction *= to_float((coordinates >= -1) & (coordinates <= to_float(length)))
-    inside = tf.minimum(tf.maximum(coordinates, 0), to_float(length - 1))
-    return [
-        Tap(tap.offset, tap.weight * fraction) for tap in _taps(inside, length, stride, "linear", "border", True)
-    ], most
+    taps = _taps(portable.clamp(coordinates, 0, to_float(length - 1)), length, stride, "linear", "border", True)
+    return [Tap(tap.offset, tap.weight * fraction) for tap in taps]
 
 
-@lowers("RoiAlign")
-def roi_align(op: Op) -> Any:
-    (_, channels, height, width), regions = op.dims(), op.dims(1)[0]
-    rows, columns = op.attr("output_height", 1), op.attr("output_width", 1)
-    (down, samples_down), (across, samples_across) = (
-        _region_taps(op, 1, rows, height, width),
-        _region_taps(op, 0, columns, width, 1),
-    )
+def _column(op: Op, regions: tf.Tensor, index: int) -> tf.Tensor:
+    return tf.reshape(portable.slice_axis(op.target, regions, 1, index, 1), [-1, 1, 1])
+
+
+def _most_samples(counts: tf.Tensor) -> tf.Tensor:
+    return tf.cast(tf.reduce_max(tf.concat([tf.reshape(counts, [-1]), [1.0]], 0)), tf.int32)
+
+
+def _pool_regions(op: Op, images: tf.Tensor, down: list[Tap], across: list[Tap], takes_maximum: bool) -> LazyTensor:
+    """Sum the weighted pixels of each bin, or take the largest. `images` says which image each region is in."""
+    (batch, channels, height, width), regions = op.dims(), op.dims(1)[0]
+    (_, rows, samples_down), (_, columns, samples_across) = (sizes.dims_of(taps[0].offset) for taps in (down, across))
 
     def shaped(taps: list[Tap], dims: list[Size]) -> list[Tap]:
         return [Tap(portable.reshape(tap.offset, dims), portable.reshape(tap.weight, dims)) for tap in taps]
 
     axes = shaped(down, [regions, rows * samples_down, 1]), shaped(across, [regions, 1, columns * samples_across])
-    first_rows = tf.reshape(portable.cast(op.input(2), tf.int32), [-1, 1, 1]) * (height * width)
-    # The maximum is taken over the weighted pixels themselves, as ONNX and onnxruntime define it.
-    combine, reduce = (tf.add, tf.reduce_sum) if op.attr("mode", "avg") == "avg" else (tf.maximum, tf.reduce_max)
+    first_rows = tf.reshape(checked_up_to(op, images, batch - 1), [-1, 1, 1]) * (height * width)
+    combine, reduce = (tf.maximum, tf.reduce_max) if takes_maximum else (tf.add, tf.reduce_sum)
     x = functools.reduce(combine, _weighted_rows(op, _table(op), first_rows, axes))
     for dims in (
         [regions * rows, samples_down, columns * samples_across * channels],
@@ -151,6 +153,38 @@ def roi_align(op: Op) -> Any:
     ):
         x = portable.reduce(op.target, reduce, portable.reshape(x, dims), [1])
     return _as_image(x, [regions, rows, columns, channels])
+
+
+@lowers("RoiAlign")
+def roi_align(op: Op) -> Any:
+    """The maximum is taken over the weighted pixels themselves, as ONNX and onnxruntime define it."""
+    height, width = op.dims()[2:]
+    down = _region_taps(op, 1, op.attr("output_height", 1), height, width)
+    across = _region_taps(op, 0, op.attr("output_width", 1), width, 1)
+    return _pool_regions(op, op.input(2), down, across, op.attr("mode", "avg") == "max")
+
+
+def _bin_pixels(op: Op, side: int, bins: int, length: Size, stride: Size) -> list[Tap]:
+    """Return MaxRoiPool's pixels of [regions, bins, samples] along x (side 0) or y. An empty bin has no weight."""
+    scaled = tf.cast(op.input(1), tf.float32) * op.attr("spatial_scale", 1.0)
+    corners = integers.sign(scaled) * tf.floor(tf.abs(scaled) + 0.5)  # halves round away from 0
+    start, end = (_column(op, corners, at) for at in (side + 1, side + 3))
+    size = exact.quotient(tf.maximum(end - start + 1, 1), float(bins))
+    numbers = to_float(portable.positions(bins, 1, 3))
+    first, stop = (
+        portable.clamp(edge + start, 0, to_float(length))
+        for edge in (tf.floor(numbers * size), tf.math.ceil((numbers + 1) * size))
+    )
+    samples = to_float(portable.positions(_most_samples(stop - first), 2, 3))
+    pixels = tf.maximum(tf.minimum(first + samples, stop - 1), 0)
+    return [Tap(tf.cast(pixels, tf.int32) * stride, to_float(pixels >= first) * to_float(pixels < stop))]
+
+
+@lowers("MaxRoiPool")
+def max_roi_pool(op: Op) -> Any:
+    (height, width), (rows, columns) = op.dims()[2:], op.attr("pooled_shape")
+    down, across = _bin_pixels(op, 1, rows, height, width), _bin_pixels(op, 0, columns, width, 1)
+    return _pool_regions(op, _column(op, op.input(1), 0), down, across, takes_maximum=True)
 
 
 @lowers("DeformConv")

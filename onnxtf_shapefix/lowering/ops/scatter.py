@@ -6,12 +6,13 @@ from typing import Any
 
 import tensorflow as tf
 
+from ...analysis.shapes.rules.windows import unpooled_shape
 from ...ir.capabilities import Can
 from .. import portable, sizes
 from ..op import Op, UnsupportedError, lowers
 from ..sizes import Size, dims_of
 from ..target import Target
-from .indexing import addressed_rows, flat_positions
+from .indexing import addressed_rows, checked_up_to, flat_positions
 from .sort import ascending
 
 _BY_SEGMENT = {
@@ -75,8 +76,6 @@ def _scatter(op: Op, matrix: tf.Tensor, rows: tf.Tensor, updates: tf.Tensor) -> 
         result = matrix + _summed(op.target, rows, updates, height)
     elif op.target.can(Can.SEGMENT_REDUCTIONS):
         result = _by_segment(matrix, rows, updates, reduction)
-    elif reduction == "mul":
-        raise UnsupportedError("this runtime has no scatter that multiplies")
     else:
         result = _extremes(op.target, matrix, rows, updates, reduction == "max")
     return portable.reshape(result if reduction == "none" else portable.wrap(result, op.result.dtype), op.dims())
@@ -91,6 +90,15 @@ def scatter_nd(op: Op) -> Any:
 @lowers("ScatterElements")
 def scatter_elements(op: Op) -> Any:
     return _scatter(op, tf.reshape(op.input(), [-1, 1]), flat_positions(op), tf.reshape(op.input(2), [-1, 1]))
+
+
+@lowers("MaxUnpool")
+def max_unpool(op: Op) -> Any:
+    """Write each value to its flat index in a result of zeros. As in onnxruntime, that counts in the result's shape."""
+    dims = op.ints(2) if op.has(2) else [op.scope.dim(dim) for dim in unpooled_shape(op.run_time_context())]
+    zeros = tf.fill(sizes.vector([sizes.product(dims), 1]), tf.zeros([], op.dtype))
+    rows = checked_up_to(op, tf.reshape(op.input(1), [-1]), sizes.product(dims) - 1)
+    return portable.reshape(_replaced(op.target, zeros, rows, tf.reshape(op.input(), [-1, 1])), dims)
 
 
 @lowers("Col2Im")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from .. import expr as ex
-from ..context import NodeContext, Result, require, rule, with_dim
+from ..context import NodeContext, Result, require, rule, with_dim, with_length
 from ..generic import infer_with_onnx
 from .windows import sliding_windows
 
@@ -29,6 +29,12 @@ def roi_align(context: NodeContext) -> Result:
     context.facts.unify(context.shape(1, rank=2)[1], 4)
     regions = context.facts.unify(context.shape(1)[0], context.shape(2, min_rank=1)[0])
     return regions, context.shape(rank=4)[1], context.attr("output_height", 1), context.attr("output_width", 1)
+
+
+@rule("MaxRoiPool")
+def max_roi_pool(context: NodeContext) -> Result:
+    context.facts.unify(context.shape(1, rank=2)[1], 5)
+    return context.shape(1)[0], context.shape(rank=4)[1], *with_length(context.attr("pooled_shape"), 2, "pooled_shape")
 
 
 @rule("DeformConv")

@@ -10,6 +10,7 @@ import numpy as np
 from .. import expr as ex
 from ..context import NodeContext, Result, positive_axis, require, rule, static, with_length
 from ..expr import Dim
+from ..info import Shape
 
 _EXACT_DENOMINATOR = 1 << 10
 _POOLS = ("MaxPool", "AveragePool", "LpPool")
@@ -127,6 +128,13 @@ def conv_transpose(context: NodeContext) -> Result:
 @rule(*_POOLS)
 def pool(context: NodeContext) -> Result:
     return *context.shape()[:2], *(window.outputs for window in sliding_windows(context))
+
+
+@rule("MaxUnpool")
+def unpooled_shape(context: NodeContext) -> Shape:
+    if context.has(2):
+        return tuple(with_length(context.sizes(2), len(context.shape()), "its output shape"))
+    return *context.shape()[:2], *(window.outputs for window in transposed_windows(context))
 
 
 @rule("GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool")
