@@ -1,93 +1,197 @@
-// usage: node scripts/benchmark_browser.cjs MODEL.onnx TFJS_FOLDER [--profile]
-// Times a decoding step of one cached decoder in TF.js and in onnxruntime-web, both on wasm with one thread.
-const path = require("path");
+// usage: node scripts/benchmark_browser.cjs embed|decode [--threads N] [--rounds N] CONTENDER...
+// Times models side by side in one Chromium, on wasm, with a page for each. The pages take turns.
+// A contender is a folder litertjs/ or tfjs/, which runs through its own modules, or an ONNX file in a model's
+// folder, which runs in transformers.js. That is installed into build/tools on first use, or named by TRANSFORMERS_JS.
+const { execFileSync } = require("node:child_process");
+const fs = require("node:fs");
+const path = require("node:path");
+const { parseArgs } = require("node:util");
 const { findChromium, openPage } = require("../onnxtf_shapefix/js/browser.cjs");
+const { importInPage } = require("../onnxtf_shapefix/js/litert.cjs");
+const { loadInPage: loadTfjs } = require("../onnxtf_shapefix/js/tfjs.cjs");
 
-async function inPage({ file, profile }) {
-  const [prompt, steps] = [[464, 1266, 835, 284, 2193, 257, 3303, 318], 40];
-  const absolute = (url) => new URL(url, location.href).href;
-  const timed = async (tokens) => {
-    const [ids, times] = [[], []];
-    let last = performance.now();
-    for await (const id of tokens) {
-      ids.push(id);
-      times.push(-last + (last = performance.now()));
-    }
-    return { ids, median: times.slice(1).sort((a, b) => a - b)[steps >> 1] };
-  };
+const ROOT = path.join(__dirname, "..");
+const TRANSFORMERS = "@huggingface/transformers@4.3.2";
+const [SENTENCES, BATCH, PROMPT_TOKENS, STEPS] = [200, 20, 65, 16];
+const { values: options, positionals } = parseArgs({
+  options: { threads: { type: "string", default: "1" }, rounds: { type: "string", default: "3" } },
+  allowPositionals: true,
+});
+const [task, ...sources] = positionals;
+const threads = Number(options.threads);
 
-  tf.wasm.setWasmPaths(absolute("node_modules/@tensorflow/tfjs-backend-wasm/dist/"));
-  tf.env().set("WASM_HAS_MULTITHREAD_SUPPORT", false);
-  await tf.setBackend("wasm");
-  const { Decoder } = await import(absolute("examples/browser/tfjs_decoder.js"));
-  const decoder = new Decoder(await tf.loadGraphModel("tfjs/model.json"));
-
-  Object.assign(ort.env.wasm, { numThreads: 1, wasmPaths: absolute("node_modules/onnxruntime-web/dist/") });
-  const session = await ort.InferenceSession.create(`onnx/${encodeURIComponent(file)}`);
-  async function* withOnnxruntime() {
-    const row = (values) => new ort.Tensor("int64", BigInt64Array.from(values, BigInt), [1, values.length]);
-    let cache = decoder.caches.map(({ shape }) => new ort.Tensor("float32", [], [1, shape[1], 0, shape[3]]));
-    for (let step = 0, ids = prompt, past = 0; step < steps; step++) {
-      const all = {
-        input_ids: row(ids),
-        attention_mask: row(Array(past + ids.length).fill(1)),
-        position_ids: row(ids.map((_, i) => past + i)),
-      };
-      decoder.caches.forEach(({ name }, index) => (all[name] = cache[index]));
-      const results = await session.run(Object.fromEntries(session.inputNames.map((name) => [name, all[name]])));
-      cache = decoder.outputs.slice(1).map((name) => results[name]);
-      const scores = results.logits.data.subarray(-results.logits.dims[2]);
-      past += ids.length;
-      ids = [scores.reduce((best, score, index) => (score > scores[best] ? index : best), 0)];
-      yield ids[0];
-    }
-  }
-
-  const rounds = [];
-  for (let round = 0; round < 3; round++)
-    rounds.push([await timed(decoder.generate(prompt, steps)), await timed(withOnnxruntime())]);
-  const [tfjs, onnxruntime] = [0, 1].map((side) => Math.min(...rounds.map((round) => round[side].median)));
-  const kernels = {};
-  for (const { name, kernelTimeMs } of profile
-    ? (await tf.profile(() => timed(decoder.generate(prompt.slice(0, 1), steps)))).kernels
-    : []) {
-    kernels[name] = (kernels[name] ?? 0) + (await kernelTimeMs) / steps;
-  }
-  return { tfjs, onnxruntime, kernels, same: String(rounds[0][0].ids) === String(rounds[0][1].ids) };
+/** Runs of 5 to 20 words of the licence. */
+function sentences() {
+  const words = fs.readFileSync(path.join(ROOT, "LICENSE"), "utf8").match(/[A-Za-z]+[,.]?/g);
+  return Array.from({ length: SENTENCES }, (_, at) => words.slice(7 * at, 7 * at + 5 + ((at * 7) % 16)).join(" "));
 }
 
-async function main(model, tfjs, flag) {
-  const root = path.join(__dirname, "..");
-  const folders = {
-    examples: path.join(root, "examples"),
-    node_modules: path.join(root, "node_modules"),
-    tfjs,
-    onnx: path.dirname(model),
-  };
-  const { page, close } = await openPage(findChromium(), folders);
-  try {
-    for (const script of [
-      "@tensorflow/tfjs/dist/tf.min.js",
-      "@tensorflow/tfjs-backend-wasm/dist/tf-backend-wasm.min.js",
-      "onnxruntime-web/dist/ort.wasm.min.js",
-    ]) {
-      await page.addScriptTag({ url: `node_modules/${script}` });
+function transformersModules() {
+  const home = process.env.TRANSFORMERS_JS ?? path.join(ROOT, "build/tools/transformers.js");
+  if (!fs.existsSync(path.join(home, "node_modules"))) {
+    execFileSync("npm", ["install", "--prefix", home, "--ignore-scripts", "--silent", TRANSFORMERS]);
+  }
+  return path.join(home, "node_modules");
+}
+
+function watchMemories() {
+  const memories = [];
+  const { Memory } = WebAssembly;
+  WebAssembly.Memory = class extends Memory {
+    constructor(limits) {
+      super(limits);
+      memories.push(this);
     }
-    const result = await page.evaluate(inPage, { file: path.basename(model), profile: flag === "--profile" });
-    console.log(
-      `TF.js ${result.tfjs.toFixed(1)} ms, onnxruntime-web ${result.onnxruntime.toFixed(1)} ms for each token`,
+  };
+  for (const name of ["instantiate", "instantiateStreaming"]) {
+    const instantiate = WebAssembly[name];
+    WebAssembly[name] = async (...parts) => {
+      const made = await instantiate(...parts);
+      memories.push(...Object.values((made.instance ?? made).exports).filter((value) => value instanceof Memory));
+      return made;
+    };
+  }
+  globalThis.wasmBytes = () => Math.max(...memories.map(({ buffer }) => buffer.byteLength));
+}
+
+// Each of the next two runs in a page, and sets `embed(texts)` or `generate(ids, count, onToken)` there.
+async function openOurs({ mount, task, threads }) {
+  const imported = (name) => import(new URL(`${mount}/${name}`, location.href).href);
+  const runtime = globalThis.tf ?? litert;
+  if (task === "embed") {
+    const text = await (await imported("text.mjs")).loadText(runtime, { threads });
+    globalThis.embed = (texts) => text.embed(texts);
+    return;
+  }
+  const model = await (await imported("model.mjs")).load(runtime, { threads });
+  globalThis.generate = async (ids, maxTokens, onToken) => {
+    for await (const id of model.generate(ids, { maxTokens })) onToken(id);
+  };
+}
+
+async function openTheirs({ mount, task, threads, file, config }) {
+  const here = (url) => new URL(url, location.href).href;
+  const { env, pipeline, AutoModelForCausalLM, Tensor } = await import(
+    here("theirs/@huggingface/transformers/dist/transformers.js")
+  );
+  Object.assign(env, { allowLocalModels: true, allowRemoteModels: false, useBrowserCache: false, useWasmCache: false });
+  env.localModelPath = location.pathname;
+  const build = here("theirs/onnxruntime-web/dist/ort-wasm-simd-threaded.asyncify");
+  Object.assign(env.backends.onnx.wasm, {
+    numThreads: threads,
+    wasmPaths: { mjs: `${build}.mjs`, wasm: `${build}.wasm` },
+  });
+  const externalData = file.data.map((name) => ({ path: name, data: `${file.folder}/${name}`.replace(/^\//, "") }));
+  const how = { device: "wasm", dtype: "fp32", subfolder: file.folder, model_file_name: file.stem, config };
+  if (task === "embed") {
+    const extract = await pipeline("feature-extraction", mount, how);
+    globalThis.embed = async (texts) => (await extract(texts, { pooling: "mean", normalize: true })).tolist();
+    return;
+  }
+  const model = await AutoModelForCausalLM.from_pretrained(mount, { ...how, session_options: { externalData } });
+  globalThis.generate = (ids, count, onToken) => {
+    const row = (values) => new Tensor("int64", BigInt64Array.from(values, BigInt), [1, ids.length]);
+    let calls = 0;
+    const streamer = { put: ([[id]]) => calls++ && onToken(Number(id)), end() {} }; // the first call has the prompt
+    const limits = { max_new_tokens: count, eos_token_id: null, do_sample: false };
+    return model.generate({ input_ids: row(ids), attention_mask: row(ids.map(() => 1)), streamer, ...limits });
+  };
+}
+
+/** Where a contender's files are. onnxruntime-genai's builder writes no config.json, so one is made of its own. */
+function locate(source) {
+  if (!source.endsWith(".onnx"))
+    return { folder: source, files: fs.readdirSync(source).map((f) => path.join(source, f)) };
+  const isInner = path.basename(path.dirname(source)) === "onnx";
+  const folder = path.resolve(source, isInner ? "../.." : "..");
+  const data = [`${source}.data`, `${source}_data`].filter(fs.existsSync);
+  const file = {
+    folder: isInner ? "onnx" : "",
+    stem: path.parse(source).name,
+    data: data.map((f) => path.basename(f)),
+  };
+  const genai = path.join(folder, "genai_config.json");
+  const model = fs.existsSync(genai) && JSON.parse(fs.readFileSync(genai)).model;
+  const config = model ? { ...model.decoder, model_type: model.type, vocab_size: model.vocab_size } : undefined;
+  return { folder, files: [source, ...data], file, config };
+}
+
+async function open(browser, url, source, mount) {
+  const { files, file, config } = locate(source);
+  const page = await browser.newPage();
+  await page.addInitScript(watchMemories);
+  await page.goto(url);
+  await importInPage(page, "node_modules");
+  if (fs.existsSync(path.join(source, "model.json"))) await loadTfjs(page, "node_modules", "wasm", threads);
+  const start = performance.now();
+  await page.evaluate(file ? openTheirs : openOurs, { mount, task, threads, file, config });
+  const bytes = files.reduce((sum, name) => sum + fs.statSync(name).size, 0);
+  return { source, page, bytes, load: performance.now() - start, rounds: [] };
+}
+
+/** Each gives its times in milliseconds, and what the model answered. */
+const TASKS = {
+  embed: {
+    columns: [`${SENTENCES} sentences`, `in batches of ${BATCH}`, "least cosine to the first row"],
+    argument: () => ({ texts: sentences(), batch: BATCH }),
+    async inPage({ texts, batch }) {
+      const [times, answer] = [[], []];
+      for (const size of [1, batch]) {
+        const start = performance.now();
+        for (let at = 0; at < texts.length; at += size)
+          answer.push(...(await globalThis.embed(texts.slice(at, at + size))));
+        times.push(performance.now() - start);
+      }
+      return { times, answer: answer.slice(0, texts.length).map((vector) => [...vector]) };
+    },
+    compare: (own, first) =>
+      Math.min(...own.map((vector, at) => vector.reduce((sum, value, i) => sum + value * first[at][i], 0))).toFixed(4),
+  },
+  decode: {
+    columns: [`a prompt of ${PROMPT_TOKENS}`, "a step", "tokens equal to the first row's"],
+    argument: () => ({ ids: Array.from({ length: PROMPT_TOKENS }, (_, at) => 500 + at), count: STEPS + 1 }),
+    async inPage({ ids, count }) {
+      const [moments, answer] = [[performance.now()], []];
+      await globalThis.generate(ids, count, (id) => moments.push(performance.now()) && answer.push(id));
+      const [prompt, ...steps] = moments.slice(1).map((moment, at) => moment - moments[at]);
+      return { times: [prompt, steps.sort((a, b) => a - b)[steps.length >> 1]], answer };
+    },
+    compare: (own, first) => `${own.filter((id, at) => id === first[at]).length} of ${own.length}`,
+  },
+};
+
+async function report(all, { columns, compare }) {
+  const best = ({ rounds }) => [0, 1].map((at) => Math.min(...rounds.map(({ times }) => times[at])));
+  console.log(`| ${[`${threads} thread(s)`, "download", "wasm memory", "load", ...columns].join(" | ")} |`);
+  for (const one of all) {
+    const sizes = [one.bytes, await one.page.evaluate(() => globalThis.wasmBytes())].map(
+      (n) => `${Math.round(n / 1e6)} MB`,
     );
-    console.log(
-      `ratio ${(result.tfjs / result.onnxruntime).toFixed(2)}; ${result.same ? "the same" : "DIFFERENT"} tokens`,
+    const times = best(one).map(
+      (time, at) => `${time.toFixed(1)} ms (first row: ${(best(all[0])[at] / time).toFixed(2)}x)`,
     );
-    for (const [name, ms] of Object.entries(result.kernels)
-      .sort((a, b) => b[1] - a[1])
-      .slice(0, 8))
-      console.log(`  ${name} ${ms.toFixed(1)} ms`);
-    process.exitCode = result.same ? 0 : 1;
+    const agreement = compare(one.rounds[0].answer, all[0].rounds[0].answer);
+    console.log(`| ${[one.source, ...sizes, `${(one.load / 1e3).toFixed(1)} s`, ...times, agreement].join(" | ")} |`);
+  }
+}
+
+async function main() {
+  if (!TASKS[task] || !sources.length) throw new Error("give embed or decode, and then the contenders");
+  const folders = Object.fromEntries(sources.map((source, at) => [`m${at}`, locate(source).folder]));
+  folders.node_modules = path.join(ROOT, "node_modules");
+  if (sources.some((source) => source.endsWith(".onnx"))) folders.theirs = transformersModules();
+  const { page, url, close } = await openPage(findChromium(), folders);
+  try {
+    const all = [];
+    for (const [at, source] of sources.entries()) all.push(await open(page.context().browser(), url, source, `m${at}`));
+    // The best round counts, so the first one only warms up.
+    for (let round = 0; round < Number(options.rounds); round++) {
+      for (const one of all) one.rounds.push(await one.page.evaluate(TASKS[task].inPage, TASKS[task].argument()));
+    }
+    await report(all, TASKS[task]);
   } finally {
     await close();
   }
 }
 
-main(...process.argv.slice(2));
+main();

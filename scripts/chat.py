@@ -9,7 +9,6 @@ from __future__ import annotations
 import argparse
 import json
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -17,29 +16,21 @@ from pathlib import Path
 from onnxtf_shapefix.system.javascript import find_chromium
 
 ROOT = Path(__file__).parents[1]
-TEXT_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, epilog="Other flags go to onnxtf-shapefix.", allow_abbrev=False
     )
-    parser.add_argument("model", type=Path, help="an ONNX decoder with a cache; its tokenizer lies beside or above it")
+    parser.add_argument("model", type=Path, help="a model's folder, or a decoder with its tokenizer beside it")
     parser.add_argument("--say", action="append", default=[], metavar="MESSAGE")
     parser.add_argument("-o", dest="folder", type=Path, default=ROOT / "build/web")
     parser.add_argument("--screenshot", metavar="FILE.png")
     given, flags = parser.parse_known_args()
-    source = next((folder for folder in given.model.absolute().parents[:2] if (folder / TEXT_FILES[0]).is_file()), None)
-    if source is None:
-        parser.error(f"there is no tokenizer.json beside or above {given.model}")
     os.environ.setdefault("NODE_PATH", str(ROOT / "node_modules"))
     conversion = ["-i", given.model, "-o", given.folder, "--to", "litertjs", *flags]
     if code := subprocess.call([sys.executable, "-m", "onnxtf_shapefix", *conversion]):
         return code
-    for name in TEXT_FILES if not source.samefile(given.folder) else ():
-        (given.folder / name).unlink(missing_ok=True)  # another model's
-        if (source / name).is_file():
-            shutil.copyfile(source / name, given.folder / name)
     page = ["node", ROOT / "scripts/drive_example.cjs", given.folder]
     if not given.say:
         return subprocess.call([*page, "--serve"])

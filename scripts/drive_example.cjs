@@ -1,8 +1,8 @@
 // usage: drive_example.cjs FOLDER [--backend B] [--runtime R] [--count N] [--screenshot FILE] [--serve] PROMPT...
 // Uses the example page as a visitor would, one prompt after another, and prints what it showed as JSON.
 // With --serve it only prints the page's address, for a browser of your own.
-const path = require("path");
-const { parseArgs } = require("util");
+const path = require("node:path");
+const { parseArgs } = require("node:util");
 const { findChromium, openPage, serve } = require("../onnxtf_shapefix/js/browser.cjs");
 
 const text = { type: "string" };
@@ -20,7 +20,10 @@ const address = `examples/browser/index.html?${new URLSearchParams([["model", ".
 
 // LiteRT.js keeps no count of its tensors. Each asks its buffer for its type when it is made, which shows them all.
 async function watchTensors() {
-  if (globalThis.tf) return void (globalThis.liveTensors = () => tf.memory().numTensors);
+  if (globalThis.tf) {
+    globalThis.liveTensors = () => tf.memory().numTensors;
+    return;
+  }
   const { prototype } = (await import("@litertjs/core")).getGlobalLiteRt().liteRtWasm.LiteRtTensorBuffer;
   const [buffers, { tensorType }] = [new Set(), prototype];
   prototype.tensorType = function () {
@@ -31,7 +34,7 @@ async function watchTensors() {
 }
 
 async function visit(page) {
-  const liveTensors = () => page.evaluate(() => liveTensors());
+  const liveTensors = () => page.evaluate(() => globalThis.liveTensors());
   await page.waitForFunction(() => /^(Ready|Error)/.test(document.getElementById("status").textContent));
   const seen = {
     status: await page.textContent("#status"),

@@ -1,107 +1,106 @@
 // ?model=URL is the output folder, ?runtime= is litertjs or tfjs, and ?backend= is wasm, webgpu or webgl.
-import { openText } from "./text.js";
+import { RUNTIMES } from "./runtimes.js";
 
-const RUNTIMES = {
-  litertjs: { marker: "litertjs/manifest.json", module: "./with_litert.js" },
-  tfjs: { marker: "tfjs/model.json", module: "./with_tfjs.js" },
-};
 const settings = new URLSearchParams(location.search);
 const folder = new URL(`${settings.get("model") ?? "../../build/web"}/`, location.href);
-const [form, prompt, count, button, stop, clear, progress, status, output] = [
-  "form",
-  "prompt",
-  "count",
-  "generate",
-  "stop",
-  "clear",
-  "progress",
-  "status",
-  "output",
-].map((id) => document.getElementById(id));
+/** @type {(id: string) => any} */
+const byId = (id) => document.getElementById(id);
+const [prompt, send, stop, clear, progress, output] = ["prompt", "generate", "stop", "clear", "progress", "output"].map(
+  byId,
+);
 let messages = [];
 
-const say = (textContent, className = "") => Object.assign(status, { textContent, className });
+const say = (textContent, className = "") => Object.assign(byId("status"), { textContent, className });
 const explain = (error) => say(`Error: ${error.message ?? error}`, "error");
 const paragraph = (className, textContent) =>
   output.appendChild(Object.assign(document.createElement("p"), { className, textContent }));
-const nextFrame = () => new Promise((resolve) => setTimeout(resolve));
 
 async function findRuntime() {
-  // The folder's model.mjs is run as a script, so a link must not be able to name another site's.
+  // The folder's text.mjs is run as a script, so a link must not be able to name another site's.
   if (folder.origin !== location.origin) throw new Error("?model= must be a folder of this site");
-  const names = Object.keys(RUNTIMES).filter((name) => name === (settings.get("runtime") ?? name));
-  if (!names.length) throw new Error(`?runtime= takes ${Object.keys(RUNTIMES).join(" or ")}`);
-  for (const name of names) {
-    if ((await fetch(new URL(RUNTIMES[name].marker, folder), { method: "HEAD" })).ok)
-      return import(RUNTIMES[name].module);
+  const keys = Object.keys(RUNTIMES).filter((key) => key === (settings.get("runtime") ?? key));
+  if (!keys.length) throw new Error(`?runtime= takes ${Object.keys(RUNTIMES).join(" or ")}`);
+  for (const key of keys) {
+    if ((await fetch(new URL(`${key}/text.mjs`, folder), { method: "HEAD" })).ok) return key;
   }
-  throw new Error(`there is no model in ${folder}: convert one into that folder with --to ${names[0]}, or set ?model=`);
+  throw new Error(`${folder} has no text.mjs: convert a model's folder there with --to ${keys[0]}, or set ?model=`);
 }
 
 async function load() {
-  const [runtime, text] = [await findRuntime(), await openText(folder)];
-  const decoder = await runtime.open(folder, settings.get("backend") ?? "wasm", (share) => {
-    progress.value = share;
-    say(share < 1 ? `Loading the model: ${Math.floor(100 * share)}%` : "Preparing the model…");
+  const key = await findRuntime();
+  const { loadText } = await import(new URL(`${key}/text.mjs`, folder).href);
+  const onProgress = (fraction) => {
+    progress.value = fraction;
+    say(fraction < 1 ? `Loading the model: ${Math.floor(100 * fraction)}%` : "Preparing the model…");
+  };
+  const model = await loadText(await RUNTIMES[key].open(), {
+    accelerator: settings.get("backend") ?? "wasm",
+    onProgress,
   });
-  return { text, decoder };
+  return { model, place: `${RUNTIMES[key].name} on ${model.model.accelerator}` };
 }
 
-async function generate({ text, decoder }) {
+async function generate(model, place, signal) {
   const question = { role: "user", content: prompt.value };
-  const [ids, made] = [text.encode([...messages, question]), []];
-  if (text.isChat) paragraph("user", question.content);
+  if (model.canChat) paragraph("user", question.content);
   else output.replaceChildren();
-  const answer = paragraph(text.isChat ? "assistant" : "", "…");
-  output.dataset.tokens = "[]";
-  say(`Reading ${ids.length} tokens…`);
-  await nextFrame();
+  const isContinued = !model.canChat && !model.model.encoder;
+  const answer = paragraph(model.canChat ? "assistant" : "", isContinued ? question.content : "");
+  const ids = [];
   let first;
-  for await (const id of decoder.generate(ids, count.valueAsNumber)) {
-    if (id === text.endToken) break;
-    made.push(id);
+  output.dataset.tokens = "[]";
+  const onToken = (id) => {
+    ids.push(id);
     first ??= performance.now(); // the prompt is not a decoding step
+    output.dataset.tokens = JSON.stringify(ids);
     const rate =
-      made.length > 1 ? `, ${((made.length - 1) / ((performance.now() - first) / 1000)).toFixed(1)} tokens/s` : "";
-    answer.textContent = text.decode(text.isChat ? made : [...ids, ...made]);
-    output.dataset.tokens = JSON.stringify(made);
-    say(`${made.length} tokens${rate}, in ${decoder.name}`);
-    await nextFrame();
-    if (stop.disabled) break;
+      ids.length > 1 ? `, ${((1000 * (ids.length - 1)) / (performance.now() - first)).toFixed(1)} tokens/s` : "";
+    say(`${ids.length} tokens${rate}, in ${place}`);
+  };
+  const options = { maxTokens: byId("count").valueAsNumber, signal, onToken };
+  say("Reading the prompt…");
+  try {
+    const pieces = model.canChat
+      ? model.chat([...messages, question], options)
+      : model.complete(question.content, options);
+    for await (const piece of pieces) answer.textContent += piece;
+    if (!ids.length) say("The model ended the text at once");
+  } catch (error) {
+    if (!signal.aborted) throw error;
+    say("Stopped");
   }
-  if (!made.length) say("The model ended the text at once");
-  if (!text.isChat) return;
-  messages.push(question, { role: "assistant", content: text.decode(made) });
+  if (!model.canChat) return;
+  messages.push(question, { role: "assistant", content: answer.textContent });
   prompt.value = "";
 }
 
 function setBusy(isBusy) {
-  button.disabled = clear.disabled = isBusy;
+  send.disabled = clear.disabled = isBusy;
   stop.disabled = !isBusy;
 }
 
-load().then(
-  (loaded) => {
-    say(`Ready: ${loaded.decoder.name}`);
-    setBusy(false);
-    if (loaded.text.isChat) [prompt.value, button.textContent] = ["What is the capital of France?", "Send"];
-    form.onsubmit = (event) => {
-      event.preventDefault();
-      setBusy(true);
-      generate(loaded)
-        .catch(explain)
-        .finally(() => setBusy(false));
-    };
-    stop.onclick = () => (stop.disabled = true);
-    clear.onclick = () => {
-      loaded.decoder.clear();
-      messages = [];
-      output.replaceChildren();
-      say(`Ready: ${loaded.decoder.name}`);
-    };
-  },
-  (error) => {
-    progress.hidden = true;
-    explain(error);
-  },
-);
+function start({ model, place }) {
+  say(`Ready: ${place}`);
+  setBusy(false);
+  if (model.canChat) [prompt.value, send.textContent] = ["What is the capital of France?", "Send"];
+  byId("form").onsubmit = (event) => {
+    event.preventDefault();
+    const controller = new AbortController();
+    stop.onclick = () => controller.abort();
+    setBusy(true);
+    generate(model, place, controller.signal)
+      .catch(explain)
+      .finally(() => setBusy(false));
+  };
+  clear.onclick = () => {
+    model.clear();
+    messages = [];
+    output.replaceChildren();
+    say(`Ready: ${place}`);
+  };
+}
+
+load().then(start, (error) => {
+  progress.hidden = true;
+  explain(error);
+});

@@ -66,9 +66,12 @@ def generate(given: Mapping[str, Any]) -> int:
 def _pieces(given: Mapping[str, Any], times: list[float]) -> Iterator[str]:
     """The generated text. `times` gets the moment at which each token was ready."""
     from ..generation.text import TextTokenizer, render_chat, stream_text
+    from ..inference.artifacts import find_bundle
     from ..inference.generator import Generator
     from ..onnx_io.feed_files import read_arrays
 
+    if bundle := find_bundle(Path(given["artifact"])):
+        return _timed(_from_bundle(bundle, given), times)
     generator = Generator(given["artifact"], given.get("encoder"))
     settings = _settings(given)
     tokenizer, text = TextTokenizer(settings.tokenizer), given.get("prompt", "")
@@ -94,6 +97,23 @@ def _pieces(given: Mapping[str, Any], times: list[float]) -> Iterator[str]:
         top_p=given["top_p"], seed=given.get("seed"), rules=rules,
     )  # fmt: skip
     return stream_text(tokenizer, _timed(tokens, times), context, settings.clean_up_spaces)
+
+
+def _from_bundle(bundle: Path, given: Mapping[str, Any]) -> Iterator[str]:
+    """LiteRT-LM's engine applies the bundle's own tokenizer, template and stop tokens."""
+    from ..formats import format_named
+    from ..options import Options
+
+    for name in ("tokenizer", "stop", "feed", "encoder", "start", "language"):
+        if name in given:
+            raise BadInputError(f"--{name} does not apply to a bundle for LiteRT-LM. Leave it out.")
+    format_named("litertlm").require_runtime(Options())
+    from ..formats.litertlm.engine import stream_reply
+
+    return stream_reply(
+        bundle, given.get("prompt", ""), raw=bool(given.get("raw")), system=given.get("system"),
+        max_tokens=given["max_tokens"], temperature=given["temperature"], top_p=given["top_p"], seed=given.get("seed"),
+    )  # fmt: skip
 
 
 def _timed(items: Iterable[Any], times: list[float]) -> Iterator[Any]:

@@ -55,10 +55,6 @@ class TextTokenizer:
         return known
 
 
-def load_tokenizer(path: Path) -> Any:
-    return TextTokenizer(path)._tokenizer
-
-
 def stream_text(
     tokenizer: TextTokenizer, tokens: Iterable[int], context: Sequence[int] = (), clean_up_spaces: bool = False
 ) -> Iterator[str]:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import BadInputError, ShapefixError, brief
-from ..formats import all_formats, detect_format, format_named
+from ..formats import detect_format, format_named
 from ..formats.record import Format
 from ..formats.tflite_static.decoder import StaticDecoder
 from ..generation.session import GrowingSession, Session
@@ -24,8 +24,8 @@ from ..runtime.runner import Port, Runner, Tensors
 from ..system.deferred import Deferred
 
 PARTS = ("encoder", "decoder")
-# Of several artifacts in a folder, the one that decodes fastest in this process.
-_PREFERRED = ("tflite_static", "litertjs", "tflite", "saved_model", "onnx", "tfjs")
+# Which of several artifacts in a folder is taken. A folder for LiteRT.js looks like a static one, too.
+_PREFERRED = ("saved_model", "litertjs", "tflite_static", "tflite", "onnx", "tfjs", "litertlm")
 _FOLDERS = ("static", "litertjs", "", "tfjs")
 
 
@@ -48,6 +48,8 @@ class StaticSession:
 
 def find_pair(path: Path) -> tuple[Path, Path] | None:
     """The encoder and the decoder, if this is the folder of a pair, or an output folder that holds one."""
+    if (report := _report(path)) and not report.get("encoder"):
+        return None  # any such folders are left from another model
     for name in _FOLDERS:
         encoder, decoder = (path / name / part for part in PARTS)
         if encoder.is_dir() and decoder.is_dir():
@@ -56,22 +58,32 @@ def find_pair(path: Path) -> tuple[Path, Path] | None:
 
 
 def find_artifact(path: Path) -> tuple[Format, Path]:
-    """The artifact at this path. Of an output folder's, it takes those that its report names as good."""
-    reported = [(entry["format"], Path(entry["path"]).name) for entry in _report(path).get("artifacts", ())
-                if entry.get("verdict") in ("passed", "not validated")]  # fmt: skip
-    ranks = {name: rank for rank, name in enumerate(_PREFERRED)}
-    for name, last_part in sorted(reported, key=lambda entry: ranks.get(entry[0], len(ranks))):
-        format = all_formats().get(name)
-        if format and (found := format.detect(path / last_part) or format.detect(path)):
+    """The artifact at this path. In an output folder, those that its report names as good come first."""
+    good = [entry for entry in _report(path).get("artifacts", ()) if entry["verdict"] in ("passed", "not validated")]
+    reported = [(name, path / Path(e["path"]).name) for name in _PREFERRED for e in good if e["format"] == name]
+    files = [*sorted(path.glob("*_float32.tflite")), *sorted(path.glob("*.tflite")), *sorted(path.glob("*_fixed.onnx"))]
+    unreported = [(name, place) for name in _PREFERRED for place in (path, *files)]
+    for name, place in [*reported, *unreported]:
+        format = format_named(name)
+        if found := format.detect(place) or format.detect(path):
             return format, found
-    if path.is_dir() and not any(format.detect(path) for format in all_formats().values()):
-        files = sorted(path.glob("*.tflite"), key=lambda file: not file.stem.endswith("float32"))
-        path = next(iter([*files, *sorted(path.glob("*_fixed.onnx"))]), path)
     return detect_format(path)
+
+
+def find_bundle(path: Path) -> Path | None:
+    """The bundle for LiteRT-LM, if that is the artifact at this path."""
+    if find_pair(path):
+        return None
+    format, found = find_artifact(path)
+    return found if format.name == "litertlm" else None
 
 
 def open_runner(artifact: Path) -> Runner:
     format, path = find_artifact(artifact)
+    if format.name == "litertlm":
+        raise BadInputError(
+            f"{path} is for an engine that takes text, not ids. Use the generate command, or litert_lm."
+        )
     if format.has_fixed_shapes:  # a folder for LiteRT.js holds a static file, which needs no Node
         format = format_named("tflite_static")
     format.require_runtime(Options())

@@ -15,11 +15,12 @@ from ..generation.sampling import apply_rules, sample
 from ..generation.session import PLACEHOLDER, Session, can_start
 from ..generation.settings import TokenRules
 from ..ir.decoder import Purpose
+from ..onnx_io.feed_files import cast_safely
 from ..options import PathLike
 from ..runtime.runner import Tensors
 from .artifacts import find_pair, open_decoder, open_runner, purposes_from_names
 
-Source = Sequence[int] | Mapping[str, Any]
+Source = Sequence[int] | np.ndarray | Mapping[str, Any]
 
 
 class Generator:
@@ -59,8 +60,8 @@ class Generator:
     ) -> Iterator[int]:
         """Yield the ids that follow the prompt, up to a `stop` token, which is left out.
 
-        `source` is for the encoder: its token ids, or its inputs by name. `embeddings` has a row for each id of -1
-        in the prompt. A decoder that takes no ids needs `embed`, which gives the embedding of one.
+        `source` is for the encoder: its token ids, its one input, or its inputs by name. `embeddings` has a row
+        for each id of -1 in the prompt. A decoder that takes no ids needs `embed`, which gives the embedding of one.
         """
         if isinstance(prompt, str) or np.ndim(prompt) != 1 or not len(prompt):
             raise BadInputError("the prompt is a list of one token id or more. Encode the text with its tokenizer.")
@@ -82,12 +83,14 @@ class Generator:
         assert self._encoder
         ports = self._encoder.interface.inputs
         purposes = purposes_from_names(ports)
-        if not isinstance(source, Mapping):
+        if not isinstance(source, Mapping) and len(ports) == 1 and np.ndim(source) > 1:
+            source = dict.fromkeys(ports, source)
+        elif not isinstance(source, Mapping):
             rows = {Purpose.TOKENS: source, Purpose.MASK: [1] * len(source), Purpose.OTHER: [0] * len(source)}
             source = {name: [rows[purpose]] for name, purpose in purposes.items() if purpose in rows}
         if set(source) != set(ports):
             raise BadInputError(f"the encoder takes {sorted(ports)}, not {sorted(source)}. Give those arrays by name.")
-        feed = {name: np.asarray(source[name], port.dtype) for name, port in ports.items()}
+        feed = {name: cast_safely(np.asarray(source[name]), np.dtype(port.dtype), name) for name, port in ports.items()}
         try:
             outputs = self._encoder.run(feed)
         except Exception as error:  # the runtimes' errors share no narrower class

@@ -13,18 +13,19 @@ async function loadUnderNode() {
 }
 
 /** Sets `tf` in the page. `modules` is the URL of node_modules. */
-async function loadInPage(page, modules, backend) {
+async function loadInPage(page, modules, backend, threads) {
   const plugin = `tfjs-backend-${backend}/dist/tf-backend-${backend}.min.js`;
   for (const script of ["tfjs/dist/tf.min.js", ...(["wasm", "webgpu"].includes(backend) ? [plugin] : [])]) {
     await page.addScriptTag({ url: `${modules}/@tensorflow/${script}` });
   }
-  const start = async ({ modules, backend }) => {
+  const start = async ({ modules, backend, threads }) => {
+    if (threads) tf.wasm.setThreadsCount(threads);
     tf.wasm?.setWasmPaths(new URL(`${modules}/@tensorflow/tfjs-backend-wasm/dist/`, location.href).href);
     // Small tensors would otherwise run on the CPU, which hides the GPU kernels' faults.
     if (backend.startsWith("web")) tf.env().set(`${backend.toUpperCase()}_CPU_FORWARD`, false);
     if (!(await tf.setBackend(backend))) throw new Error(`the ${backend} backend did not start`);
   };
-  await page.evaluate(start, { modules, backend });
+  await page.evaluate(start, { modules, backend, threads });
 }
 
 async function underNode(io, modelFolder) {

@@ -7,7 +7,7 @@ import subprocess
 
 import numpy as np
 import pytest
-from example_page import visit, write_tokenizer
+from example_page import model_with_tokenizer, under_node, visit
 from greedy import greedy, open_onnx
 from support import ALBERT, GPT2_CACHE, heavy, session, write
 
@@ -21,29 +21,14 @@ PROMPT = "Hi there, you all"
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     folder = tmp_path_factory.mktemp("site")
-    convert(GPT2_CACHE, folder, to="litertjs", static_lengths=[8], cache_length=32)
-    write_tokenizer(folder)
+    convert(model_with_tokenizer(folder / "source"), folder, to="litertjs", static_lengths=[8], cache_length=32)
     return folder
-
-
-def under_node(folder, body):
-    """Runs JavaScript that has `model`, loaded from beside its module, and gives what it returns."""
-    script = """
-    const [helper, modules, shipped] = process.argv.slice(1);
-    const all = async (ids) => { const made = []; for await (const id of ids) made.push(id); return made; };
-    const failure = (promise) => promise.then(() => "no error", (error) => error.message);
-    require(helper).loadUnderNode(modules).then(async (litert) => {
-      const model = await (await import(shipped)).load(litert);
-      BODY
-    }).then((result) => console.log(JSON.stringify(result)));
-    """.replace("BODY", body)
-    paths = [SCRIPTS / "litert.cjs", find_packages(runtime=LITERT), folder / "litertjs/model.mjs"]
-    return json.loads(subprocess.check_output(["node", "-e", script, *paths]).splitlines()[-1])
 
 
 def test_generate_and_run_give_onnxruntimes_answers(site):
     ids = list(PROMPT.encode())
-    seen = under_node(site, f"const ids = {ids};" + """
+    seen = under_node(site / "litertjs", f"const ids = {ids};" + """
+      const model = await load(runtime);
       const greedy = await all(model.generate(ids, { maxTokens: 8 }));
       const input_ids = { data: BigInt64Array.from(ids, BigInt), shape: [1, ids.length] };
       const { logits } = await model.run({ input_ids });
@@ -104,9 +89,8 @@ def test_rows_and_padding_on_any_axis(tmp_path):
     given = json.dumps(
         {name: {"data": values.ravel().tolist(), "shape": values.shape} for name, values in feed.items()}
     )
-    seen = under_node(
-        tmp_path, f"return Object.values(await model.run({given})).map(({{ data, shape }}) => [[...data], shape]);"
-    )
+    body = f"const outputs = await (await load(runtime)).run({given});"
+    seen = under_node(tmp_path / "litertjs", body + "return Object.values(outputs).map((y) => [[...y.data], y.shape]);")
     assert [np.reshape(*pair).tolist() for pair in seen] == [values.tolist() for values in session(path)(feed).values()]
 
 
@@ -120,7 +104,7 @@ def test_the_example_page_gives_onnxruntimes_tokens_and_leaks_no_tensor(site, ba
     assert first["status"].endswith(f"tokens/s, in LiteRT.js on {backend}")
     assert len(too_long["tokens"]) == 2 and "the cache is full" in too_long["status"]
     # Between turns the page keeps the two layers' keys and values, and nothing else.
-    assert [turn["tensors"] for turn in seen["turns"]] == [4, 0, 4] and seen["tensorsAtLast"] == 0
+    assert [turn["tensors"] for turn in seen["turns"]] == [4, 4, 4] and seen["tensorsAtLast"] == 0
 
 
 @pytest.mark.browser

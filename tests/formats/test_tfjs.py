@@ -4,7 +4,7 @@ import json
 import os
 
 import pytest
-from example_page import visit, write_tokenizer
+from example_page import model_with_tokenizer, visit
 from greedy import greedy, open_onnx
 from support import GPT2_CACHE, ROOT, command, heavy, write
 
@@ -21,8 +21,7 @@ def weights(folder):
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     folder = tmp_path_factory.mktemp("site")
-    convert(GPT2_CACHE, folder, to="tfjs", last_token_logits=True)
-    write_tokenizer(folder)
+    convert(model_with_tokenizer(folder / "source"), folder, to="tfjs", last_token_logits=True)
     return folder
 
 
@@ -33,7 +32,7 @@ def test_the_example_page_gives_onnxruntimes_tokens(site, backend):
     [turn] = seen["turns"]
     assert turn["tokens"] == greedy(*open_onnx(GPT2_CACHE), b"Hi there", 6)
     assert seen["loaded"] == 1 and "tokens/s" in turn["status"] and turn["text"].startswith("Hi there")
-    assert turn["tensors"] == seen["tensorsAtFirst"]
+    assert turn["tensors"] == seen["tensorsAtFirst"] + 4 and seen["tensorsAtLast"] == seen["tensorsAtFirst"]
 
 
 @pytest.mark.browser
@@ -41,7 +40,7 @@ def test_the_example_page_stops_at_the_bound_without_leaking(site):
     seen = visit(site, "wasm", 9, "x" * 62)
     [turn] = seen["turns"]
     assert len(turn["tokens"]) == 3 and "longer than this model allows" in turn["status"]
-    assert turn["tensors"] == seen["tensorsAtFirst"]
+    assert turn["tensors"] == seen["tensorsAtFirst"] + 4 and seen["tensorsAtLast"] == seen["tensorsAtFirst"]
 
 
 @pytest.mark.browser

@@ -13,5 +13,5 @@ from . import FOLDER
 
 def write(job: Job) -> list[Artifact]:
     artifact = write_folder(job, "litertjs", job.folder / FOLDER, Convention(for_browser=True, has_check=True))
-    modules = write_model_module("litertjs", artifact.path, getattr(job, "text", None))
+    modules = write_model_module("litertjs", artifact.path, job.text)
     return [replace(artifact, files=(*modules, *artifact.files))]

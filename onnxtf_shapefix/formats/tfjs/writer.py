@@ -51,7 +51,7 @@ def write(job: Job) -> list[Artifact]:
         "generatedBy": tf.__version__,
         "convertedBy": f"onnxtf-shapefix, onnx2tf {version('onnx2tf')}",
         "signature": {"inputs": _described(traced.inputs), "outputs": _described(traced.outputs)},
-        "userDefinedMetadata": {"structuredOutputKeys": list(traced.outputs), "decoder": _decoder(job)},
+        "userDefinedMetadata": {"structuredOutputKeys": list(traced.outputs), **_for_module(job)},
         "modelTopology": topology,
         "weightsManifest": [{"paths": [shard.name for shard in shards], "weights": entries}],
     }
@@ -59,13 +59,17 @@ def write(job: Job) -> list[Artifact]:
     in_blocks = sum(isinstance(values, PackedWeight) for values in weights.values())
     notes = (f"{in_blocks} weights are stored as float32, as TF.js has no scales for blocks",) if in_blocks else ()
     precision = Precision.EXACT if job.options.tfjs_weights == "float32" else Precision.ROUNDED_WEIGHTS
-    files = (*shards, *write_model_module("tfjs", folder, getattr(job, "text", None)), folder / "model.json")
+    files = (*shards, *write_model_module("tfjs", folder, job.text), folder / "model.json")
     return [Artifact("tfjs", folder, files, notes=notes, precision=precision)]
 
 
-def _decoder(job: Job) -> dict[str, Any] | None:
-    """What model.mjs needs to know to generate."""
-    return asdict(job.decoder.renamed(job.signature.inputs, job.signature.outputs)) if job.decoder else None
+def _for_module(job: Job) -> dict[str, Any]:
+    """What model.mjs needs to know to generate, or to carry a streaming model's state."""
+    inputs, outputs = job.signature.inputs, job.signature.outputs
+    return {
+        "decoder": asdict(job.decoder.renamed(inputs, outputs)) if job.decoder else None,
+        "states": {inputs[state]: outputs[output] for state, output in job.states.items()},
+    }
 
 
 def _described(tensors: dict[str, tf.Tensor]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 // A decoder with dynamic lengths in TF.js, whose cache grows with the sequence. It stays on the backend.
 import { embeddingRows } from "./session.mjs";
+import { carryOver } from "./state.mjs";
 
 export class GrowingDecoder {
   position = 0;
@@ -47,9 +48,7 @@ export class GrowingDecoder {
       const all = outputs[model.spec.logits];
       outputs[""] = tf.slice(all, [0, all.shape[1] - 1, 0], [1, 1, -1]);
       const logits = Float32Array.from(await outputs[""].data());
-      for (const { input, output } of updated) {
-        [this.#held[input], outputs[output]] = [outputs[output], this.#held[input]];
-      }
+      carryOver(Object.fromEntries(updated.map(({ input, output }) => [input, output])), this.#held, outputs);
       this.position += taken.length;
       if (!this.hasState) this.#tokens = fresh;
       return { count: taken.length, logits };

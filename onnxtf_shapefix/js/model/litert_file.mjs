@@ -78,13 +78,3 @@ export class LitertFile {
     }
   }
 }
-
-/** Makes each of these outputs the next value of its input. The old values take their place, to be deleted. */
-export function carryOver(pairs, held, outputs) {
-  for (const [name, source] of Object.entries(pairs)) {
-    const old = held[name];
-    held[name] = outputs[source];
-    if (old) outputs[source] = old;
-    else delete outputs[source];
-  }
-}

@@ -1,10 +1,11 @@
 // Runs a file of fixed shapes in LiteRT.js, at any size that its manifest allows.
 import { count, joinAlong, mapValues, readInputs, sliceAlong } from "./arrays.mjs";
 import { countingBytes, download, isLocation, readJson } from "./files.mjs";
-import { arrayOf, carryOver, deleteAll, LitertFile } from "./litert_file.mjs";
+import { arrayOf, deleteAll, LitertFile } from "./litert_file.mjs";
 import { startLiteRt } from "./litert_runtime.mjs";
 import { generateOnce, NOT_A_DECODER, OneCallAtATime, Session } from "./session.mjs";
 import { chooseSignature, evaluate, readSizes } from "./sizes.mjs";
+import { carryOver, requireNoState } from "./state.mjs";
 import { decodeRow, StaticDecoder } from "./static_decoder.mjs";
 
 const MANIFEST_VERSION = 1;
@@ -135,8 +136,7 @@ class LitertStream {
       const { manifest } = this.#file;
       const feed = { ...this.#initial, ...readInputs(manifest.inputs, inputs) };
       const states = Object.keys(manifest.states);
-      const state = states.find((name) => Object.hasOwn(inputs, name));
-      if (state) throw new Error(`a stream keeps ${state} itself. Give its first value to start`);
+      requireNoState(manifest.states, inputs);
       const sizes = readSizes(manifest, feed);
       if (sizes[manifest.batch] > 1) throw new RangeError("a stream has a batch of 1. Start one for each row");
       for (const name of states.filter((name) => !this.#held[name] && !feed[name])) {

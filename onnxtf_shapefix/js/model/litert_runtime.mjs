@@ -24,7 +24,7 @@ const BUILDS = {
 };
 let starting;
 
-/** Gives the number of threads to run on, or nothing to leave that to LiteRT.js. */
+/** Gives the number of threads to run on. */
 export async function startLiteRt(litert, { wasm, accelerator, threads }) {
   if (!litert?.loadAndCompile) {
     throw new TypeError('give LiteRT.js as the first argument: import * as litert from "@litertjs/core"');
@@ -74,7 +74,8 @@ async function loadBuild(litert, folder, accelerator, threads) {
   try {
     // LiteRT.js loads its script by a tag or by importScripts. Node and module workers have neither.
     if (!globalThis.document && !canImportScripts()) await provideImportScripts(script);
-    globalThis.Module = { locateFile: () => binary.href, mainScriptUrlOrBlob: script.href };
+    const printErr = (line) => /^INFO: /.test(line) || console.error(line);
+    globalThis.Module = { locateFile: () => binary.href, mainScriptUrlOrBlob: script.href, printErr };
     // It logs a stack trace wherever there is no WebGPU, wanted or not.
     console.warn = (...parts) => /default WebGPU device/.test(parts[0]) || original.warn(...parts);
     await litert.loadLiteRt(withScriptSuffix(script));

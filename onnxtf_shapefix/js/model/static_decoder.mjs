@@ -1,9 +1,10 @@
 // A decoder of fixed shapes: a prompt goes through the prefill signatures in chunks, and its last token takes a step.
 // The state stays in LiteRT's memory: each call's outputs are the next one's inputs.
 import { count, joinAlong, mapValues } from "./arrays.mjs";
-import { arrayOf, carryOver, deleteAll } from "./litert_file.mjs";
+import { arrayOf, deleteAll } from "./litert_file.mjs";
 import { embeddingRows, PLACEHOLDER, tokensOf } from "./session.mjs";
 import { chooseChunk, readSizes } from "./sizes.mjs";
+import { carryOver } from "./state.mjs";
 
 export class StaticDecoder {
   position = 0;

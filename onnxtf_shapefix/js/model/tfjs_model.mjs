@@ -2,7 +2,8 @@
 import { mapValues, readInputs, sliceAlong } from "./arrays.mjs";
 import { countingBytes, download, isLocation, readJson } from "./files.mjs";
 import { GrowingDecoder } from "./growing_decoder.mjs";
-import { generateOnce, NOT_A_DECODER, Session } from "./session.mjs";
+import { generateOnce, NOT_A_DECODER, OneCallAtATime, Session } from "./session.mjs";
+import { carryOver, requireNoState } from "./state.mjs";
 
 const DTYPES = { DT_FLOAT: "float32", DT_INT32: "int32", DT_BOOL: "bool" };
 
@@ -44,6 +45,7 @@ class TfjsModel {
     this.tf = tf;
     this.graph = graph;
     this.spec = spec;
+    this.states = userDefinedMetadata?.states ?? {};
     this.inputs = mapValues(signature.inputs, portOf);
     this.outputs = mapValues(signature.outputs, portOf);
     this.canGenerate = Boolean(spec);
@@ -51,7 +53,7 @@ class TfjsModel {
   }
 
   async run(inputs, { lastTokenOnly = false } = {}) {
-    const given = this.#upload(inputs);
+    const given = this.upload(inputs);
     const made = this.spec ? new GrowingDecoder(this, {}).missingInputs(given) : {};
     let tensors = {};
     try {
@@ -73,8 +75,9 @@ class TfjsModel {
   }
 
   async start(inputs = {}) {
-    if (!this.spec) throw new Error(NOT_A_DECODER);
-    return new Session(new GrowingDecoder(this, this.#upload(inputs)));
+    if (this.spec) return new Session(new GrowingDecoder(this, this.upload(inputs)));
+    if (Object.keys(this.states).length) return new TfjsStream(this, this.upload(inputs));
+    throw new Error(NOT_A_DECODER);
   }
 
   delete() {
@@ -102,11 +105,52 @@ class TfjsModel {
     return Object.fromEntries(names.map((name, at) => [name, own[at]]));
   }
 
-  #upload(inputs) {
+  upload(inputs) {
     const arrays = readInputs(this.inputs, inputs);
     return mapValues(arrays, ({ data, shape }, name) => {
       const { dtype } = this.inputs[name];
       return this.tf.tensor(dtype === "bool" ? Uint8Array.from(data, (value) => (value ? 1 : 0)) : data, shape, dtype);
     });
+  }
+}
+
+/** A streaming model, whose state stays on the backend between calls. It starts as given, or as zeros. */
+class TfjsStream {
+  #model;
+  #held;
+  #calls;
+
+  constructor(model, initial) {
+    this.#model = model;
+    this.#held = initial;
+    this.#calls = new OneCallAtATime(() => model.tf.dispose(initial));
+  }
+
+  run(inputs) {
+    return this.#calls.run(async () => {
+      const [model, held] = [this.#model, this.#held];
+      requireNoState(model.states, inputs);
+      const given = model.upload(inputs);
+      let tensors = {};
+      try {
+        for (const name of Object.keys(model.states)) {
+          held[name] ??= model.tf.zeros(model.inputs[name].shape.map((size) => size ?? 1));
+        }
+        tensors = await model.execute({ ...held, ...given }, Object.keys(model.outputs));
+        const outputs = {};
+        for (const [name, tensor] of Object.entries(tensors)) {
+          if (Object.values(model.states).includes(name)) continue;
+          outputs[name] = { data: await tensor.data(), shape: [...tensor.shape] };
+        }
+        carryOver(model.states, held, tensors);
+        return outputs;
+      } finally {
+        model.tf.dispose([given, tensors]);
+      }
+    });
+  }
+
+  delete() {
+    this.#calls.delete();
   }
 }

@@ -6,9 +6,8 @@ from collections import Counter
 import numpy as np
 import pytest
 from greedy import greedy, open_onnx
-from support import ALBERT, GPT2, GPT2_CACHE, command, fixed, in_process, normal, session, write
+from support import ALBERT, GPT2, GPT2_CACHE, fixed, in_process, normal, session, write
 from tiny_decoders import all_logits, write_decoder
-from tokenizers import Tokenizer, decoders, models
 
 from onnxtf_shapefix import BadInputError, Generator, convert
 from onnxtf_shapefix.generation.sampling import sample
@@ -88,13 +87,3 @@ def test_caches_are_paired_by_the_graph_and_never_by_their_order(tmp_path):
 def test_an_encoder_is_no_decoder(tmp_path):
     with pytest.raises(BadInputError, match="needs a decoder"):
         Generator(shutil.copy(ALBERT, tmp_path))
-
-
-def test_the_command(lite, tmp_path):
-    tokenizer = Tokenizer(models.BPE({chr(code + 0x4E00 * (code != 72)): code for code in range(256)}, []))
-    tokenizer.decoder = decoders.Fuse()
-    tokenizer.save(str(tmp_path / "tokenizer.json"))
-    done = command("generate", "-m", lite, "--tokenizer", tmp_path / "tokenizer.json", "--max-tokens", 5, "HH")
-    assert done.stdout == tokenizer.compile().decode(greedy(*open_onnx(GPT2_CACHE), b"HH", 5)) + "\n", done.stderr
-    done = command("generate", "-m", lite, "--tokenizer", lite, "HH")
-    assert done.returncode == 2 and "Give the model's tokenizer.json" in done.stderr
