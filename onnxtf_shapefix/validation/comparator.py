@@ -166,7 +166,8 @@ def _run_probe(
     except WorkerError as error:
         result.message = brief(error, 600)
         deaths += [error] if isinstance(error, WorkerDiedError) else []
-        result.status = "raised" if probe.expected is None and not isinstance(error, WorkerDiedError) else "crash"
+        may_raise = probe.expected is None or probe.may_raise
+        result.status = "raised" if may_raise and not isinstance(error, WorkerDiedError) else "crash"
         return result, {}
     remote = _remote(runner)
     result.seconds, result.reference_seconds = remote.seconds if remote else 0.0, probe.seconds

@@ -154,4 +154,4 @@ def test_a_pair_gets_its_sizes_from_its_configs_and_one_module(speech, tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
     assert {"encoder", "decoder", "model.mjs", "text.mjs"} <= {path.name for path in (out / "litertjs").iterdir()}
     features = normal(1, 4, 6)
-    assert list(Generator(out).generate([3], 8, source=features)) == greedy(speech, features, 8)
+    assert list(Generator(out).generate([3], 8, source={"input_features": features})) == greedy(speech, features, 8)
