@@ -35,6 +35,7 @@ from .results import ArtifactCheck, Report, Stage
 from .runtime.runner import Port, RemoteRunner, Tensors
 from .runtime.worker import Worker
 from .search.padding import decide_padding
+from .search.precision import plan_precision
 from .system.atomic_output import Staging, staging_in
 from .validation.baseline import Baseline
 from .validation.context import Context
@@ -138,7 +139,8 @@ class Pipeline:
         self.conversion = Conversion(self.fixed, self.signature, self._converter, staging.files / FAILED_FOLDER / part)
         with self.converter.suggesting_alternative(self.fixed):
             self._require_convertible(self.fixed)
-            job = self._job(folder, scratch, baseline)
+            with self._stage("planning", "Planning precision and padding"):
+                job = self._job(folder, scratch, baseline)
             self.artifacts = self._write(replace(job, file_name=onnx_name, text=None if part else self.text))
 
     def check(self) -> list[ArtifactCheck]:
@@ -196,6 +198,7 @@ class Pipeline:
             calibration=tuple(for_artifact(feed, self.signature) for feed in self.samples),
             decoder=decoder, states={} if decoder else find_streaming_states(self.prepared.analysis),
             padding=decide_padding(self.fixed, options, scratch) if is_padded else Padding(),
+            plan=plan_precision(self.fixed, self.formats, options, baseline),
         )  # fmt: skip
 
     def _write(self, job: Job) -> list[Artifact]:

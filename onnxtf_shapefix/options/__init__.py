@@ -97,8 +97,8 @@ class Options:
     )  # fmt: skip
     gpu_delegate: bool = _output(False, SWITCH, "-ofgd", "also write a static file, which is fit for GPUs")
     gpu: Literal["float16", "float32", "off"] | None = _output(
-        None, TEXT, "--gpu TYPE", "what a static file must run in on a GPU: float16, float32 or off "
-        "(default: float16 if the model allows it)", one_of("float16", "float32", "off"),
+        None, TEXT, "--gpu TYPE", "how a static file runs on a GPU. float16: fail unless it can; float32: always force "
+        "that; off: for CPUs only (default: float16 if the model allows it)", one_of("float16", "float32", "off"),
     )  # fmt: skip
     check_gpu_delegate: bool = _output(
         False, SWITCH, "-cgdc", "list the operators that the GPU delegate would not take"
@@ -120,7 +120,7 @@ class Options:
         {}, by_name(INTEGERS, "="), "--dim NAME=2,5", "probe one dim at these sizes",
         Rule(lambda dims: all(map(_SIZES.holds, dims.values())), _SIZES.text),
     )  # fmt: skip
-    feeds: Sequence[PathLike] = _check((), PATHS, "--feed FILE.npz", "also probe with these inputs")
+    feeds: Sequence[PathLike] = _check((), PATHS, "--feed FILE.npz", "also probe and calibrate with these inputs")
     shape_hints: Mapping[str, Sequence[int]] = _check({}, by_name(INTEGERS, ":"), "-sh NAME:1,3,224,224", "add a probe")
     value_hints: Mapping[str, float] = _check(
         {}, by_name(NUMBER, ":"), "-vh NAME:VALUE", "fill an input of every probe"
@@ -135,8 +135,12 @@ class Options:
     max_loss: float | None = _check(
         None, NUMBER, "--max-loss X", "limit on the loss from fewer bits: KL for logits, else 1 - cosine", _FINITE
     )
-    text: PathLike | None = _check(None, PATH, "--text FILE", "measure the loss from fewer bits on this text")
-    tokenizer: PathLike | None = _check(None, PATH, "--tokenizer FILE", "the model's tokenizer.json")
+    text: PathLike | None = _check(
+        None, PATH, "--text FILE", "plan files of fewer bits, and measure their loss, on this text"
+    )
+    tokenizer: PathLike | None = _check(
+        None, PATH, "--tokenizer FILE", "a tokenizer.json, if none lies beside the model"
+    )
     every_node: bool = _check(False, SWITCH, "-cotof", "also compare every intermediate tensor", commands=("convert",))
     browser: str | None = _check(
         None,

@@ -11,15 +11,16 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from ..formats.job import Precision
-from . import end_to_end, layerwise
+from . import end_to_end, layerwise, litertlm
 from .comparison import Result
 from .context import Context, OwnProbes
 from .coverage.summary import check_coverage
 from .generation import check_generation
+from .gpu import check_gpu
 from .ill_conditioned import comparison as ill_conditioned
 from .noise.statistics import check_noise
 from .optimised import check_optimised
-from .quantised import calibrated, integer_file
+from .quantised import calibrated, float16_file, integer_file
 from .quantised.loss import check_loss
 from .runners import check_other_runners
 from .static import decoding, expected_outputs, probes
@@ -53,10 +54,12 @@ def _always(context: Context) -> bool:
 
 
 FURTHER_CHECKS: Sequence[Check] = (
+    float16_file.check_float16_file,
     check_generation,
     check_other_runners,
     check_loss,
     decoding.check_decoding,
+    check_gpu,
     check_optimised,
     check_noise,
     check_coverage,
@@ -67,14 +70,36 @@ _ILL_CONDITIONED = Strategy("ill-conditioned model", ill_conditioned.explains_th
 _LAYERWISE = Strategy("layer by layer", _always, [end_to_end.roughly, layerwise.compare_layers], _ILL_CONDITIONED)
 _UPCAST = Strategy("upcast to float32", _always, [end_to_end.near_float16, end_to_end.with_float32_original])
 
+_FLOAT_WEIGHTS = "with the float weights put back"
+# LiteRT's converter may fold a constant into a bias before the weights are rounded, which the oracle cannot repeat.
+_UNROUNDED = Strategy(
+    "float32 weights put back",
+    _always,
+    [
+        float16_file.near_exact,
+        integer_file.check_stored_weights,
+        OnCopy(_FLOAT_WEIGHTS, integer_file.with_float_weights, []),
+    ],
+    _ILL_CONDITIONED,
+)
+
 STRATEGIES = (
+    Strategy(
+        "LiteRT-LM bundle",
+        litertlm.is_bundle,
+        [
+            OnCopy("in LiteRT's Interpreter", litertlm.as_static_folder, FURTHER_CHECKS),
+            litertlm.check_text,
+            litertlm.check_engine,
+        ],
+    ),
     Strategy("no oracle", end_to_end.has_no_oracle, [end_to_end.report_missing_oracle]),
     Strategy(
         "integer weights",
         _has(Precision.INTEGER_WEIGHTS),
         [
             integer_file.check_stored_weights,
-            OnCopy("with the float weights put back", integer_file.with_float_weights, [check_generation]),
+            OnCopy(_FLOAT_WEIGHTS, integer_file.with_float_weights, [check_generation]),
             integer_file.compare_kernels,
         ],
     ),
@@ -89,6 +114,7 @@ STRATEGIES = (
     Strategy("ill-conditioned phases", ill_conditioned.has_unstable_phases, _SEGMENTS),
     Strategy("quantised model", layerwise.quantises_activations, [end_to_end.tightly], _LAYERWISE),
     Strategy("float16 model", end_to_end.has_float16_tolerance, [end_to_end.tightly], _UPCAST),
+    Strategy("float16 file", float16_file.has_source_weights, [end_to_end.tightly], _UNROUNDED),
     Strategy("float model", _always, [end_to_end.tightly], _ILL_CONDITIONED),
 )
 
