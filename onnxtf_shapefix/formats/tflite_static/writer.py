@@ -37,11 +37,8 @@ def write_for_gpu_delegate(job: Job) -> list[Artifact]:
     return [] if is_written else write(job)
 
 
-def write_folder(
-    job: Job, format: str, folder: Path, convention: Convention | None = None, **earlier: object
-) -> Artifact:
+def write_folder(job: Job, format: str, folder: Path, convention: Convention) -> Artifact:
     """Write model.tflite and manifest.json."""
-    convention = convention or Convention(for_browser=True)
     precision = _width(job, "int8" if convention.for_browser else None)
     folder.mkdir(exist_ok=True)
     model = unpack(job_for_width(job, precision).model)

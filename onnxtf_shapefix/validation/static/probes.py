@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 
@@ -28,8 +28,8 @@ _MOST_THRESHOLDS = 6
 def plan(context: Context) -> list[Probe]:
     manifest = in_onnx_terms(context, read_manifest(context.artifact.path))
     if manifest.decoder:
-        scenarios = context.baseline.scenarios
-        probes = [probe for scenario in scenarios for probe in _decoder_probes(context, scenario, manifest)]
+        scenarios, lengths = context.baseline.scenarios, context.options.lengths
+        probes = [probe for scenario in scenarios for probe in decoder_probes(scenario, manifest, lengths)]
         return probes + _given_probes(context)
     if not any(manifest.signatures.values()):
         return context.baseline.probes
@@ -99,7 +99,8 @@ def _encoder_probes(context: Context, manifest: Manifest) -> Iterator[Probe]:
                     yield scenario.probe(Choice(free, label), _PADDINGS[turn % 3], turn)
 
 
-def _decoder_probes(context: Context, scenario: Scenario, manifest: Manifest) -> Iterator[Probe]:
+def decoder_probes(scenario: Scenario, manifest: Manifest, lengths: Sequence[int]) -> Iterator[Probe]:
+    """`lengths` are those of the prompts that the user asked for."""
     assert manifest.decoder
     length, room = manifest.decoder.cache_length, manifest.signatures["decode"].get("context", 0)
     chunks, thresholds = manifest.chunks, _thresholds(scenario, manifest)
@@ -124,7 +125,7 @@ def _decoder_probes(context: Context, scenario: Scenario, manifest: Manifest) ->
         if fits and (past, fresh) not in tried and (manifest.decoder.caches or not past):
             tried.add((past, fresh))
             yield from decoder_probe(scenario, manifest, sizes, label)
-    for fresh in context.options.lengths if cases[0] in prompts else ():
+    for fresh in lengths if cases[0] in prompts else ():
         sizes = {"batch": 1, "past": 0, "fresh": fresh, "context": min(room, 5)}
         yield from (replace(p, length=fresh) for p in decoder_probe(scenario, manifest, sizes, f"length {fresh}"))
 
