@@ -154,16 +154,3 @@ def _unshared(pairs: Mapping[str, str]) -> dict[str, str]:
     """Drop the pairs whose output is claimed by several states."""
     claims = Counter(pairs.values())
     return {state: output for state, output in pairs.items() if claims[output] == 1}
-
-
-# The earlier forms, until their last callers have moved to find_decoder.
-
-
-def purposes_from_graph(analysis: Analysis, roles: Mapping[str, Role]) -> Mapping[str, Purpose]:
-    spec = find_decoder(analysis, roles)
-    return spec.purposes if spec else dict.fromkeys(roles, Purpose.OTHER)
-
-
-def continuations_from_graph(analysis: Analysis, purposes: Mapping[str, Purpose]) -> dict[str, str]:
-    spec = find_decoder(analysis)
-    return spec.pairs() if spec else {}

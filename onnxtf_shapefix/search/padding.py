@@ -23,6 +23,7 @@ from ..analysis.reductions import Neutral, Reduction, find_reductions
 from ..analysis.roles import Role, special_ids
 from ..analysis.shapes import expr as ex
 from ..errors import WorkerError
+from ..formats.tflite.precisions import INTEGER_BITS, static_precision
 from ..formats.tflite_static.dispatch import fit
 from ..ir.model import Model, all_nodes, describe
 from ..ir.padding import Padding
@@ -51,7 +52,7 @@ _MODERATE = 50  # past this, the order of a sum may decide a near tie, so that t
 
 def decide_padding(fixed: Model, options: Options, scratch: Path) -> Padding:
     model = clone(fixed)
-    keeps_rounding = not {"int8", "int4"}.issuperset(options.weights)
+    keeps_rounding = static_precision(fixed, options, for_browser=False) not in INTEGER_BITS
     # A scale that is taken over the whole tensor is a reduction too, unless integer kernels replace it.
     if not (keeps_rounding and any(node.op == "DynamicQuantizeLinear" for node in all_nodes(model.graph))):
         drop_activation_rounding(model)

@@ -20,7 +20,7 @@ from onnxtf_shapefix.pipeline import make_validator
 from onnxtf_shapefix.preparing import prepare
 from onnxtf_shapefix.runtime.worker import Worker
 from onnxtf_shapefix.search.padding import decide_padding
-from onnxtf_shapefix.tflite.flatbuffer import LiteModel, Operator, declared_shape
+from onnxtf_shapefix.tflite.flatbuffer import LiteModel, Operator
 from onnxtf_shapefix.validation.context import Context
 from onnxtf_shapefix.validation.reference.sensitivity import measure_sensitivity
 from onnxtf_shapefix.validation.strategies import FIXED_SHAPE_PROBES
@@ -65,11 +65,11 @@ def test_a_decoders_file_is_static_and_holds_its_weights_once(tmp_path):
     assert "the cache holds 64 tokens, which is all that the model takes" in artifact.notes
     lite = LiteModel.read(artifact.path / "model.tflite")
     assert [entry.signatureKey for entry in lite.model.signatureDefs] == [b"decode", b"prefill_4", b"prefill_16"]
-    tensors = [tensor for graph in lite.model.subgraphs for tensor in graph.tensors]
-    assert all(len(declared_shape(t)) <= 4 and -1 not in declared_shape(t) and t.type != 4 for t in tensors)  # int64
-    kinds = {lite.kind(operator) for graph in lite.model.subgraphs for operator in graph.operators}
+    tensors = [tensor for graph in lite.subgraphs for tensor in graph.tensors]
+    assert all(len(t.dims) <= 4 and -1 not in t.dims and t.type != 4 for t in tensors)  # int64
+    kinds = {lite.kind(operator) for graph in lite.subgraphs for operator in graph.operators}
     assert Operator.DYNAMIC_UPDATE_SLICE in kinds and not kinds & {Operator.SHAPE, Operator.RANGE, Operator.TILE}
-    assert len({tensor.buffer for tensor in tensors if declared_shape(tensor) == [256, 32]}) == 1
+    assert len({tensor.buffer for tensor in tensors if tensor.dims == [256, 32]}) == 1
 
 
 def test_a_decoder_that_averages_over_its_cache_is_refused(tmp_path):

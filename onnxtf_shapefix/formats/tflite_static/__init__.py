@@ -6,6 +6,7 @@ from ...ir.capabilities import Can
 from ...system.deferred import Deferred
 from ..record import Format, Usage, Writer, folder_holding
 from ..tflite import CAPABILITIES as DYNAMIC_CAPABILITIES
+from .gpu_usage import GPU_USAGE, gpu_words
 from .manifest import MANIFEST_FILE
 
 CAPABILITIES = DYNAMIC_CAPABILITIES & ~(Can.INT64 | Can.ANY_INTERFACE_TYPE)
@@ -32,7 +33,7 @@ FORMAT = Format(
     runners={"Interpreter": Deferred("formats.tflite_static.runner:Runner")},
     detect=folder_holding(MANIFEST_FILE, FOLDER),
     capabilities=CAPABILITIES,
-    usage=Usage("python", _USAGE, ""),
+    usage=Usage("python", _USAGE + GPU_USAGE, "", fill=gpu_words),
     files=(f"{FOLDER}/model.tflite", f"{FOLDER}/{MANIFEST_FILE}"),
     stand_in="tflite",
     rounds_weights=lambda options: "float16" in options.weights,

@@ -5,26 +5,24 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
-from ...errors import BadInputError
-from ...ir.model import Model, all_constants, all_nodes, describe
+from ...ir.model import Model, all_nodes, describe
 from ...ir.signature import Signature
 from ...onnx_io.exporter import pack, unpack
 from ...passes.specialise.check_value import add_check_value
 from ...passes.specialise.convention import Convention
 from ...passes.specialise.fixed_shapes import refusal
-from ...tflite.flatbuffer import LiteModel, Operator, declared_shape
+from ...tflite.flatbuffer import LiteModel
 from ...tflite.merge_signatures import Merger
+from ...tflite.passes import STATIC_PASSES, run_passes
 from ..job import Artifact, Job
 from ..tflite.converter import convert_with_weights
-from ..tflite.precisions import job_for_width, quantised_width
+from ..tflite.precisions import model_at, static_precision
 from ..tflite.storage import write_at_width
 from ..tracing import Trace, trace
 from . import CAPABILITIES, FOLDER
 from .gpu import fit_for_gpu
 from .manifest import MODEL_FILE, Check
 from .signatures import specialise
-
-_MOST_WIDENED_ELEMENTS = 1 << 25
 
 
 def write(job: Job) -> list[Artifact]:
@@ -39,9 +37,10 @@ def write_for_gpu_delegate(job: Job) -> list[Artifact]:
 
 def write_folder(job: Job, format: str, folder: Path, convention: Convention) -> Artifact:
     """Write model.tflite and manifest.json."""
-    precision = _width(job, "int8" if convention.for_browser else None)
+    source = unpack(job.model)
+    precision = static_precision(source, job.options, convention.for_browser)
     folder.mkdir(exist_ok=True)
-    model = unpack(job_for_width(job, precision).model)
+    model = model_at(source, precision)
     check = Check(*map(model.tensor_names.claim, ("check_in", "check_out"))) if convention.has_check else None
     specialised = specialise(job, model, precision, convention)
     manifest, merger, nodes = replace(specialised.manifest, check=check, weights=precision), Merger(), {}
@@ -60,18 +59,6 @@ def write_folder(job: Job, format: str, folder: Path, convention: Convention) ->
     return replace(stored, format=format, path=folder, files=files, notes=(f"{summary}; {precision} weights", *notes))
 
 
-def _width(job: Job, fastest: str | None) -> str:
-    """float32 is exact, so it is the default until a quantised model would swell to a size that nobody ships."""
-    asked = job.options.weights
-    if len(set(asked)) > 1 and "tflite" not in job.options.to:
-        raise BadInputError(f"a static format takes one width, and --weights gives {len(set(asked))}. Choose one.")
-    if asked:
-        return asked[0]
-    elements = sum(constant.values.size for constant in all_constants(unpack(job.model).graph))
-    own = quantised_width(job) if elements > _MOST_WIDENED_ELEMENTS else None
-    return (fastest or own) if own else "float32"
-
-
 def _trace(job: Job, model: Model) -> Trace:
     names = job.signature
     signature = Signature(
@@ -84,10 +71,7 @@ def _trace(job: Job, model: Model) -> Trace:
 
 def _convert(traced: Trace) -> LiteModel:
     lite = convert_with_weights(traced)
-    main = lite.model.subgraphs[0]
-    if any(-1 in declared_shape(tensor) for graph in lite.model.subgraphs for tensor in graph.tensors):
+    if any(-1 in tensor.dims for graph in lite.subgraphs for tensor in graph.tensors):
         raise refusal("the size of a tensor, in a loop, a branch or an operator's lowering, depends on the data")
-    for position, index in enumerate(main.outputs):  # each output needs a buffer of its own, which an operator fills
-        if index in (*main.inputs, *main.outputs[:position]) or lite.is_constant(main.tensors[index]):
-            main.outputs[position] = lite.copy_tensor(main, index, Operator.CAST)
+    run_passes(lite, STATIC_PASSES)
     return lite
