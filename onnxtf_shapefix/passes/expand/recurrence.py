@@ -140,26 +140,30 @@ def linear_attention(
         e.require(e.static_dim(beta) in (1, heads), "its beta does not fit its heads")
         betas = in_chunks(beta, e.static_dim(beta))
     chunk = _Chunk(e, batch, heads, size, decay_depth)
+    members = readers // heads  # the query heads that read one state
+    depth = members * value_depth
 
     def step(index: Value, state: Value) -> list[Value]:
         q = queries(index) * (scale or key_depth**-0.5)
-        members = readers // heads  # the query heads that read one state
         groups = [q] if members == 1 else [e.slice(q, 1, first, readers, members) for first in range(members)]
         state, outputs = chunk.advance(
             state, groups, keys(index), values(index), decays and decays(index), betas and betas(index)
         )
         output = outputs[0] if members == 1 else e.call("Concat", *outputs, axis=3)
-        return [state, join_heads(e, output, readers * value_depth)]
+        return [state, e.reshape(output, [batch * heads, size, depth])]
 
     state, outputs = e.loop(count, [_initial_state(e, past_state, query, [heads, key_depth, value_depth])], step)
-    padded = e.reshape(e.transpose(outputs, [1, 0, 2, 3]), [batch, count * size, readers * value_depth])
+    padded = e.reshape(e.transpose(outputs, [1, 0, 2, 3]), [batch, heads, count * size, depth])
     # The Reshape tells the analysis what it cannot prove: that the chunks cover the tokens.
-    output = e.reshape(e.slice(padded, 1, 0, length), [batch, length, readers * value_depth])
+    output = join_heads(e, e.reshape(e.slice(padded, 2, 0, length), [batch, heads, length, depth]), heads * depth)
     return [e.cast(output, query.dtype), e.cast(state, (past_state or query).dtype)]
 
 
 class _Chunk:
-    """The recurrence over `size` tokens at once. Tensors are [batch, heads, size, depth]."""
+    """The recurrence over `size` tokens at once. Tensors are [batch, heads, size, depth].
+
+    No elementwise result is transposed: in a loop's body, that crashes the MoveTransposes pass of LiteRT's converter.
+    """
 
     def __init__(self, e: Expansion, batch: Value, heads: int, size: Value, decay_depth: int) -> None:
         self.e, self.batch, self.heads, self.size, self.decay_depth = e, batch, heads, size, decay_depth
@@ -178,13 +182,13 @@ class _Chunk:
         """Return the state after the chunk, and the output for each of `queries`."""
         e = self.e
         since_start = between = None
-        last_keys, last_state = key, state
+        last_keys, last_state = _swap(e, key), state
         if decay is not None:
-            decay = e.maximum(decay, _STRONGEST_DECAY)
+            decay, by_column = (e.maximum(x, _STRONGEST_DECAY) for x in (decay, _swap(e, decay)))
             since_start = e.call("Exp", e.call("MatMul", self.up_to, decay))
             between = self._decay_between(decay)
-            last_keys = key * e.call("Exp", e.call("MatMul", e.transpose(self.before, [1, 0]), decay))
-            last_state = state * _swap(e, e.call("Exp", e.reduce("ReduceSum", decay, [2])))
+            last_keys = last_keys * e.call("Exp", e.call("MatMul", by_column, self.before))
+            last_state = state * e.call("Exp", e.reduce("ReduceSum", by_column, [3]))
 
         def read_state(rows: Value) -> Value:
             return e.call("MatMul", rows if since_start is None else rows * since_start, state)
@@ -197,7 +201,7 @@ class _Chunk:
         outputs = [
             read_state(q) + e.call("MatMul", self._overlaps(q, key, between) * self.up_to, updates) for q in queries
         ]
-        return last_state + e.call("MatMul", _swap(e, last_keys), updates), outputs
+        return last_state + e.call("MatMul", last_keys, updates), outputs
 
     def _decay_between(self, decay: Value) -> Value:
         """Return how much of token j is left at token i, as [batch, heads, i, j] or [batch * heads, i, j, depth].

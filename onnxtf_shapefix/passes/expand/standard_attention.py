@@ -98,9 +98,9 @@ def _visible_keys(
     if window[1] >= 0:
         rules.append(ahead <= window[1])
     if mask is not None and mask.dtype == np.bool_:
-        rules.append(_pad_mask(e, mask, total))
+        rules.append(_pad_mask(e, mask, total, lengths))
     elif mask is not None:
-        added = _pad_mask(e, mask, total)
+        added = _pad_mask(e, mask, total, lengths)
         rules.append(~e.call("IsInf", added, detect_positive=0))
     return reduce(operator.and_, rules) if rules else None, added
 
@@ -114,12 +114,17 @@ def _by_heads(e: Expansion, x: Value, count: int) -> tuple[Value, Size, Size]:
     return split_heads(e, e.float32(x), count, depth), count, depth
 
 
-def _pad_mask(e: Expansion, mask: Value, total: Value) -> Value:
-    """Return the mask as booleans or float32. From opset 24 it may be short, and hides the keys that it leaves out."""
+def _pad_mask(e: Expansion, mask: Value, total: Value, lengths: Value | None) -> Value:
+    """Return the mask as booleans or float32. From opset 24 it may be short, and hides the keys that it leaves out.
+
+    onnxruntime takes a short one only with the keys' lengths. Without them, a dynamic mask must cover every key.
+    """
     is_boolean = mask.dtype == np.bool_
     values = mask if is_boolean else e.cast(mask, np.float32)
     if e.model.opset < 24 or not e.rank(mask):
         return values
+    if lengths is None and not isinstance(e.shape(mask)[-1], int):
+        return e.reshape(values, [*(e.dim(mask, axis) for axis in range(e.rank(mask) - 1)), total])
     missing = total - e.size(mask, -1)
     return e.call("Pad", values, e.vector([0, missing]), np.bool_(False) if is_boolean else -math.inf, [-1])
 

@@ -167,10 +167,14 @@ def narrow_window(b: Builder, node: gs.Node) -> None:
 
 def departs_from_definition(node: gs.Node) -> bool:
     """Whether the kernel of ONNX's Attention may be wrong here for more than its queries that see no key."""
-    is_masked = operand(node, _MASK) or node.attrs.get("is_causal")
+    mask, is_causal = operand(node, _MASK), node.attrs.get("is_causal")
+    if mask and is_causal:  # a query whose keys all have the lowest float sees the later keys too
+        return True
     shows_stage = len(node.outputs) > 3 and node.outputs[3].name and node.attrs.get("qk_matmul_output_mode")
     has_window = max(node.attrs.get(f"{side}_window_size", -1) for side in ("left", "right")) >= 0
-    return bool((is_masked and node.attrs.get("softcap")) or shows_stage or has_window or operand(node, _KEY_COUNTS))
+    return bool(
+        ((mask or is_causal) and node.attrs.get("softcap")) or shows_stage or has_window or operand(node, _KEY_COUNTS)
+    )
 
 
 def has_mask(node: gs.Node) -> bool:

@@ -17,6 +17,7 @@ from fused_nodes import (
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 from support import fixed, open_runner, session
 
+import onnxtf_shapefix
 from onnxtf_shapefix.onnx_io.exporter import to_proto
 from onnxtf_shapefix.passes.expand.cache import append_plainly
 
@@ -284,6 +285,19 @@ def test_standard_attention(tmp_path, in_heads, mask, held, attrs):
     operands, settings = standard(in_heads, mask, held)
     actual = check_with_oracle(tmp_path, "Attention", operands, "y key value" if held else "y", **settings, **attrs)
     assert not mask or not np.moveaxis(actual["y"], -2, 1)[0, 1].any()
+
+
+def test_a_query_in_left_padding_sees_no_later_key(tmp_path):
+    q, mask = Fed(Random()(1, 1, 3, 3)), np.float32([[np.finfo(np.float32).min] * 2 + [0]] * 3)
+    operands = [q, q, Fed(np.eye(3, dtype=np.float32)[None, None]), Fed(mask)]
+    actual = check_with_oracle(tmp_path, "Attention", operands, has_kernel=False, domain="", opset=24, is_causal=1)
+    assert actual["y"][0, 0].tolist() == [[1, 0, 0], [0.5, 0.5, 0], [0, 0, 1]]
+
+
+def test_a_dynamic_mask_of_opset_24_covers_the_cache_and_the_new_keys(tmp_path):
+    operands, settings = standard(False, "boolean", 2)
+    path, _ = write_node(tmp_path, "Attention", operands, "y key value", **settings | {"opset": 24})
+    assert onnxtf_shapefix.inspect(path).relations == ["t == p + s"]
 
 
 def test_the_soft_cap_comes_before_the_mask(tmp_path):
