@@ -40,10 +40,9 @@ class TextTokenizer:
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         try:
-            text.encode()
-        except UnicodeError:
-            raise BadInputError("the text holds bytes that are not UTF-8. Convert it to UTF-8.") from None
-        return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+            return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+        except Exception as error:  # the library raises plain Exceptions
+            raise BadInputError(f"the tokenizer cannot encode this text: {brief(error)}. Is it UTF-8?") from None
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text, without special tokens and ids that have no token."""

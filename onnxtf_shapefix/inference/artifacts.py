@@ -91,14 +91,14 @@ def open_runner(artifact: Path) -> Runner:
     return runner
 
 
-def open_decoder(artifact: Path) -> OpenDecoder:
+def open_decoder(artifact: Path, known: DecoderSpec | None = None) -> OpenDecoder:
     format, path = find_artifact(artifact)
     if format.open_decoder:
         static: StaticDecoder = _loaded(format.open_decoder, path)
         assert static.manifest.decoder_spec
         return OpenDecoder(static.manifest.decoder_spec, lambda given: StaticSession(static, given))
     runner = open_runner(artifact)
-    spec = _spec_of(path, runner)
+    spec = known or _spec_of(path, runner)
     return OpenDecoder(spec, lambda given: GrowingSession(spec, runner.interface.inputs, runner.run, given))
 
 

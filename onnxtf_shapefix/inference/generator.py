@@ -14,7 +14,7 @@ from ..generation.loop import generate_tokens
 from ..generation.sampling import apply_rules, sample
 from ..generation.session import PLACEHOLDER, Session, can_start
 from ..generation.settings import TokenRules
-from ..ir.decoder import Purpose
+from ..ir.decoder import DecoderSpec, Purpose
 from ..onnx_io.feed_files import cast_safely
 from ..options import PathLike
 from ..runtime.runner import Tensors
@@ -26,10 +26,11 @@ Source = Sequence[int] | np.ndarray | Mapping[str, Any]
 class Generator:
     """Loads the artifacts into this process, once. `decoder` may be an output folder, of a pair too."""
 
-    def __init__(self, decoder: PathLike, encoder: PathLike | None = None) -> None:
+    def __init__(self, decoder: PathLike, encoder: PathLike | None = None, *, spec: DecoderSpec | None = None) -> None:
+        """`spec` describes a dynamic decoder that has no report beside it."""
         if encoder is None and (pair := find_pair(Path(decoder))):
             encoder, decoder = pair
-        self._decoder = open_decoder(Path(decoder))
+        self._decoder = open_decoder(Path(decoder), spec)
         spec = self._decoder.spec
         if not can_start(spec):
             raise BadInputError(
@@ -98,9 +99,11 @@ class Generator:
         return decoder_inputs(self._decoder.spec.purposes, feed, outputs)
 
 
-def generate_with_pair(decoder: Path, encoder: Path, prompt: list[int], source: Tensors, count: int) -> list[int]:
+def generate_with_pair(
+    decoder: Path, encoder: Path, spec: DecoderSpec, prompt: list[int], source: Tensors, count: int
+) -> list[int]:
     """Load a pair and decode greedily, in one call that a worker can make."""
-    return list(Generator(decoder, encoder).generate(prompt, count, source=source))
+    return list(Generator(decoder, encoder, spec=spec).generate(prompt, count, source=source))
 
 
 def decoder_inputs(purposes: Mapping[str, Purpose], feed: Tensors, outputs: Tensors) -> Tensors:

@@ -18,6 +18,8 @@ MODULE_FILE, TEXT_MODULE_FILE = "model.mjs", "text.mjs"
 # What a folder for JavaScript may have besides its model.
 MODULE_FILES = (MODULE_FILE, "model.d.mts", TEXT_MODULE_FILE, "text.d.mts", "tokenizer.json", "text.json")
 PACKAGES = {
+    "@huggingface/jinja": "0.5.13",
+    "@huggingface/tokenizers": "0.2.0",
     "@litertjs/core": "2.5.3",
     "@tensorflow/tfjs": "4.22.0",
     "@tensorflow/tfjs-backend-wasm": "4.22.0",
@@ -39,6 +41,7 @@ TFJS = Runtime(
     {"wasm": (), "webgl": (), "webgpu": ("@tensorflow/tfjs-backend-webgpu",), "cpu": ()},
 )  # fmt: skip
 LITERT = Runtime("LiteRT.js", "litert.cjs", ("@litertjs/core",), {"wasm": (), "webgpu": ()})
+TEXT = Runtime("text.mjs", "tokenize.cjs", ("@huggingface/jinja", "@huggingface/tokenizers"), {})
 
 
 def package_home() -> Path:
@@ -68,7 +71,7 @@ def find_packages(browser: str | None = None, runtime: Runtime = TFJS) -> Path:
         if all((folder / name / "package.json").is_file() for name in needed):
             return folder.absolute()
     raise BadInputError(
-        f"checking a {runtime.name} model needs the npm packages {', '.join(needed)}. "
+        f"checking a model for {runtime.name} needs the npm packages {', '.join(needed)}. "
         f"Put their node_modules on NODE_PATH, or run: {install_command()}"
     )
 

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from pathlib import Path
 
-import numpy as np
-
 from ..errors import BadInputError, WorkerError, brief
 from ..inference.generator import decoder_inputs
+from ..ir.decoder import DecoderSpec
 from ..runtime.runner import RemoteRunner, Tensors
 from ..system.deferred import Deferred
 from ..system.javascript import MODULE_FILE
@@ -17,6 +16,7 @@ from .generation import Decoder, judge_tokens, result_of
 from .probes.plan import Probe
 from .static.decoding import STEPS, reference_of
 from .static.names import signature_in
+from .text_module import compare_text_module
 from .verdict import failure, inconclusive
 
 _NAME = "the encoder and the decoder together"
@@ -38,13 +38,14 @@ def check_pair(encoder: Context, decoder: Context, folder: Path, start: int | No
     steps = original.steps_after(len(prompt), STEPS)
     decoder.say(f"decoding {steps} tokens from the encoder's states")
     try:
-        tokens = _generate(encoder, decoder, folder, probe.feed, prompt, steps)
+        tokens = _generate(encoder, decoder, folder, probe.feed, original.plan, prompt, steps)
         with reference_of(encoder) as encode:
             given = decoder_inputs(original.plan.purposes, probe.feed, encode(probe.feed, probe.sizes))
         with reference_of(decoder) as decode:
             # The decoder's errors add to the encoder's.
             tolerance = max(encoder.comparison.tolerance, decoder.comparison.tolerance, key=lambda t: t.atol_fraction)
-            return [result_of(_NAME, judge_tokens(original.reader(decode, given), prompt, tokens, tolerance))]
+            generation = judge_tokens(original.reader(decode, given), prompt, tokens, tolerance)
+        return [result_of(_NAME, generation), *compare_text_module(folder, decoder.options.timeout)]
     except (WorkerError, BadInputError) as error:
         return [Result(_NAME, [failure("decoding", f"the pair failed while decoding: {brief(error)}")])]
     finally:
@@ -59,12 +60,13 @@ def _is_one_plain_row(encoder: Context, probe: Probe) -> bool:
 
 
 def _generate(
-    encoder: Context, decoder: Context, folder: Path, feed: Tensors, prompt: list[int], steps: int
+    encoder: Context, decoder: Context, folder: Path, feed: Tensors, spec: DecoderSpec, prompt: list[int], steps: int
 ) -> list[int]:
-    names = signature_in(encoder).inputs if encoder.format.capabilities is not None else {}
-    inputs = {names.get(name, name): np.asarray(values) for name, values in feed.items()}
+    if decoder.format.capabilities is not None:  # it has names of its own
+        feed = {signature_in(encoder).inputs[name]: values for name, values in feed.items()}
+        spec = spec.renamed(signature_in(decoder).inputs, signature_in(decoder).outputs)
     if (folder / MODULE_FILE).is_file():
         runner = RemoteRunner(decoder.worker, decoder.format.runner, folder, decoder.options)
-        return list(runner.call("generate", prompt, inputs, steps, None))
+        return list(runner.call("generate", prompt, feed, steps, None))
     paths = decoder.artifact.path.absolute(), encoder.artifact.path.absolute()
-    return list(decoder.worker.call(_IN_PYTHON, *paths, prompt, inputs, steps, timeout=decoder.options.timeout))
+    return list(decoder.worker.call(_IN_PYTHON, *paths, spec, prompt, feed, steps, timeout=decoder.options.timeout))

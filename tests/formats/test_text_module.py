@@ -22,6 +22,7 @@ from onnxtf_shapefix.onnx_io.exporter import pack
 from onnxtf_shapefix.options import make_options
 from onnxtf_shapefix.preparing import prepare
 from onnxtf_shapefix.system.javascript import find_chromium, find_packages
+from onnxtf_shapefix.validation.text_module import compare_text_module
 
 pytestmark = pytest.mark.node
 FORMATS = ("litertjs", "tfjs")
@@ -115,6 +116,23 @@ def test_the_command_needs_only_the_folder(site, capfd, flags, prompt):
     shown = [ascii(c)[1:-1] if ord(c) < 160 and not c.isprintable() and c not in "\n\t" else c
              for c in text_of(answer(prompt, 6))]  # fmt: skip
     assert capfd.readouterr().out == "".join(shown) + "\n"
+
+
+@pytest.mark.parametrize(
+    ("template", "said"),
+    [
+        (TEMPLATE, "tokenises texts and chats as Python does"),
+        ("{{ messages | wordcount }}", "chat raises in text.mjs"),
+        ("{{ 9007199254740993 }}", "writes a chat as '9007199254740992'"),
+    ],
+)
+def test_validation_compares_the_two_template_engines(site, tmp_path, template, said):
+    folder = shutil.copytree(site / "litertjs", tmp_path / "litertjs")
+    settings = json.loads((folder / "text.json").read_text())
+    (folder / "text.json").write_text(json.dumps(settings | {"chat_template": template}))
+    [result] = compare_text_module(folder, 60)
+    [message] = [*result.notes, *(objection.reason for objection in result.objections)]
+    assert said in message and bool(result.objections) == ("writes" in said)
 
 
 def test_embed_pools_and_truncates_as_the_folder_says(tmp_path):

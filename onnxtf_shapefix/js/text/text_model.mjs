@@ -19,8 +19,19 @@ export async function loadTextModel(load, runtime, files, options) {
   if (settings.version !== SETTINGS_VERSION) {
     throw new Error(`text.json has version ${settings.version}, and this text.mjs reads ${SETTINGS_VERSION}`);
   }
-  const tokenizer = new Tokenizer(stored, { unk_token: settings.special_tokens.unk_token });
+  const tokenizer = new Tokenizer(
+    { ...stored, pre_tokenizer: withUnicodeWords(stored.pre_tokenizer) },
+    { unk_token: stored.model.unk_token, ...settings.special_tokens },
+  );
   return new TextModel(await load(runtime, modelOptions), tokenizer, settings);
+}
+
+/** The library's Whitespace takes only ASCII letters for a word's, where that of Python takes all. */
+function withUnicodeWords(step) {
+  if (step?.pretokenizers) return { ...step, pretokenizers: step.pretokenizers.map(withUnicodeWords) };
+  if (step?.type !== "Whitespace") return step;
+  const word = "\\p{Alphabetic}\\p{M}\\p{Nd}\\p{Pc}\\p{Join_Control}";
+  return { type: "Split", pattern: { Regex: `[${word}]+|[^${word}\\s]+` }, behavior: "Removed", invert: true };
 }
 
 /** The chat as the model's template writes it, up to where the assistant's answer begins. */
@@ -42,11 +53,7 @@ class TextModel {
 
   async *chat(messages, { variables = undefined, ...options } = {}) {
     if (!this.canChat) throw new Error("this model is no decoder with a chat template: use complete or embed");
-    if (!Array.isArray(messages) || !messages.length || !messages.every((message) => message?.role)) {
-      throw new TypeError('give a list of messages, as in [{ role: "user", content: "Hello" }]');
-    }
-    const prompt = this.encode(renderChat(this.settings, messages, variables), false);
-    yield* this.#text(this.#continue(prompt, options), []);
+    yield* this.#text(this.#continue(this.encodeChat(messages, variables), options), []);
   }
 
   async *complete(source, options = {}) {
@@ -73,7 +80,15 @@ class TextModel {
 
   encode(text, addSpecialTokens = true) {
     if (typeof text !== "string") throw new TypeError(`give a string, not ${text === null ? "null" : typeof text}`);
-    return this.tokenizer.encode(text, { add_special_tokens: addSpecialTokens }).ids;
+    // As in the Python library, a character is dropped if there is no token for it, nor one for the unknown.
+    return this.tokenizer.encode(text, { add_special_tokens: addSpecialTokens }).ids.filter(Number.isInteger);
+  }
+
+  encodeChat(messages, variables) {
+    if (!Array.isArray(messages) || !messages.length || !messages.every((message) => message?.role)) {
+      throw new TypeError('give a list of messages, as in [{ role: "user", content: "Hello" }]');
+    }
+    return this.encode(renderChat(this.settings, messages, variables), false);
   }
 
   decode(ids) {

@@ -51,6 +51,8 @@ export interface TextModel {
   /** One vector for each text. */
   embed(texts: readonly string[], options?: EmbedOptions): Promise<Float32Array[]>;
   encode(text: string, addSpecialTokens?: boolean): number[];
+  /** The prompt that `chat` gives the model. */
+  encodeChat(messages: readonly Message[], variables?: Record<string, unknown>): number[];
   decode(ids: TokenIds): string;
   /** Frees the cache. */
   clear(): void;
