@@ -1,10 +1,9 @@
-"""Regression tests for converted models. Every function takes the same options as `convert`.
+"""Regression tests for models and their artifacts. Every function takes the same options as `convert`.
 
-from onnxtf_shapefix.testing import assert_matches, each_length
+from onnxtf_shapefix.testing import assert_matches_golden
 
-@each_length(1, 7, 64)
-def test_decoder(length):
-    assert_matches("decoder.onnx", length=length)
+def test_decoder():
+    assert_matches_golden("decoder.golden.npz", "decoder.onnx")  # pytest --shapefix-update records it
 """
 
 from __future__ import annotations
@@ -12,8 +11,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-import tempfile
-from dataclasses import replace
+import warnings
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -21,33 +19,21 @@ from typing import Any
 import filelock
 import platformdirs
 
-from . import __version__
+from . import __version__, pytest_plugin
 from .api import convert, validate
 from .errors import ValidationError
-from .formats import detect_format
+from .golden_files import check_file, record_file
 from .onnx_io.reading import load
 from .options import DECLARATIONS, PathLike, make_options
-from .output_folder import clear_errors
-from .pipeline import make_validator
-from .preparing import prepare
 from .pytest_plugin import CACHE_VARIABLE
 from .report.details import format_artifact
 from .report.terminal import as_text
-from .results import REPORT_NAME, ArtifactCheck
-from .runtime.worker import Worker
-from .system.atomic_output import write_file
-from .validation.comparator import run_comparison, tolerance_for
-from .validation.comparison import Comparison, Result, StoredCandidate
-from .validation.coverage.summary import as_coverage, coverage_objections, missing_goals
-from .validation.reference.golden import load_golden, save_golden
-from .validation.reference.sensitivity import measure_sensitivity
-from .validation.reference.ties import measure_ties
-from .validation.summary import summarise
+from .results import REPORT_NAME, ArtifactCheck, Report
 from .validation.verdict import at_length
 
 __all__ = ["assert_matches", "assert_matches_golden", "converted", "each_length", "write_golden"]
 
-_checked_lengths: dict[str, list[ArtifactCheck]] = {}
+_checked_lengths: dict[str, list[Report]] = {}
 
 
 class _Length(int):
@@ -113,41 +99,45 @@ def assert_matches(
         if file.exists()
     ]
     if (key := repr((stamps, lengths, options))) not in _checked_lengths:
-        _checked_lengths[key] = [validate(model, path, **options | {"lengths": lengths}).artifacts[0] for path in paths]
-    return _require_passed([at_length(check, length) for check in _checked_lengths[key]])
+        _checked_lengths[key] = [validate(model, path, **options | {"lengths": lengths}) for path in paths]
+    for report in _checked_lengths[key]:
+        _require_within_bounds(report, length)
+    return _require_passed([at_length(report.artifacts[0], length) for report in _checked_lengths[key]])
+
+
+def _require_within_bounds(report: Report, length: int) -> None:
+    """Past a bound, a length passes by raising an error. That is no test unless some other length was compared."""
+    __tracebackhide__ = True
+    [check] = report.artifacts
+    statuses = {probe.status for probe in check.probes}
+    if "raised" in statuses and not statuses & {"match", "mismatch", "crash"}:
+        bounds = "; ".join(report.inspection.bounds)
+        raise AssertionError(
+            f"length {length} is past the model's bound: {bounds}. It raises an error there, as it must, "
+            "but nothing was compared. Add a length within the bound."
+        )
 
 
 def write_golden(model: PathLike, golden: PathLike, **options: Any) -> None:
-    """Store the probes and the original's answers."""
-    settings = make_options(options)
-    prepared = prepare(Path(model), settings)
-    prepared.repair.require_settled()
-    prepared.require_other_file(Path(golden), "the golden file")
-    with clear_errors(), tempfile.TemporaryDirectory() as scratch:
-        baseline = make_validator(prepared, settings, Path(scratch)).baseline
-        if (expectations := baseline.expectations).problem:
-            raise ValidationError(expectations.problem)
-        measure_sensitivity(expectations.probes, baseline.oracle())
-        measure_ties(expectations.probes, baseline.oracle())
-        write_file(Path(golden), lambda path: save_golden(expectations, path))
+    """Record a golden file from an ONNX model, or from an artifact."""
+    record_file(Path(golden), Path(model), options)
 
 
 def assert_matches_golden(golden: PathLike, artifact: PathLike, **options: Any) -> None:
-    """Fail unless the artifact gives the stored answers."""
+    """Fail unless the ONNX model or the artifact gives the recorded outputs, and a decoder the recorded tokens.
+
+    Under `pytest --shapefix-update` it records them instead.
+    """
     __tracebackhide__ = True
-    settings, expectations = make_options(options), load_golden(Path(golden))
-    format, path = detect_format(Path(artifact))
-    with tempfile.TemporaryDirectory() as scratch:
-        worker = Worker(Path(scratch), settings.verbose)
-        candidate = StoredCandidate(format, path, None, worker, settings, format.runner)
-        tolerance = tolerance_for(expectations, settings)
-        try:
-            result = run_comparison(Comparison("against the golden file", candidate, expectations, tolerance))
-        finally:
-            worker.stop()
-    coverage = as_coverage(expectations.cases, missing_goals(expectations, result.probes))
-    uncovered = Result("coverage", coverage_objections(coverage, can_instrument=True))
-    _require_passed([summarise(format.name, path, [replace(result, is_main=True), uncovered])])
+    if pytest_plugin.is_updating:
+        write_golden(artifact, golden, **options)
+        return
+    try:
+        result = check_file(Path(golden), Path(artifact), options)
+    except ValidationError as error:
+        raise AssertionError(f"{error}\nIf that is intended, record it again: pytest --shapefix-update") from None
+    if result.caveat:
+        warnings.warn(result.caveat, stacklevel=2)
 
 
 def _require_passed(checks: list[ArtifactCheck]) -> None:

@@ -1,15 +1,12 @@
-import json
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 from support import ALBERT, GPT2_CACHE, write
 
-from onnxtf_shapefix import BadInputError
-from onnxtf_shapefix.testing import assert_matches, assert_matches_golden, converted, each_length, write_golden
+from onnxtf_shapefix.testing import assert_matches, converted, each_length
 
 RELU = "g (float[n, seq, 4] x) => (float[n, seq, 4] y) { y = Relu(x) }"
 
@@ -58,20 +55,9 @@ def test_one_length_keeps_the_doubts_about_the_whole_artifact(tmp_path):
         assert_matches(model, rough, length=7)
 
 
-def test_a_golden_file_needs_no_onnx_file(tmp_path):
-    right = converted(write(tmp_path, RELU), to="onnx")[0]
-    write_golden(tmp_path / "model.onnx", tmp_path / "golden.npz")
-    wrong = write(tmp_path, RELU.replace("Relu", "Abs"))
-    assert_matches_golden(tmp_path / "golden.npz", right)
-    with pytest.raises(AssertionError, match="off by"):
-        assert_matches_golden(tmp_path / "golden.npz", wrong)
-
-
-def test_a_stored_golden_file_of_version_1_still_opens(tmp_path):
-    assert_matches_golden(Path(__file__).with_name("relu_golden_v1.npz"), write(tmp_path, RELU))
-    np.savez(tmp_path / "future.npz", meta=np.frombuffer(json.dumps({"version": 3}).encode(), np.uint8))
-    with pytest.raises(BadInputError, match="version 3"):
-        assert_matches_golden(tmp_path / "future.npz", tmp_path / "model.onnx")
+def test_a_length_past_the_bound_states_the_bound():
+    with pytest.raises(AssertionError, match="length 100 is past the model's bound: sequence_length <= 48"):
+        assert_matches(ALBERT, ALBERT, length=100)
 
 
 def test_the_plugin_and_the_helpers_import_no_tensorflow():

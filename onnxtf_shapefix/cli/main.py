@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import OUT_OF_MEMORY, BadInputError, ConversionError, InternalError, ShapefixError, ValidationError, brief
+from ..report.terminal import as_text
 from ..results import Outcome, Report
 from ..system.platform import ENDING_SIGNALS
 from .arguments import options_from
@@ -32,8 +33,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         console = Console("error" if given.get("-n") else given.get("-v"), given.get("json", False))
         if given["command"] == "generate":
             return generate(given)
-        options, model = options_from(given), Path(given["-i"])
+        options = options_from(given)
         with console.showing_progress():
+            if given["command"] == "golden":
+                return _golden(given, options, console)
+            model = Path(given["-i"])
             if given["command"] == "convert" and _holds_several_models(model):
                 return _convert_folder(model, given, options, console)
             return _attempt(model, given, options, console).exit_code
@@ -54,6 +58,22 @@ def _holds_several_models(path: Path) -> bool:
     from ..model_folder.layout import is_model_folder
 
     return path.is_dir() and not is_model_folder(path)
+
+
+def _golden(given: Mapping[str, Any], options: dict[str, Any], console: Console) -> int:
+    from ..golden_files import check_file, record_file
+
+    golden, guarded = Path(given["golden"]), Path(given["artifact"])
+    options = options | {"model": given.get("-i")}
+    if given.get("update"):
+        result = record_file(golden, guarded, options)
+    else:
+        try:
+            result = check_file(golden, guarded, options)
+        except ValidationError as error:
+            raise ValidationError(f"{error}\nIf that is intended, record it again with --update.") from None
+    console.show(None, as_text(filter(None, [result.summary, result.caveat])))
+    return 0
 
 
 def _attempt(model: Path, given: Mapping[str, Any], options: dict[str, Any], console: Console) -> Outcome:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import itertools
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, NoReturn
 
 from .. import __version__
@@ -15,14 +15,16 @@ from ..options.option_spec import Declaration
 from . import generate
 from .onnx2tf_flags import CHOICES, FLAGS, Fate
 
-COMMANDS = ("inspect", "fix", "validate", "generate")
+COMMANDS = ("inspect", "fix", "validate", "generate", "golden")
 _USAGE = {
     "convert": """%(prog)s -i MODEL.onnx [-o DIR] [--to LIST] [options] [onnx2tf's flags]
        %(prog)s inspect  -i MODEL.onnx [--json]
        %(prog)s fix      -i MODEL.onnx -o FIXED.onnx
        %(prog)s validate -i MODEL.onnx -m ARTIFACT [--json]
-       %(prog)s generate -m ARTIFACT --tokenizer tokenizer.json PROMPT""",
-    "generate": "%(prog)s generate -m ARTIFACT --tokenizer tokenizer.json [options] PROMPT",
+       %(prog)s golden   -m MODEL_OR_ARTIFACT [--update] FILE.npz
+       %(prog)s generate -m DIR PROMPT""",
+    "generate": "%(prog)s generate -m DIR [options] PROMPT",
+    "golden": "%(prog)s golden -m MODEL_OR_ARTIFACT [--update] [options] FILE.npz",
     "inspect": "%(prog)s inspect -i MODEL.onnx [options]",
     "fix": "%(prog)s fix -i MODEL.onnx -o FIXED.onnx [options]",
     "validate": "%(prog)s validate -i MODEL.onnx -m ARTIFACT [options]",
@@ -31,12 +33,17 @@ _DESCRIPTIONS = {
     "convert": "Convert an ONNX model to TensorFlow formats, and check each at many sizes.",
     "inspect": "List the nodes that depend on a dynamic dim, the bounds, and what is frozen.",
     "fix": "Rewrite a model's shapes, check it, and write it as standard ONNX.",
+    "golden": "Check that an ONNX model or an artifact still gives the outputs in a golden file, or record them.",
     "generate": "Continue a text with a converted decoder.",
     "validate": "Check a SavedModel, .tflite file or TF.js folder against the ONNX model.",
 }
 _VERBOSITY = "-v shows every check, and -v debug TensorFlow's log too; -n shows only errors. "
 _EXIT_CODES = "exit: 0 all matched, 1 wrong or unchecked, 2 bad input, 3 cannot be converted"
 _OF_EVERY_COMMAND = {"-n", "-v", "-V"}
+_OF_GOLDEN = {
+    "--dynamic", "--reading", "--traced", "--assume", "--last-token-logits", "--lengths", "--dim", "--feed",
+    "--generate", "--rtol", "--atol", "--browser", "--seed", "--timeout",
+}  # fmt: skip
 _PARSING: dict[str, dict[str, Any]] = {"-cind": {"action": "append"}, "-rtpo": {"type": str.lower}}
 
 
@@ -75,14 +82,18 @@ def build_parser(command: str) -> argparse.ArgumentParser:
         generate.add_arguments(parser)
         return parser
     add = parser.add_argument
-    add(
-        "-i",
-        "--input_onnx_file_path",
-        dest="-i",
-        metavar="MODEL",
-        required=True,
-        help="an .onnx file, a model's folder, or a folder of models" if command == "convert" else "an .onnx file",
-    )
+    if command == "golden":
+        add("golden", metavar="FILE.npz", help="the golden file")
+        add("-m", dest="artifact", metavar="MODEL_OR_ARTIFACT", required=True, help="what to check, or to record")
+        add("--update", action="store_true", help="record the file instead of checking against it")
+        add(
+            "-i", dest="-i", metavar="MODEL", help="to record an artifact: its ONNX model (default: as its report says)"
+        )
+        _add_options(parser, "validate", _OF_GOLDEN)
+        _add_onnx2tf_flags(parser, "inspect")
+        return parser
+    what = "an .onnx file, a model's folder, or a folder of models" if command == "convert" else "an .onnx file"
+    add("-i", "--input_onnx_file_path", dest="-i", metavar="MODEL", required=True, help=what)
     if command == "convert":
         add("-o", "--output_folder_path", dest="-o", metavar="DIR", help="default: saved_model")
     elif command == "fix":
@@ -95,11 +106,11 @@ def build_parser(command: str) -> argparse.ArgumentParser:
     return parser
 
 
-def _add_options(parser: argparse.ArgumentParser, command: str) -> None:
+def _add_options(parser: argparse.ArgumentParser, command: str, only: Container[str] | None = None) -> None:
     """Add this package's options, each stored under its flag."""
     groups = {title: parser.add_argument_group(title) for title in dict.fromkeys(d.group for d in _taken_by(command))}
     for option in _taken_by(command):
-        for flag in (flag for flag in option.flags if flag.startswith("--")):
+        for flag in (flag for flag in option.flags if flag.startswith("--") and (only is None or flag in only)):
             settings: dict[str, Any] = {"metavar": option.form} if option.form else {}
             groups[option.group].add_argument(
                 flag, dest=flag, help=_help(flag, option), **settings, **option.kind.argument

@@ -16,6 +16,7 @@ from .terminal import printable as printable
 
 EXIT_MEANINGS = {0: "ok", 1: "wrong or unchecked", 2: "bad input", 3: "cannot be converted"}
 _MOST_NAMED = 20
+_WARNING = "warning: "  # marks a note that limits how an artifact may be used, and so is shown without -v
 
 
 def _pattern(name: str) -> str:
@@ -154,7 +155,13 @@ def _summary_table(artifacts: Sequence[ArtifactCheck]) -> list[str]:
 def warnings_of(report: Report) -> list[str]:
     stale = [f"{path} is from an earlier run, and was not checked against this model." for path in report.stale]
     moved = [f"a file that this tool did not write was in the way, and is now {path}." for path in report.set_aside]
-    return [*filter(None, map(slowness_warning, report.artifacts)), *stale, *moved]
+    marked = [
+        f"{name_of(artifact)}: {note.replace(_WARNING, '', 1)}"
+        for artifact in report.artifacts
+        for note in artifact.notes
+        if _WARNING in note
+    ]
+    return [*marked, *filter(None, map(slowness_warning, report.artifacts)), *stale, *moved]
 
 
 def format_fix(fixed: FixResult, verbose: bool = False) -> str:

@@ -1,0 +1,1 @@
+"""Golden files: recorded inputs and outputs, against which a model or an artifact is checked later."""
