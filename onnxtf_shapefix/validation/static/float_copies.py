@@ -27,12 +27,10 @@ _MOST_WORK = 3e10
 
 
 def for_float_copies(context: Context) -> Context:
-    """The context whose candidate runs this artifact's float copies."""
+    """A context whose artifact's format, and so its candidate, is the one that runs this artifact's float copies."""
     if context.format.name != _BROWSER or read_manifest(context.artifact.path).bytes < _LARGE_FILE:
         return context
-    native = replace(context, artifact=replace(context.artifact, format=_NATIVE))
-    vars(native).update(probes=context.probes, expectations=context.expectations)
-    return native
+    return replace(context, artifact=replace(context.artifact, format=_NATIVE))
 
 
 def repeat_in_litertjs(context: Context) -> list[Result]:
