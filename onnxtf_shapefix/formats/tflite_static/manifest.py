@@ -59,6 +59,8 @@ class Decoding:
     states: dict[str, str] = field(default_factory=dict)  # as `caches`, for state that is replaced
     embeddings: str | None = None  # beside `tokens`, it is read where an id is -1
     padding_position: int | None = None  # the position of a chunk's padding; None means that it counts on
+    # For each cache whose output holds only the new tokens' entries: the axis along which the caller writes them in.
+    cache_axes: dict[str, int] = field(default_factory=dict)
     pads_chunks: bool = True  # if not, a prefill signature takes only a full chunk
     other_outputs: list[str] = field(default_factory=list)  # what "decode" gives besides logits and state
 

@@ -76,6 +76,7 @@ def describe_decoder(decoder: Decoder, signature: Signature, last_token_only: bo
         states=_renamed(step.states, signature),
         embeddings=decoder.embeddings and signature.inputs[decoder.embeddings],
         padding_position=PADDING_POSITION,
+        cache_axes={signature.inputs[name]: axis for name, axis in decoder.cache_axes.items()},
         pads_chunks=decoder.pads_chunks,
         other_outputs=[signature.outputs[name] for name in decoder.other_outputs],
     )

@@ -21,7 +21,7 @@ from ...analysis.shapes import expr as ex
 from ...analysis.shapes.rules.fixed_cache import OWN_DOMAIN
 from ...ir.builder import Builder, Value
 from ...ir.decoder import DecoderSpec, Purpose
-from ...ir.model import Model, describe, detach, subgraphs
+from ...ir.model import Model, describe, detach, producer, subgraphs
 from ...ir.operators import Trait, has
 from ...ir.rewrite import redirect
 from ...onnx_io.exporter import clone
@@ -58,6 +58,7 @@ class Decoder:
         is_taken = spec.takes_embeddings or convention.own_embeddings
         self.embeddings = next(iter(spec.names(Purpose.EMBEDDINGS)), None) if is_taken else None
         self.edits = plan_edits(step) if step.takes_chunks else {}
+        self.cache_axes = {} if convention.returns_whole_caches else self._plain_caches()
         self.notes: list[str] = []
         if cache_length and self.cache_length < cache_length:
             self.notes.append(f"the cache holds {self.cache_length} tokens, which is all that the model takes")
@@ -74,6 +75,16 @@ class Decoder:
             yield key, _Signature(self, chunk).build([])
         if self.step.start:
             yield "start", self.step.start
+
+    def _plain_caches(self) -> dict[str, int]:
+        """The growing axis of each cache whose next value is itself with the new entries appended, and no more."""
+        step, axes = self.step, {}
+        outputs = {tensor.name: tensor for tensor in step.model.graph.outputs}
+        for name, output in step.caches.items():
+            node = producer(outputs[output], "Concat")
+            if node and node.inputs[0].name == name and len(growing := step.growing_axes(node.inputs[0])) == 1:
+                axes[name] = growing[0]
+        return axes
 
     def _chunk_sizes(self, asked: Sequence[int]) -> list[int]:
         step, convention = self.step, self.convention
@@ -120,6 +131,7 @@ class _Signature:
                 self.op("Identity", self._sizes(node, result), out=result)
             else:
                 self.builder.keep(node)
+        self._return_new_entries()
         graph.nodes = self.builder.nodes
         shapes = step.shapes_at({str(PAST): self.length, str(FRESH): self.chunk})
         declare_inputs(self.model, shapes)
@@ -189,6 +201,15 @@ class _Signature:
         detach(node)
         block = parts[0] if len(parts) == 1 else self.op("Concat", *parts, axis=axis)
         self._own("WriteSlice", cache, block, self._made[axis, rank], out=result)
+
+    def _return_new_entries(self) -> None:
+        """Make the outputs of these caches hold only what is written into them."""
+        outputs, wanted = self.model.graph.outputs, {self.step.caches[name] for name in self.decoder.cache_axes}
+        for position, whole in enumerate(outputs):
+            if whole.name in wanted:
+                entries = gs.Variable(whole.name, whole.dtype)
+                whole.name = self.model.tensor_names.claim(whole.name)
+                outputs[position] = self.op("Identity", whole.inputs[0].inputs[1], out=entries)
 
     def _ahead(self, positions: gs.Tensor, keys: np.ndarray) -> gs.Tensor:
         """[positions, keys]: how far each key lies after each position."""
