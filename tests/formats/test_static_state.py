@@ -1,5 +1,7 @@
 """Static files of models that carry state of a fixed size, take embeddings, or meet LiteRT.js's limits."""
 
+import json
+
 import numpy as np
 import onnx
 import pytest
@@ -141,3 +143,12 @@ def test_what_litertjs_has_no_room_for_loses_signatures_or_is_refused(tmp_path):
         specialised(path, browser, padding, static_lengths=[4, 8, 16])
     assert len(specialised(path, browser, padding, "int8").manifest.signatures) == 3
     assert len(specialised(path, Convention(), padding).manifest.signatures) == 3
+
+
+def test_a_manifest_with_added_fields_opens(tmp_path):
+    manifest = specialised(write_decoder(tmp_path, "blocks"), Convention(has_check=True)).manifest
+    stored = json.loads(manifest.write(tmp_path).read_text())
+    for record in (stored, stored["decoder"], stored["inputs"]["x"]):
+        record["added_later"] = [1]
+    (tmp_path / "manifest.json").write_text(json.dumps(stored))
+    assert read_manifest(tmp_path) == manifest
