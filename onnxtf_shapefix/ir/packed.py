@@ -47,14 +47,15 @@ class PackedWeight:
         return replace(self, is_transposed=self.is_transposed != (tuple(order) == (1, 0)))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        def spread(parameters: np.ndarray) -> np.ndarray:
-            return np.broadcast_to(parameters, self.scales.shape).repeat(self.block, 1)[:, : self.columns]
-
         codes = self.read_codes()
         values = codes.astype(np.float32, order="C") if self.code_book is None else self.code_book[codes]
         del codes
-        values -= spread(self.zero_points)
-        values *= spread(self.scales)
+        if unused := -self.columns % self.block:
+            values = np.pad(values, [(0, 0), (0, unused)])
+        blocks = values.reshape(self.rows, -1, self.block)
+        blocks -= self.zero_points[..., None]
+        blocks *= self.scales[..., None]
+        values = blocks.reshape(self.rows, -1)[:, : self.columns]
         return np.asarray(values.T if self.is_transposed else values, dtype)
 
 

@@ -19,6 +19,9 @@ from .size_arithmetic import Difference, SizeArithmetic
 _PICK_FROM_THE_FIRST = operators_named("GATHER RESHAPE STRIDED_SLICE")
 _COMPUTED_EARLY = _PICK_FROM_THE_FIRST | operators_named("CONCATENATION MUL")
 _ARITHMETIC = operators_named("ADD SUB NEG MUL MAXIMUM MINIMUM FLOOR_DIV FLOOR_MOD")
+_SIZED_LATE = operators_named(
+    "NON_MAX_SUPPRESSION_V4 NON_MAX_SUPPRESSION_V5 RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR SLICE UNIQUE WHERE"
+)
 # Shape(Range(-a, b)) allocates a + b elements, so constant terms are capped.
 _LARGEST_TERM = 1 << 16
 _HIGHEST_SLICED_RANK = 5
@@ -27,6 +30,18 @@ _HIGHEST_SLICED_RANK = 5
 def compute_sizes_early(lite: LiteModel) -> None:
     """Rewrite the main graph only: what a branch or a loop gives is sized late in any case."""
     _SizeRewriter(lite).run()
+
+
+def has_late_sizes(lite: LiteModel) -> bool:
+    """Whether some shape may still be worked out only as the file runs, after `compute_sizes_early`."""
+    main = lite.main
+
+    def is_late(operator: Op) -> bool:
+        if operator.kind == Operator.PACK:
+            return main.tensors[operator.outputs[0]].type == Type.INT32
+        return operator.kind in _SIZED_LATE and any(-1 in main.tensors[index].dims for index in operator.outputs)
+
+    return len(lite.subgraphs) > 1 or any(map(is_late, main.operators))
 
 
 class _SizeRewriter(GraphEditor):

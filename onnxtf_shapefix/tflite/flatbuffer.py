@@ -135,13 +135,6 @@ class LiteModel:
         self.model.operatorCodes.append(code)
         return len(self.model.operatorCodes) - 1
 
-    def copy_tensor(self, graph: Subgraph, index: int, kind: int) -> int:
-        result = graph.add(copy.copy(graph.tensors[index]))
-        graph.tensors[result].buffer = 0
-        graph.operators.append(record(Op, inputs=[index], outputs=[result]))
-        self.set_kind(graph.operators[-1], kind)
-        return result
-
     def make_constant(self, graph_index: int, position: int, buffer: int) -> None:
         """Turn a subgraph's input into a constant, and likewise in the branches that it is passed to."""
         graph = self.subgraphs[graph_index]
@@ -203,7 +196,3 @@ class LiteModel:
                 release_pages()
             file.seek(0)
             file.write(head)
-
-
-def declared_shape(tensor: Tensor) -> list[int]:
-    return tensor.dims

@@ -19,8 +19,8 @@ STATIC_PASSES: Sequence[LitePass] = (copy_static_outputs,)
 
 
 def dynamic_passes(outputs: Sequence[gs.Tensor]) -> Sequence[LitePass]:
-    """The passes for a file with dynamic dims, whose ONNX model has these outputs."""
-    return (*XNNPACK_PASSES, compute_sizes_early, lambda lite: copy_dynamic_outputs(lite, outputs))
+    """Return the passes for a file with dynamic dims, whose ONNX model has these outputs."""
+    return (compute_sizes_early, *XNNPACK_PASSES, lambda lite: copy_dynamic_outputs(lite, outputs))
 
 
 def run_passes(lite: LiteModel, passes: Sequence[LitePass]) -> None:

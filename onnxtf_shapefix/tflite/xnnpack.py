@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from .builder import GraphEditor, editors
+from .early_sizes import has_late_sizes
 from .flatbuffer import LiteModel
 from .graph import Op, Operator, Type, operators_named
 
@@ -51,14 +52,17 @@ def isolate_copies(lite: LiteModel) -> None:
     then seem to be one place, it drops the copy until the sizes change. That happens after an empty call, where a
     part's new offset is the old distance between two tensors, and where the workspace is given the arena's old place.
     Same(x) is Maximum(x, x). It is no copy to XNNPACK, and keeps the end of one in the workspace.
+    Where sizes are worked out late, any part may have lain where the workspace comes to lie, so each gets a Same.
     """
+    every_part = has_late_sizes(lite)
     for editor in editors(lite):
-        _CopyIsolator(editor).run()
+        _CopyIsolator(editor, every_part).run()
 
 
 class _CopyIsolator:
-    def __init__(self, editor: GraphEditor) -> None:
+    def __init__(self, editor: GraphEditor, every_part: bool) -> None:
         self.editor = editor
+        self.every_part = every_part
         self.graph = editor.graph
         self.producer_kinds = {index: operator.kind for index, operator in self.graph.producers().items()}
         self.consumers = self.graph.consumers()
@@ -82,7 +86,14 @@ class _CopyIsolator:
     def _concatenate(self, operator: Op) -> None:
         first, *others = operator.inputs
         is_cache = len(others) == 1 and first in self.graph.inputs  # too large for another pass over it
-        if is_cache and self.producer_kinds.get(others[0]) != Operator.MAXIMUM:
+        if self.every_part:
+            operator.inputs = [
+                index
+                if self.producer_kinds.get(index) == Operator.MAXIMUM or self.editor.is_constant(index)
+                else self._same(index)
+                for index in operator.inputs
+            ]
+        elif is_cache and self.producer_kinds.get(others[0]) != Operator.MAXIMUM:
             operator.inputs = [first, self._same(others[0])]
         elif not is_cache:
             starts_arena = min(self.graph.inputs, default=None)

@@ -166,7 +166,7 @@ def test_a_dynamically_quantised_model_goes_onto_the_integer_kernels(tmp_path, p
     )
     converted = Converted(path, weights="int8")
     lite = converted.read()
-    kinds = [lite.kind(operator) for operator in lite.model.subgraphs[0].operators]
+    kinds = [operator.kind for operator in lite.model.subgraphs[0].operators]
     assert Operator.ROUND not in kinds and Operator.EMBEDDING_LOOKUP in kinds
     assert sorted(converted.stored(Type.INT8)) == [(64, 96), (96, 64), (300, 64)] and converted.artifact.notes == ()
     check = converted.check()

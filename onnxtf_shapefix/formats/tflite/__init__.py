@@ -8,6 +8,8 @@ from ..record import Format, Usage, Writer, file_ending
 
 CAPABILITIES = (
     Can.INT64
+    | Can.INT64_INSIDE
+    | Can.SMALL_SINES
     | Can.INT32_DIVISION
     | Can.ANY_INTERFACE_TYPE
     | Can.LOWEST_FLOAT_MASKS

@@ -10,6 +10,7 @@ import tensorflow as tf
 from ...errors import ConversionError, InternalError, brief
 from ...ir.model import all_nodes, describe
 from ...lowering.dispatch import node_number
+from ...tflite.empty_inputs import refuse_empty_axes
 from ...tflite.flatbuffer import LiteModel
 from ...tflite.fully_connected import use_fully_connected
 from ...tflite.passes import dynamic_passes, run_passes
@@ -50,12 +51,13 @@ def _same(values: Any) -> Any:
 def finish_dynamic(lite: LiteModel, traced: Trace) -> LiteModel:
     """Run the passes for a file with dynamic dims, and name its inputs and outputs."""
     run_passes(lite, dynamic_passes(traced.model.graph.outputs))
+    refuse_empty_axes(lite, traced.nonempty_axes)  # after the passes, which would drop its unread result
     lite.set_signature(list(traced.inputs), list(traced.outputs))
     return lite
 
 
 def _explained(traced: Trace, error: Exception) -> ConversionError:
-    """A missing operator is a refusal, and anything else a crash. Each diagnostic has the place that it is about."""
+    """Name the node that the converter failed on. A missing operator is a refusal, and anything else a crash."""
     diagnostics, nodes = getattr(error, "errors", []), list(all_nodes(traced.model.graph))
 
     def source(diagnostic: Any) -> str | None:

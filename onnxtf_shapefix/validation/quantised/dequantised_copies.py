@@ -136,7 +136,7 @@ def _drop_dequantisers(lite: LiteModel, graph: Any) -> None:
     """Remove the Dequantize of each weight that is float32 now."""
     editor = GraphEditor(lite, graph)
     for operator in editor.take_operators():
-        source = graph.tensors[operator.inputs[0]] if lite.kind(operator) == Operator.DEQUANTIZE else None
+        source = graph.tensors[operator.inputs[0]] if operator.kind == Operator.DEQUANTIZE else None
         if source is not None and source.type == Type.FLOAT32:
             graph.tensors[operator.outputs[0]].buffer = source.buffer
         else:
@@ -159,7 +159,7 @@ def _round_activations(lite: LiteModel, graph: Any) -> None:
         return apply(Operator.MUL, apply(Operator.ROUND, apply(Operator.DIV, source, step)), step)
 
     for operator in editor.take_operators():
-        kind = lite.kind(operator)
+        kind = operator.kind
         is_product = kind in (Operator.FULLY_CONNECTED, Operator.CONV_2D)
         if is_product and graph.tensors[operator.inputs[1]].type in (Type.INT4, Type.INT8):
             source = operator.inputs[0]

@@ -55,7 +55,7 @@ def in_floats(lite: LiteModel, restore: Restore = lambda values, step: values) -
                 tensor.buffer = lite.add_buffer(size, partial(contents, copy.copy(tensor)))
             tensor.type, tensor.quantization = schema.TensorType.FLOAT32, None
         for operator in graph.operators:
-            if lite.kind(operator) in (Operator.QUANTIZE, Operator.DEQUANTIZE):
+            if operator.kind in (Operator.QUANTIZE, Operator.DEQUANTIZE):
                 operator.opcodeIndex = lite.opcode(Operator.CAST, 1)
                 operator.builtinOptionsType, operator.builtinOptions = 0, None
     return lite

@@ -46,9 +46,9 @@ class Runner:
                     tolerance = Tolerance(rtol=0, atol=step * (_STEPS if limits.bits == 8 else _STEPS_OF_16_BITS))
                 else:
                     want, tolerance = expected[name], self._float_tolerance(operator, actual)
-                tolerance = COARSE if self.lite.kind(operator) in (Operator.IF, Operator.WHILE) else tolerance
+                tolerance = COARSE if operator.kind in (Operator.IF, Operator.WHILE) else tolerance
                 if problem := compare(name, actual[name], np.asarray(want, expected[name].dtype), tolerance).problem:
-                    raise ValueError(f"operator {number} ({OPERATOR_NAMES[self.lite.kind(operator)]}): {problem}")
+                    raise ValueError(f"operator {number} ({OPERATOR_NAMES[operator.kind]}): {problem}")
         return {}
 
     def _float_tolerance(self, operator: Any, values: Tensors) -> Tolerance:
