@@ -16,7 +16,7 @@ from .shapes import expr as ex
 from .shapes.analysis import Analysis
 
 Kind = Literal["ids", "positions", "mask", "bias", "flag", "count", "cache", "integers", "reals"]
-_MOVES = set(names_with(Trait.REARRANGES))
+_LAYOUT_OPS = set(names_with(Trait.REARRANGES))
 _POINTWISE = set(names_with(Trait.COMBINES_MASKS))
 _SEARCH_LIMIT = 400
 _HIDING = -1e3
@@ -30,6 +30,7 @@ class Role:
 
 
 def find_roles(analysis: Analysis) -> dict[str, Role]:
+    """The role of each input, by its name."""
     return {tensor.name: _role(analysis, tensor) for tensor in analysis.model.graph.inputs}
 
 
@@ -41,7 +42,7 @@ def _uses(tensor: gs.Tensor, through: set[str]) -> Iterator[tuple[gs.Node, int]]
         for node in current.outputs:
             for index in (i for i, operand in enumerate(node.inputs) if operand is current):
                 yield node, index
-                carries = index == 0 or node.op not in {*_MOVES, "Gather", "GatherND"}
+                carries = index == 0 or node.op not in {*_LAYOUT_OPS, "Gather", "GatherND"}
                 # A condition chooses among indices, and is none itself. It does become part of a mask.
                 carries &= (node.op, index) != ("Where", 0) or through >= _POINTWISE
                 if node.op in through and carries and node.outputs and node.outputs[0].name not in seen:
@@ -50,8 +51,9 @@ def _uses(tensor: gs.Tensor, through: set[str]) -> Iterator[tuple[gs.Node, int]]
 
 
 def _table_sizes(analysis: Analysis, tensor: gs.Tensor) -> list[int]:
+    """The length of each table that the tensor's values index."""
     sizes = []
-    for node, index in _uses(tensor, {*_MOVES, "Concat", "Gather", "Add", "Where"}):
+    for node, index in _uses(tensor, {*_LAYOUT_OPS, "Concat", "Gather", "Add", "Where"}):
         shape = analysis.info(node.inputs[0]).shape
         if operator_of(node).roles.get(index) == "indices" and shape:
             sizes.append(shape[node.attrs.get("axis", 0)])
@@ -65,21 +67,24 @@ def _table_sizes(analysis: Analysis, tensor: gs.Tensor) -> list[int]:
 
 def rows_looked_up(analysis: Analysis, tensor: gs.Tensor) -> int | None:
     """The length of the shortest table in which the tensor's own values are looked up."""
-    gathers = [node for node, index in _uses(tensor, _MOVES) if (node.op, index) == ("Gather", 1)]
+    gathers = [node for node, index in _uses(tensor, _LAYOUT_OPS) if (node.op, index) == ("Gather", 1)]
     shapes = [(analysis.info(node.inputs[0]).shape, node.attrs.get("axis", 0)) for node in gathers]
     return min((rows for shape, axis in shapes if shape and isinstance(rows := shape[axis], int)), default=None)
 
 
 def _offset(analysis: Analysis, tensor: gs.Tensor) -> int:
+    """The largest constant that is added to the tensor before it is used as an index."""
     added = [
-        analysis.info(node.inputs[1 - index]).constant for node, index in _uses(tensor, _MOVES) if node.op == "Add"
+        analysis.info(node.inputs[1 - index]).constant for node, index in _uses(tensor, _LAYOUT_OPS) if node.op == "Add"
     ]
     return max([0, *(int(values.max()) for values in added if values is not None and values.size)])
 
 
 def special_ids(analysis: Analysis, tokens: gs.Tensor) -> list[int]:
-    """Those that the model looks for, as RoBERTa does for its padding token, which takes up no position."""
-    compared = [analysis.info(node.inputs[1 - i]).constant for node, i in _uses(tokens, _MOVES) if node.op == "Equal"]
+    """The ids that the model compares its tokens with, as RoBERTa does with its padding id."""
+    compared = [
+        analysis.info(node.inputs[1 - i]).constant for node, i in _uses(tokens, _LAYOUT_OPS) if node.op == "Equal"
+    ]
     return sorted({int(values.item()) for values in compared if values is not None and values.size == 1} - {0})
 
 
@@ -103,7 +108,7 @@ def _marks_the_hidden(analysis: Analysis, mask: gs.Tensor) -> bool | None:
                 or (node.op == "Equal" and any(is_constant(other, np.logical_not) for other in others))
                 or (node.op == "Sub" and is_constant(first, lambda values: values == 1))
             )
-            if (negates or (node.op in _MOVES and first is tensor)) and node.outputs[0].name not in seen:
+            if (negates or (node.op in _LAYOUT_OPS and first is tensor)) and node.outputs[0].name not in seen:
                 seen.add(node.outputs[0].name)
                 pending.append((node.outputs[0], is_same != negates))
     return None
@@ -111,9 +116,9 @@ def _marks_the_hidden(analysis: Analysis, mask: gs.Tensor) -> bool | None:
 
 def _role(analysis: Analysis, tensor: gs.Variable) -> Role:
     name, shape = tensor.name.lower(), analysis.dims.shapes[tensor.name]
-    direct = {operator_of(node).roles.get(index, node.op) for node, index in _uses(tensor, _MOVES)}
+    direct = {operator_of(node).roles.get(index, node.op) for node, index in _uses(tensor, _LAYOUT_OPS)}
     reached = {
-        node.op for node, _ in _uses(tensor, {*_MOVES, *_POINTWISE, "Gather", "GatherND", "Concat", "ScatterND"})
+        node.op for node, _ in _uses(tensor, {*_LAYOUT_OPS, *_POINTWISE, "Gather", "GatherND", "Concat", "ScatterND"})
     }
     inverted = _marks_the_hidden(analysis, tensor)
     inverted = bool(re.search("padding_mask|pad_mask", name)) if inverted is None else inverted
@@ -137,7 +142,7 @@ def _role(analysis: Analysis, tensor: gs.Variable) -> Role:
         positional = "positions" in direct or (several and min(sizes) in bounds) or "position" in name
         return Role("positions" if positional else "ids", max(min(sizes) - _offset(analysis, tensor), 1))
     if (
-        any(node.op in ("Cos", "Sin") for node, _ in _uses(tensor, {*_MOVES, "MatMul", "Mul", "Concat", "Einsum"}))
+        any(node.op in ("Cos", "Sin") for node, _ in _uses(tensor, {*_LAYOUT_OPS, "MatMul", "Mul", "Concat", "Einsum"}))
         and shape
     ):
         return Role("positions", 2**31 - 1)

@@ -21,7 +21,7 @@ class Merger:
         self._buffers: dict[Hashable, list[tuple[Any, int]]] = {}
 
     def add(self, part: LiteModel, key: str, inputs: list[str], outputs: list[str]) -> LiteModel:
-        """Takes the part over, and gives the whole so far."""
+        """Add a converted signature, which is changed in doing so, and return the merged model so far."""
         if self.lite is None:
             self.lite = part.copy()
             self.lite.model.subgraphs, self.lite.model.signatureDefs = [], []

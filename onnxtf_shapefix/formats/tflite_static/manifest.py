@@ -84,7 +84,7 @@ class Manifest:
     decoder: Decoding | None = None
     states: dict[str, str] = field(default_factory=dict)  # of a streaming model: from an input to its next value
     check: Check | None = None
-    gpu: str = "unchecked"  # the least precision in which a GPU may run it: float16, float32 or unchecked
+    gpu: str = "unchecked"  # the lowest precision in which a GPU may run it: float16, float32 or unchecked
     weights: str = "float32"
     bytes: int = 0  # of the model's file
     version: int = MANIFEST_VERSION

@@ -25,7 +25,7 @@ _FURTHEST_SEARCH = 1 << 13
 
 class Encoder:
     def __init__(self, model: Model, has_lengths: bool = False) -> None:
-        """Takes the model over. `has_lengths` says that the user named the signatures' lengths."""
+        """Analyse the model, and edit it in place. `has_lengths` says that the user named the signatures' lengths."""
         unmarked = analyse(model)
         self.limits = {tensor.name: rows_looked_up(unmarked, tensor) for tensor in model.graph.inputs}
         self.end_marks = mark_the_end(model, unmarked)

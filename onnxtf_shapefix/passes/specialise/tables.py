@@ -1,4 +1,4 @@
-"""Work out every positional tensor at every position, and keep the least that gives them all back.
+"""Precompute each positional tensor at every position, and store it in the smallest table that reproduces it.
 
     before   Shape -> Range -> Trilu -> ScatterND -> ... -> mask [1, 1, fresh, past + fresh]
     after    a constant, or Lookup(table, positions)
@@ -42,7 +42,10 @@ class Varies(Enum):
 
 @dataclass
 class Table:
-    """Values are kept as [keys, the other axes flattened]; a tensor without an axis of keys has one key."""
+    """One positional tensor. Its values are kept as [keys, the other axes flattened].
+
+    A tensor without an axis of keys has one key.
+    """
 
     shape: list[ex.Dim]
     last: np.ndarray  # the values at the last position
@@ -130,7 +133,7 @@ def _counts_the_keys(step: Step, dim: ex.Dim) -> bool:
 
 
 def _frontier(step: Step) -> dict[str, list[ex.Dim]]:
-    """The positional tensors that are computed with together with data, and their shapes."""
+    """The positional tensors that are operands of nodes on data, with their shapes."""
     found = {}
     for node in step.model.graph.nodes:
         for index, tensor in enumerate(node.inputs if node.outputs[0].name in step.data else ()):

@@ -25,7 +25,7 @@ from ...ir.rewrite import redirect
 
 
 def mark_the_end(model: Model, analysis: Analysis | None = None) -> dict[str, int]:
-    """In place. Gives the id that each input is to be padded with, which is none where nothing reads past the end."""
+    """Edit the model in place. Return the id to pad the tokens with, or nothing if no node reads past their end."""
     analysis = analysis or analyse(model)
     tables = {name: role.limit for name, role in find_roles(analysis).items() if role.kind == "ids"}
     if not tables:

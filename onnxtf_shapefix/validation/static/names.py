@@ -15,7 +15,7 @@ def signature_in(context: Context) -> Signature:
 
 
 def in_onnx_terms(context: Context, manifest: Manifest) -> Manifest:
-    """Only the inputs and the outputs are translated."""
+    """The manifest with its inputs and outputs under the ONNX model's names and axis order. The rest is unchanged."""
     signature = signature_in(context)
     dims = {dim for sizes in manifest.signatures.values() for dim in sizes} if manifest.decoder is None else set()
     if set(manifest.inputs) != set(signature.inputs.values()) or dims - set(context.baseline.analysis.dims.places):
