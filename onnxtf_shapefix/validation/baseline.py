@@ -76,6 +76,7 @@ class Baseline:
                 if only_these:
                     search.watch(answered)
                 known = with_probes(known, with_evidence(self.scenarios, answered, oracle, not only_these))
+                known.empty_probes = [] if only_these else reference.answer_empty(self.scenarios[0])
             except NoOracleError as error:
                 return replace(known, problem=str(error))
         return replace(known, notes=list(oracle.notes), cases=search.cases)

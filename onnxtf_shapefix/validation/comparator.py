@@ -117,7 +117,7 @@ class _LossOnProbes:
 
     def add(self, probe: Probe, outputs: Tensors) -> None:
         actual, expected = outputs.get(self.name), self.exact.get(_key(probe), {}).get(self.name)
-        is_ordinary = not (probe.undefined or probe.edge_inputs or probe.noisy)
+        is_ordinary = not (probe.undefined or probe.edge_inputs or probe.noisy or probe.may_raise)
         if actual is not None and expected is not None and is_ordinary and actual.size <= _QUALITY_ELEMENTS:
             self.pairs.append(OutputPair(actual, expected))
 
@@ -139,7 +139,7 @@ def _first_to_grow(probes: Sequence[Probe]) -> list[int]:
     """The first few probes that are larger than any before. A runtime reallocates for each, not for a repeat."""
     largest, growing = 0, list[int]()
     for index, probe in enumerate(probes):
-        if probe.expected and probe.volume > largest:
+        if probe.expected and not probe.may_raise and probe.volume > largest:
             largest, growing = probe.volume, [*growing, index]
     return growing[:_CALLED_TWICE]
 
@@ -237,7 +237,7 @@ def _too_little_evidence(results: Sequence[ProbeCheck], expectations: Expectatio
     if expectations.problem:
         return [inconclusive("oracle", expectations.problem)]
     pairs = zip(expectations.probes, results, strict=True)
-    compared = [probe for probe, result in pairs if result.status in ("match", "mismatch", "crash")]
+    compared = [p for p, result in pairs if result.status in ("match", "mismatch", "crash") and not p.may_raise]
     unvaried = [name for name in expectations.dims if len({probe.sizes.get(name) for probe in compared}) < 2]
     # Where a model refuses some value of an integer setting, it is for coverage to say what that leaves out.
     settings = [probe.flags for probe in expectations.probes if all(isinstance(v, bool) for v in probe.flags.values())]

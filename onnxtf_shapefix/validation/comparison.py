@@ -92,7 +92,7 @@ class Result:
     objections: Sequence[Objection] = ()  # the `probe` of each is an index into `probes`
     notes: Sequence[str] = ()
     comparison: Comparison | None = None
-    probes: Sequence[ProbeCheck] = ()  # one for each of the comparison's
+    probes: Sequence[ProbeCheck] = ()  # one for each of the comparison's, and then for its empty ones
     is_main: bool = False  # it ran every probe in the usual runtime. The last such result gives the artifact's probes
     quality: Quality | None = None
     generation: Generation | None = None

@@ -86,5 +86,8 @@ def with_float32_original(context: Context) -> list[Result]:
 
 
 def main_result(context: Context, comparison: Comparison, *notes: str) -> Result:
-    result = run_comparison(comparison, context.say)
-    return replace(result, is_main=True, notes=[*notes, *result.notes])
+    """Run every probe, the empty ones too. Later checks repeat the comparison without those."""
+    known = comparison.expectations
+    with_empty = replace(known, probes=[*known.probes, *known.empty_probes])
+    result = run_comparison(replace(comparison, expectations=with_empty), context.say)
+    return replace(result, comparison=comparison, is_main=True, notes=[*notes, *result.notes])

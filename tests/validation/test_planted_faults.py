@@ -57,6 +57,26 @@ def test_large_values_reach_a_dynamically_quantised_model(tmp_path, monkeypatch)
         convert(write(tmp_path, graph("Identity(x)")), tmp_path / "out", to="onnx")
 
 
+def test_an_empty_batch_is_probed(tmp_path, monkeypatch):
+    def graph(size):
+        return f"g (float[n, 4] x) => (float[m] y) {{ n = Shape<end=1>(x) size = {size} y = Expand(half, size) }}"
+
+    plant(monkeypatch, tmp_path, graph("Max(n, one)"), one=np.array([1]), half=F(0.5))
+    with pytest.raises(ValidationError, match=r"at n=0 \(empty\): y: shape \[1\], expected \[0\]"):
+        convert(write(tmp_path, graph("Identity(n)"), half=F(0.5)), tmp_path / "out", to="onnx")
+
+
+def test_a_length_of_zero_is_probed(tmp_path, monkeypatch):
+    def graph(given):
+        return f"""g (float[seq, 2, 4] x, int32[2] lengths) => (float[1, 2, 3] h) {{
+            given = {given} y, h = RNN<hidden_size=3>(x, w, r, , given) }}"""
+
+    weights = {"w": (1, 3, 4), "r": (1, 3, 3), "one": np.int32(1)}
+    plant(monkeypatch, tmp_path, graph("Max(lengths, one)"), **weights)
+    with pytest.raises(ValidationError, match=r"\(a 0 in lengths\): h: off by"):
+        convert(write(tmp_path, graph("Identity(lengths)"), **weights), tmp_path / "out", to="onnx")
+
+
 def test_large_values_reach_a_float16_model(tmp_path, monkeypatch):
     def graph(given):
         return f"g (float16[n, 32] x) => (float16[n, 32] y) {{ given = {given} y = MatMul(given, w) }}"

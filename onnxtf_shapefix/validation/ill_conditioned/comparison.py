@@ -80,7 +80,7 @@ def compare_segments(context: Context) -> list[Result]:
         return [_downgrade_value_mismatches(context.main)]
     cuts, tight = context.once(_cuts), tight_comparison(context)
     # Its magnitudes may differ by many orders from probe to probe, so each is judged by its own.
-    known = replace(tight.expectations, tied=[], scales={}, lowest_scales={})
+    known = replace(tight.expectations, tied=[], scales={}, lowest_scales={}, empty_probes=[])
     probes: list[Probe] = []
     try:
         with contextlib.closing(_TeacherForcing(context, cuts, replace(tight, expectations=known))) as forcing:

@@ -25,7 +25,7 @@ _MEASURED_PROBES = 9
 
 @dataclass
 class Expectations:
-    """All that is needed to judge an artifact. A golden file stores exactly this."""
+    """All that is needed to judge an artifact."""
 
     inputs: dict[str, Port]
     outputs: dict[str, Port]
@@ -39,6 +39,7 @@ class Expectations:
     saturating: list[str] = field(default_factory=list)  # outputs that come from a Sigmoid or the like
     tied: list[str] = field(default_factory=list)  # outputs that a near tie can change
     cases: list[CoverageGoal] = field(default_factory=list)  # what the probes have to reach
+    empty_probes: list[Probe] = field(default_factory=list)  # run after the others, and used for nothing else
 
 
 def outline(flow: Flow) -> Expectations:

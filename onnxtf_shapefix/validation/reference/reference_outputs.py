@@ -11,6 +11,7 @@ from ...analysis.dataflow import Flow
 from ...analysis.shapes import expr as ex
 from ...errors import WorkerError, brief
 from ..noise.reach import NoiseReach
+from ..probes.empty import empty_probes
 from ..probes.plan import Probe, Scenario
 from ..probes.sizes import Choice, SizePlanner
 from ..probes.stated_sizes import find_consistent_probes
@@ -57,6 +58,15 @@ class ReferenceRunner:
                 probe.expected and (probe.edge_inputs or any(v.size for v in probe.expected.values()))
             ):
                 answered.append(probe)
+        return answered
+
+    def answer_empty(self, scenario: Scenario) -> list[Probe]:
+        """The empty probes that the original takes. The mean of nothing is NaN, so such outputs are left out."""
+        answered = []
+        for probe in map(self.answer, empty_probes(scenario)):
+            outputs = self.oracle.as_delivered(probe.expected or {})
+            if sound := {name: values for name, values in outputs.items() if _is_sound(values, name, None)}:
+                answered.append(replace(probe, expected=sound, partial=True))
         return answered
 
     def answer_again(self, probes: list[Probe]) -> list[Probe]:
