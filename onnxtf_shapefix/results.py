@@ -136,7 +136,7 @@ class Objection:
 class Coverage:
     """One thing that the probes have to reach, and whether they did."""
 
-    kind: Literal["output", "branch", "loop", "comparison", "size"]
+    kind: Literal["output", "branch", "loop", "comparison", "size", "expert"]
     name: str  # of the output or the node
     case: str  # as in "then", "true" or "empty"
     reached: Literal["by probes", "cut out", "no"]

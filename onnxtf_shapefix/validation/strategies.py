@@ -24,6 +24,7 @@ from .quantised import calibrated, float16_file, integer_file
 from .quantised.loss import check_loss
 from .runners import check_other_runners
 from .static import decoding, expected_outputs, probes
+from .text_module import check_text_module
 
 Check = Callable[[Context], list[Result]]  # no result means that it had nothing to do
 
@@ -59,6 +60,7 @@ FURTHER_CHECKS: Sequence[Check] = (
     check_other_runners,
     check_loss,
     decoding.check_decoding,
+    check_text_module,
     check_gpu,
     check_optimised,
     check_noise,

@@ -66,7 +66,7 @@ class CoverageSearch:
         for probe in sorted((probe for probe in probes if probe.expected), key=_answer_size):
             missing = {case.kind for case in self._missing_decisions(probes)}
             # A large probe is worth a second run only where its size may be what decides.
-            if missing & {"branch", "loop"} or (
+            if missing & {"branch", "loop", "expert"} or (
                 missing and (_answer_size(probe) <= _SMALL_ANSWER or probe.edge_inputs)
             ):
                 self._look_into(probe)

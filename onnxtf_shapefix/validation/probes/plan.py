@@ -45,6 +45,7 @@ class CoverageGoal(NamedTuple):
             "loop": f"the body of the loop {self.name!r}",
             "comparison": f"the {self.outcome} side of {self.name!r}",
             "size": f"a result of {self.name!r} that is {self.outcome}",
+            "expert": f"expert {self.outcome} of the router {self.name!r}",
         }
         return phrases[self.kind]
 
