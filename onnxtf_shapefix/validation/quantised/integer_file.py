@@ -28,6 +28,7 @@ from ..context import Context
 from ..end_to_end import main_result
 from ..metrics import COARSE
 from ..reference.expectations import Expectations
+from ..static.float_copies import for_float_copies, without_long_prompts
 from ..verdict import failure
 from .dequantised_copies import Copy, check_weights, write_copy
 from .kernel_noise import KernelNoise
@@ -48,10 +49,12 @@ def check_stored_weights(context: Context) -> list[Result]:
 
 @contextlib.contextmanager
 def with_float_weights(context: Context) -> Iterator[Context]:
-    """A copy of the artifact in which each rounded weight is its float source again."""
+    """Make a copy of the artifact in which each rounded weight is its float source again."""
     unrounded = context.once(without_activation_rounding) if _has_integer_weights(context) else context
     with _copy(context, Copy.UNROUNDED) as path:
-        artifact = replace(context.artifact, path=path, source_weights=None, precision=Precision.EXACT)
+        artifact = replace(
+            for_float_copies(context).artifact, path=path, source_weights=None, precision=Precision.EXACT
+        )
         copy = replace(unrounded, artifact=artifact)
         vars(copy).update(probes=unrounded.probes, expectations=unrounded.expectations)  # the oracle has run them
         yield copy
@@ -60,7 +63,7 @@ def with_float_weights(context: Context) -> Iterator[Context]:
 def compare_kernels(context: Context) -> list[Result]:
     """The file's error must be no larger than a simulation of its kernels' rounding accounts for."""
     name, unrounded = "against a simulation of its integer kernels", context.once(without_activation_rounding)
-    expectations = unrounded.expectations
+    expectations = without_long_prompts(context, unrounded.expectations)
     try:
         if context.once(_weight_error) > _COARSE_WEIGHTS:
             expectations = _dequantised_outputs(context, expectations)
@@ -103,7 +106,7 @@ def _flatbuffer(context: Context) -> Path:
 
 @contextlib.contextmanager
 def _copy(context: Context, kind: Copy) -> Iterator[Path]:
-    """Gives the path of a copy of the artifact, in which the flatbuffer is that kind of float32 copy."""
+    """Yield the path of a copy of the artifact, in which the flatbuffer is that kind of float32 copy."""
     artifact, flatbuffer = context.artifact, _flatbuffer(context)
     context.say(f"running it in float32 ({kind.value})")
     with tempfile.TemporaryDirectory(dir=context.baseline.scratch) as name:
@@ -115,7 +118,7 @@ def _copy(context: Context, kind: Copy) -> Iterator[Path]:
 
 
 def without_activation_rounding(context: Context) -> Context:
-    """The context with the model's own rounding of activations taken out, as the writer took it out."""
+    """Return the context with the model's own rounding of activations taken out, as the writer took it out."""
     baseline, subject = context.baseline, context.baseline.subject
     model = clone(subject.model)
     if not (places := drop_activation_rounding(model, for_oracle=True)):
@@ -134,7 +137,7 @@ def without_activation_rounding(context: Context) -> Context:
 
 def _dequantised_outputs(context: Context, expectations: Expectations) -> Expectations:
     with _copy(context, Copy.DEQUANTISED) as path:
-        runner, probes = replace(context.candidate, path=path).open(expectations), []
+        runner, probes = replace(for_float_copies(context).candidate, path=path).open(expectations), []
         for probe in expectations.probes:
             if probe.expected and not probe.skipped:
                 outputs = runner.run(probe.feed)
@@ -151,7 +154,7 @@ def _simulate(context: Context, expectations: Expectations) -> KernelNoise:
     ]
     noise = KernelNoise(expectations.scales, data_dependent)
     with _copy(context, Copy.SIMULATED) as path:
-        runner = replace(context.candidate, path=path).open(expectations)
+        runner = replace(for_float_copies(context).candidate, path=path).open(expectations)
         for probe in expectations.probes:
             if probe.expected and not probe.skipped:
                 noise.record(probe, runner.run(probe.feed))
