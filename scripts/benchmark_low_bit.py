@@ -1,9 +1,10 @@
-"""Size, quality, memory and speed of int8 and int4 artifacts, beside onnxruntime.
+"""Size, loss and speed of int8 and int4 files of real decoders, on prose and chats that no calibration has seen.
 
-    python scripts/benchmark_low_bit.py [PATTERN...]
+    python scripts/benchmark_low_bit.py FOLDER [PATTERN...] [--before FOLDER] [--answers]
 
-The models are those of model_sources.py. The text is the Python Language Reference (PSF licence), from the standard
-library's pydoc_data. Times are processor time on one thread, by turns.
+Each case is converted into FOLDER, unless it is there already, with no text given. It then runs in LiteRT.js, beside
+its source with exact products in onnxruntime. The models are those of model_sources.py. The prose is the Python
+Language Reference (PSF licence), from the standard library. The chats are the source's own answers to QUESTIONS.
 """
 
 from __future__ import annotations
@@ -11,123 +12,137 @@ from __future__ import annotations
 import argparse
 import fnmatch
 import json
-import statistics
-import tempfile
-import time
-from collections.abc import Callable
+import subprocess
+from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from pydoc_data.topics import topics
 
-import numpy as np
-import onnxruntime
-from ai_edge_litert.interpreter import Interpreter
 from measuring import OURS, measure
 from model_sources import obtain
 
+from onnxtf_shapefix.formats.litertjs.runner import Runner as LiteRTjs
+from onnxtf_shapefix.generation.loop import generate_tokens
+from onnxtf_shapefix.generation.session import GrowingSession
+from onnxtf_shapefix.generation.settings import find_text_settings
+from onnxtf_shapefix.generation.text import TextTokenizer, render_chat
 from onnxtf_shapefix.ir.signature import artifact_names
+from onnxtf_shapefix.options import Options
+from onnxtf_shapefix.preparing import prepare
+from onnxtf_shapefix.runtime.onnxruntime.runner import OptimisingRunner, Runner
+from onnxtf_shapefix.validation.generation import Decoder
+from onnxtf_shapefix.validation.probes.plan import scenarios
+from onnxtf_shapefix.validation.quantised.quality import OutputPair, measure_quality
 
-TOPICS = ("objects", "execmodel", "exceptions", "naming", "numeric-types")
-CACHED_TOKENS = 64
-TURNS, CALLS = 7, 5
-Feed = dict[str, np.ndarray]
-
-
-def text_flags(model: Path, folder: Path) -> list[object]:
-    tokenizer = next((path for parent in model.parents[:2] if (path := parent / "tokenizer.json").exists()), None)
-    paragraphs = (" ".join(part.split()) for topic in TOPICS for part in topics[topic].split("\n\n"))
-    (text := folder / "text.txt").write_text("\n".join(part for part in paragraphs if len(part) > 120), "utf-8")
-    return ["--text", text, "--tokenizer", tokenizer] if tokenizer else []
-
-
-def converted(model: Path, folder: Path, *flags: str) -> dict:
-    """Converts and validates, and gives the artifact's entry in the report."""
-    folder.mkdir(parents=True, exist_ok=True)
-    run = measure(*OURS, "-i", model, "-o", folder, *text_flags(model, folder), *flags, log=folder / "log")
-    [artifact] = json.loads((folder / "shapefix_report.json").read_text())["artifacts"]
-    path, quality = Path(artifact["path"]), artifact["quality"] or {}
-    size = megabytes(*path.iterdir()) if path.is_dir() else megabytes(path)
-    print(f"{model} {' '.join(flags)}: {artifact['verdict']} {artifact['reason']}")
-    print(f"  {size:.1f} MB from {megabytes(*model.parent.glob(model.name + '*')):.1f}")
-    print(f"  {run.seconds:.0f} s and {run.gigabytes:.2f} GB at the peak, validation included")
-    print("  " + ", ".join(f"{key} {value:.4g}" for key, value in quality.items() if isinstance(value, float)))
-    return artifact
-
-
-def megabytes(*files: Path) -> float:
-    return sum(file.stat().st_size for file in files) / 1e6
+HERE = Path(__file__).parent
+CASES = {
+    "smollm2-q4-default": ("smollm2-int4/model.onnx", []),
+    "smollm2-q4-int4": ("smollm2-int4/model.onnx", ["--weights", "int4"]),
+    "smollm2-float-int8": ("smollm2-fp32/model.onnx", ["--weights", "int8"]),
+    "distilgpt2-float-int8": ("distilgpt2/model.onnx", ["--weights", "int8"]),
+}
+TOPICS = ("objects", "execmodel", "exceptions", "numeric-types")
+WINDOW, ANSWER_TOKENS = 128, 32
+QUESTIONS = (
+    "What is the capital of France?",
+    "Who wrote Romeo and Juliet?",
+    "What is the largest planet in the solar system?",
+    "Why is the sky blue?",
+    "Name three primary colors.",
+    "What is 12 times 3?",
+    "How do I boil an egg?",
+    "Write a Python function that adds two numbers.",
+)
 
 
-class Rivals:
-    """The ONNX file in onnxruntime, with all of its optimisations, and the .tflite file in LiteRT."""
+class Source:
+    """A decoder's ONNX file, with its texts."""
 
-    def __init__(self, model: Path, tflite: str) -> None:
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = 1, 3
-        self.session = onnxruntime.InferenceSession(str(model), options)
-        self.runner = Interpreter(tflite, num_threads=1).get_signature_runner()
-        self.names = artifact_names([port.name for port in self.session.get_inputs()])
+    def __init__(self, path: Path) -> None:
+        self.decoder = Decoder(scenarios(prepare(path, Options()).analysis, Options()))
+        self.exact = Runner(path, Options())
+        settings = find_text_settings(path)
+        self.tokenizer = TextTokenizer(settings.tokenizer)
+        prose = [self.tokenizer.encode(" ".join(topics[topic].split()))[: WINDOW + 1] for topic in TOPICS]
+        self.texts, self.answers = {"prose": prose}, []
+        if settings.chat_template:
+            as_users_run_it = OptimisingRunner(path, Options())
+            self.texts["chats"] = []
+            for question in QUESTIONS:
+                prompt = self.tokenizer.encode(render_chat(settings, [{"role": "user", "content": question}]), False)
+                read = self.session(as_users_run_it.run).read
+                answer = list(generate_tokens(read, prompt, ANSWER_TOKENS, stop=settings.stop))
+                self.texts["chats"].append(prompt + answer)
+                self.answers.append(answer)
 
-    def feed(self, length: int, cached: int = 0) -> Feed:
-        random, feed, details = np.random.default_rng(0), {}, self.runner.get_input_details()
-        for name, own in self.names.items():
-            if len(shape := details[own]["shape_signature"]) == 4:
-                feed[name] = random.standard_normal((1, shape[1], cached, shape[3]), np.float32)
-            elif name == "attention_mask":
-                feed[name] = np.ones((1, cached + length), np.int64)
-            else:
-                feed[name] = random.integers(1000, 2000, (1, length)) * (name == "input_ids")
-        return feed
+    def session(self, run=None) -> GrowingSession:
+        return GrowingSession(self.decoder.plan, self.decoder.ports, run, {})
 
-    def race(self, label: str, feeds: list[Feed]) -> None:
-        runs: dict[str, Callable[[Feed], object]] = {
-            "onnxruntime": lambda feed: self.session.run(None, feed),
-            "LiteRT": lambda feed: self.runner(**{self.names[name]: values for name, values in feed.items()}),
-        }
-        times: dict[str, list[float]] = {name: [] for name in runs}
-        for _ in range(TURNS):
-            for name, run in runs.items():
-                run(feeds[0])  # brings its weights back into the processor's cache
-                start = time.process_time()
-                for feed in feeds[1:]:
-                    run(feed)
-                times[name].append((time.process_time() - start) / (len(feeds) - 1) * 1e3)
-        theirs, ours = map(statistics.median, times.values())
-        print(f"  {label}: {ours:.1f} ms against onnxruntime's {theirs:.1f} ({ours / theirs:.2f}x)")
+    def compare(self, runner: LiteRTjs, ids: Sequence[int], counted: int) -> OutputPair:
+        """Return both models' logits for the last `counted` tokens."""
+        feed, logits = self.session().feed(ids[:-1]), self.decoder.plan.logits
+        names, ports = artifact_names(list(feed)), runner.interface.inputs
+        own = {names[name]: values.astype(ports[names[name]].dtype) for name, values in feed.items()}
+        return OutputPair(runner.run(own)[logits], self.exact.run(feed)[logits], ids[-counted:])
 
 
-def race_decoders(rivals: Rivals) -> None:
-    """Each step has a longer cache than the last, as in real decoding, so LiteRT plans its memory again each time."""
-    feeds = [rivals.feed(1, CACHED_TOKENS + step) for step in range(CALLS + 1)]
-    rivals.race(f"a step after {CACHED_TOKENS} tokens", feeds)
+source_of = cache(Source)
 
 
-def race_encoders(rivals: Rivals) -> None:
-    for length in (12, 128):
-        rivals.race(f"{length} tokens", [rivals.feed(length)] * (CALLS + 1))
+def convert(model: Path, folder: Path, flags: list[str]) -> None:
+    run = measure(*OURS, "-i", model, "-o", folder, "--to", "litertjs", *flags, log=folder.with_suffix(".log"))
+    print(f"  exit {run.exit_code} after {run.seconds:.0f} s, with {run.gigabytes:.2f} GB at the peak")
 
 
-CASES = [
-    ("smollm2-int4/model.onnx", "--to tflite --weights int4", race_decoders),
-    ("smollm2-fp32/model.onnx", "--to tflite --weights int8", race_decoders),
-    ("smollm2-fp32/model.onnx", "--to tflite --weights int4", race_decoders),
-    ("minilm/onnx/model_quantized.onnx", "--to tflite --weights int8", race_encoders),
-    ("distilgpt2-cache/decoder_model.onnx", "--to tfjs --tfjs-weights uint8", None),
-    ("distilgpt2-cache/decoder_model.onnx", "--to tflite --weights int8", None),
-    ("distilgpt2-cache/decoder_model.onnx", "--to tflite --weights int4", None),
-]
+def report_loss(source: Source, folder: Path) -> None:
+    runner = LiteRTjs(folder, Options())
+    runner.give_every_position()
+    for kind, texts in source.texts.items():
+        counts = list(map(len, source.answers)) if kind == "chats" else [len(ids) - 1 for ids in texts]
+        pairs = (source.compare(runner, ids, count) for ids, count in zip(texts, counts, strict=True))
+        quality = measure_quality("logits", pairs, are_logits=True, most_rows=WINDOW)
+        change = quality.perplexity / quality.reference_perplexity - 1
+        print(
+            f"  {kind}, {sum(counts)} tokens: KL {quality.loss:.4f}, top-1 {quality.top1_agreement:.1%}, "
+            f"perplexity {change:+.2%} from {quality.reference_perplexity:.2f}",
+            flush=True,
+        )
+
+
+def report_answers(source: Source, folder: Path) -> None:
+    calls = [["chat", [{"role": "user", "content": text}], {"maxTokens": ANSWER_TOKENS}] for text in QUESTIONS]
+    command = ["node", HERE / "text_in_page.cjs", folder]
+    results = json.loads(
+        subprocess.run(command, input=json.dumps(calls), stdout=subprocess.PIPE, text=True, check=True).stdout
+    )
+    for question, result, answer in zip(QUESTIONS, results, source.answers, strict=True):
+        print(
+            f"  {question}\n    page:        {result['text']!r}\n    onnxruntime: {source.tokenizer.decode(answer)!r}"
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("patterns", nargs="*", default=["*"], help="of a model and its flags, as in 'smollm2*int8'")
-    parser.add_argument("--keep", type=Path, help="a folder for the artifacts")
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("patterns", nargs="*", default=["*"], help=f"of {', '.join(CASES)}")
+    parser.add_argument("--before", type=Path, help="another version's FOLDER, to time a step against in Chromium")
+    parser.add_argument("--answers", action="store_true", help="print a page's answers beside onnxruntime's")
     given = parser.parse_args()
-    for number, (file, flags, time_both) in enumerate(CASES):
-        if any(fnmatch.fnmatch(f"{file} {flags}", pattern) for pattern in given.patterns):
-            with tempfile.TemporaryDirectory() as scratch:
-                artifact = converted(obtain(file), (given.keep or Path(scratch)) / str(number), *flags.split())
-                if time_both:
-                    time_both(Rivals(obtain(file), artifact["path"]))
+    for name, (file, flags) in CASES.items():
+        if not any(fnmatch.fnmatch(name, pattern) for pattern in given.patterns):
+            continue
+        print(name, flush=True)
+        model, folder = obtain(file), given.folder / name / "litertjs"
+        if not folder.exists():
+            convert(model, folder.parent, flags)
+        own_bytes = sum(path.stat().st_size for path in model.parent.glob(f"{model.name}*"))
+        print(f"  {(folder / 'model.tflite').stat().st_size / 1e6:.1f} MB, from {own_bytes / 1e6:.1f}")
+        report_loss(source := source_of(model), folder)
+        if given.answers and source.answers:
+            report_answers(source, folder)
+        if given.before:
+            timing = ["node", HERE / "benchmark_browser.cjs", "decode", given.before / name / "litertjs", folder]
+            subprocess.run(timing, check=True)
 
 
 if __name__ == "__main__":

@@ -113,8 +113,8 @@ class GraphEditor:
             return self.op(Operator.RESHAPE, [rows, self.constant([*leading, columns])], result)
         dims = self.shape_of(like)
         if rank < len(self.shape(like)):
-            span = [self.constant([0]), self.constant([rank])]
-            dims = self.op(Operator.SLICE, [dims, *span], self.tensor([rank], Type.INT32))
+            first = self.constant(range(rank))  # unlike a Slice, a Gather is computed while tensors are allocated
+            dims = self.op(Operator.GATHER, [dims, first], self.tensor([rank], Type.INT32), schema.GatherOptionsT())
         joined = self.tensor([rank + 1], Type.INT32)
         self.op(Operator.CONCATENATION, [dims, self.constant([columns])], joined, schema.ConcatenationOptionsT())
         return self.op(Operator.RESHAPE, [rows, joined], result)

@@ -76,7 +76,7 @@ class _InputRewriter(GraphEditor):
 
     def _multiply(self, operator: Op, weight: TransformedWeight) -> None:
         source, channels = operator.inputs[0], len(weight.transform.multipliers)
-        if self.shape(source)[-1:] != [channels]:  # the kernel flattens its input by itself
+        if self.shape(source)[-1:] != [channels] and not operator.builtinOptions.keepNumDims:  # the kernel flattens it
             source = self.reshape(source, [self.count(source, channels), channels])
         key = source, weight.transform
         if key not in self._transformed:
