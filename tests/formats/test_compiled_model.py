@@ -1,11 +1,25 @@
 """TFLite files as LiteRT's CompiledModel runs them. scripts/test_newest_litert runs the tests that are skipped here."""
 
 import os
+import re
 
 import numpy as np
 import pytest
 from ai_edge_litert.interpreter import Interpreter
-from support import ALBERT, GPT2, GPT2_CACHE, assert_same, command, fixed, in_process, normal, session, tokens, write
+from support import (
+    ALBERT,
+    GPT2,
+    GPT2_CACHE,
+    ROOT,
+    assert_same,
+    command,
+    fixed,
+    in_process,
+    normal,
+    session,
+    tokens,
+    write,
+)
 
 from onnxtf_shapefix.formats.tflite.compiled_runner import CompiledRunner
 from onnxtf_shapefix.ir.signature import signature_of
@@ -99,6 +113,15 @@ def test_it_fills_the_buffers(can_resize, tmp_path, name):
     runner = compiled(path)
     for feed, expected in probes:
         assert_same(runner.run(feed), expected)
+
+
+def test_the_code_to_paste_is_safe_where_sizes_are_late(can_resize, tmp_path):
+    path, probes = converted("late", tmp_path)
+    code = re.findall(r"^```py\n(.*?)^```", (ROOT / "docs/compiled-model.md").read_text(), re.M | re.S)[-1]
+    exec(code, pasted := {})
+    run = pasted["load"](str(path))
+    for feed, expected in probes:
+        assert_same(run(feed), expected)
 
 
 def test_it_refuses_a_size_past_the_bound(can_resize, tmp_path):
