@@ -12,6 +12,8 @@ from . import FOLDER
 
 
 def write(job: Job) -> list[Artifact]:
-    artifact = write_folder(job, "litertjs", job.folder / FOLDER, Convention(for_browser=True, has_check=True))
+    artifact = write_folder(
+        job, "litertjs", job.folder / FOLDER, Convention(for_browser=True, has_check=True, returns_whole_caches=False)
+    )
     modules = write_model_module("litertjs", artifact.path, job.text)
     return [replace(artifact, files=(*modules, *artifact.files))]

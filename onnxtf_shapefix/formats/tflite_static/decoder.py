@@ -59,7 +59,8 @@ class StaticDecoder:
         shapes = self.signatures.input_shapes("decode")
         empty = {name: np.zeros(shapes[name], np.float32) for name in plan.caches | plan.states}
         given = {name: values for name, values in given.items() if sizes["past"] or name not in plan.caches}
-        self.held = empty | fit_inputs(manifest, given, shapes)
+        # Copies, since a cache may be written in place.
+        self.held = empty | {name: values.copy() for name, values in fit_inputs(manifest, given, shapes).items()}
         self.position = sizes["past"]
 
     def feed(self, ids: Sequence[int], embeddings: np.ndarray | None = None) -> np.ndarray:
@@ -156,6 +157,11 @@ class StaticDecoder:
         own = {name: fit(values, (length, *values.shape[1:]))[None] for name, values in new_tokens.items()}
         key = f"prefill_{chunk}" if chunk else "decode"
         outputs = call_checked(self.manifest, self.signatures, key, self.held | own | {plan.positions: positions})
-        self.held = self.held | {name: outputs[source] for name, source in (plan.caches | plan.states).items()}
+        for name, source in (plan.caches | plan.states).items():
+            if (axis := plan.cache_axes.get(name)) is None:
+                self.held[name] = outputs[source]
+            else:  # the output has only the new entries
+                cache, new = np.moveaxis(self.held[name], axis, 0), np.moveaxis(outputs[source], axis, 0)
+                cache[self.position : self.position + count] = new[:count]
         self.position += count
         return outputs

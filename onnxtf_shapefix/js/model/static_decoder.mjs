@@ -1,5 +1,5 @@
 // A decoder of fixed shapes: a prompt goes through the prefill signatures in chunks, and its last token takes a step.
-// The state stays in LiteRT's memory: each call's outputs are the next one's inputs.
+// The state stays in LiteRT's memory: a call's outputs are written into it, or replace it.
 import { count, joinAlong, mapValues } from "./arrays.mjs";
 import { arrayOf, deleteAll } from "./litert_file.mjs";
 import { embeddingRows, PLACEHOLDER, tokensOf } from "./session.mjs";
@@ -91,7 +91,12 @@ export class StaticDecoder {
       const logits = isLast ? await outputs[plan.logits].data() : undefined;
       const others = {};
       for (const name of isLast ? wanted : []) others[name] = await arrayOf(outputs[name]);
-      carryOver(this.carried, this.held, outputs);
+      const replaced = { ...this.carried };
+      for (const [name, axis] of Object.entries(plan.cache_axes ?? {})) {
+        await file.writeEntries(this.held[name], outputs[replaced[name]], axis, position, taken.length);
+        delete replaced[name];
+      }
+      carryOver(replaced, this.held, outputs);
       this.position += taken.length;
       return { count: taken.length, logits, others };
     });
