@@ -11,7 +11,8 @@ A dim may be padded if both of these hold:
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -98,7 +99,7 @@ class _Search:
                 dims = tuple(dim for dim, reason in reasons.items() if not reason)
                 if not found.values or len(dims) > len(found.dims):
                     found = Padding(None, dims, values, reasons={dim: why for dim, why in reasons.items() if why})
-        found = self._with_conditions_on_masks(found)
+            found = self._with_conditions_on_masks(found)
         if (batch := self.encoder.batch) and (reason := self._why_rows_interact(batch)):
             return replace(found, reasons={**found.reasons, batch: reason})
         return replace(found, batch=batch)
@@ -142,8 +143,8 @@ class _Search:
         for reduction in self.reductions[dim]:
             if reduction.neutral is Neutral.NOTHING or not reduction.candidates:
                 return f"{describe(reduction.node)} would count the padding"
-        if reduction_hit := self._first_reduction_reached(dim, values):
-            return f"padding would reach {describe(reduction_hit.node)}"
+        if reached := self._first_reduction_reached(dim, self._observed_trials(dim, values), values):
+            return f"padding would reach {describe(reached.node)}"
         return self._first_difference(self._confirmations(dim, values), values)
 
     @cached_property
@@ -161,11 +162,11 @@ class _Search:
 
         return self.oracle.variant(None, expose)
 
-    def _first_reduction_reached(self, dim: str, values: Values) -> Reduction | None:
+    def _first_reduction_reached(self, dim: str, trials: Iterable[_Trial], values: Values) -> Reduction | None:
         if not self.reductions[dim]:
             return None
         open_candidates = {r.node.name: list(r.candidates) for r in self.reductions[dim]}
-        for trial in self._observed_trials(dim, self._short, values):
+        for trial in trials:
             try:
                 real, padded = (
                     self._observer.run(feed, "original") for feed in (trial.probe.feed, trial.padded(values))
@@ -179,7 +180,8 @@ class _Search:
                     return reduction
         return None
 
-    def _observed_trials(self, dim: str, signature: Sizes, values: Values) -> Iterator[_Trial]:
+    def _observed_trials(self, dim: str, values: Values) -> Iterator[_Trial]:
+        signature = self._short
         for scenario in self.scenarios:
             least = scenario.planner.smallest().get(dim, 1)
             for length in (least, least + 2, (least + signature[dim]) // 2):
@@ -201,31 +203,39 @@ class _Search:
     # Masks.
 
     def _with_conditions_on_masks(self, found: Padding) -> Padding:
-        """A masked token that sees no key averages over all, and so over the padding too.
+        """Add what a row's own mask must be like. A token that sees no key averages over all, the padding too.
 
-        In most models that takes a row with no token shown. In DeBERTa, or past ModernBERT's window, one is enough.
+        In most models that takes a row with no token shown. In DeBERTa, or past ModernBERT's window, one hidden token
+        is enough. Before the first shown token of a causal model, the original's outputs are undefined anyway.
         """
         shown = {name: 1 - int(found.values[name]) for name in self._shown_values if found.dims}
         if not shown:
             return found
-        if self._first_difference(
-            self._masked_trials(found, slice(1), slice(-1, None), slice(0, None, 2)), found.values
-        ):
+
+        def reaches_a_reduction(part: slice) -> bool:
+            trials = list(self._masked_trials(found, self._short, part))
+            return any(self._first_reduction_reached(dim, trials, found.values) for dim in found.dims)
+
+        first, parts = slice(1), (slice(-1, None), slice(0, None, 2))
+        trials = itertools.chain(
+            self._masked_trials(found, self._short, *parts), self._masked_trials(found, self.signatures[-1], first)
+        )
+        if reaches_a_reduction(first) or self._first_difference(trials, found.values):
             return replace(found, required=shown)
-        is_reached = self._first_difference(self._masked_trials(found, slice(0)), found.values)
+        hidden = self._masked_trials(found, self._short, slice(0))
+        is_reached = reaches_a_reduction(slice(0)) or self._first_difference(hidden, found.values)
         return replace(found, required_once=shown) if is_reached else found
 
-    def _masked_trials(self, found: Padding, *shown_parts: slice) -> Iterator[_Trial]:
-        """Inputs one short of the first and of the last signature, whose masks show only these parts."""
-        ends = [self.signatures[0], *self.signatures[1:][-1:]]
-        for scenario, signature in ((scenario, signature) for scenario in self.scenarios for signature in ends):
-            wanted = signature | {dim: signature[dim] - 1 for dim in found.dims}
+    def _masked_trials(self, found: Padding, signature: Sizes, *shown_parts: slice) -> Iterator[_Trial]:
+        """Inputs that fill three quarters of the signature, and whose masks show only these parts."""
+        wanted = signature | {dim: max(signature[dim] * 3 // 4, 1) for dim in found.dims}
+        for scenario in self.scenarios:
             sizes = scenario.planner.nearest({dim: wanted.get(dim, 1) for dim in scenario.planner.free}) or wanted
             base = self._probe(scenario, sizes, found.values)
             if base is None or any(sizes.get(dim, 0) > signature[dim] for dim in found.dims):
                 continue
             probes = []
-            for part in shown_parts if signature is ends[0] else shown_parts[:1]:
+            for part in shown_parts:
                 masks = {name: np.full_like(base.feed[name], found.values[name]) for name in self._shown_values}
                 for name, mask in masks.items():
                     mask[..., part] = base.feed[name][..., part]
