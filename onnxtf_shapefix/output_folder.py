@@ -8,6 +8,7 @@ import glob
 import itertools
 import json
 import os
+import re
 import shutil
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
@@ -30,6 +31,7 @@ from .system.ledger import LEDGER_NAME, checksum, is_plain_file, ledger_text, re
 
 FAILED_FOLDER = "shapefix_failed"
 REPLACED_FOLDER = "shapefix_replaced"
+_DISK_FULL = re.compile(r"No space left|quota exceeded|File too large|ENOSPC|\d+ requested and \d+ written")
 Move = tuple[Path, Path]  # from the staging folder to the output folder
 
 
@@ -40,7 +42,7 @@ def clear_errors() -> Iterator[None]:
     except MemoryError:
         raise ConversionError(OUT_OF_MEMORY) from None
     except (OSError, WorkerError) as error:
-        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) or "No space left" in str(error):
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) or _DISK_FULL.search(str(error)):
             raise ConversionError(
                 "the disk is full; earlier output is unchanged. Free some space, or choose another -o."
             ) from None

@@ -86,7 +86,7 @@ class Pipeline:
         self.in_tensorflow = self.converter.in_tensorflow
         for format in self.formats if options.validate else ():
             format.require_runtime(options)
-        with self._stage("analysis", f"Reading {path}"):
+        with clear_errors(), self._stage("analysis", f"Reading {path}"):
             self.prepared = prepared = prepare(path, options, sizes)
         self.text = _text_settings(prepared, options)
         if self.text:

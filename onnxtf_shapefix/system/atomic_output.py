@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import json
 import os
 import shutil
@@ -12,9 +13,10 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from ..errors import BadInputError
+from ..errors import BadInputError, ShapefixError
 from .platform import ENDING_SIGNALS, require_posix
 
+_NO_ROOM_BYTES = 1 << 16
 _PREFIX = ".shapefix-"
 _JOURNAL = "journal.json"
 _MARKER = "staging_folder_of_onnxtf_shapefix"  # holds the folder's own name, so that a renamed copy is left alone
@@ -139,7 +141,13 @@ def staging_in(folder: Path) -> Iterator[Staging]:
             ) from None
         except PermissionError:
             raise BadInputError(f"the output folder {folder} cannot be written to. Choose another with -o.") from None
-        yield Staging(folder, root)
+        try:
+            yield Staging(folder, root)
+        except (ShapefixError, OSError) as error:
+            # numpy, the runtimes and a mapped file each report a full disk in a way of their own, or by crashing.
+            if shutil.disk_usage(root).free < _NO_ROOM_BYTES:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from error
+            raise
 
 
 def write_file(path: Path, write: Callable[[Path], object]) -> None:
