@@ -12,7 +12,7 @@ from ..ir.limits import WEIGHT_BYTES
 from ..ir.model import Model, all_nodes, bit_width, is_float, producer
 from ..ir.operators import Trait, has
 from ..ir.packed import PackedWeight
-from .selection import Candidate
+from .selection import KernelWeight
 
 # operator: the position of its weight
 WEIGHT_OPERANDS = {"MatMul": 1, "Gemm": 1, "Conv": 1, "Gather": 0}
@@ -23,7 +23,7 @@ _MATMULS = ("MatMul", "Gemm")
 class ModelWeight:
     name: str
     dtype: np.dtype  # in which the graph reads it
-    candidate: Candidate
+    matrix: KernelWeight
     readers: tuple[gs.Node, ...]
 
     @property
@@ -55,11 +55,11 @@ def find_weights(model: Model) -> list[ModelWeight]:
             continue
         values = values.transpose((1, 0)) if is_transposed else values
         is_last = any(node.op in _MATMULS and _ends_in(node, outputs) for node in nodes)
-        candidate = Candidate(
+        matrix = KernelWeight(
             values, values.shape[0], not ops.isdisjoint(_MATMULS), "Gather" in ops, "Conv" in ops, is_last
         )
         is_second = is_transposed and (name, False) in readers
-        found.append(ModelWeight(f"{name} (transposed)" if is_second else name, dtype, candidate, tuple(nodes)))
+        found.append(ModelWeight(f"{name} (transposed)" if is_second else name, dtype, matrix, tuple(nodes)))
     return found
 
 
@@ -89,15 +89,20 @@ def _values(tensor: gs.Tensor) -> tuple[Any, Any]:
     constants = [operand.values for operand in operands if isinstance(operand, gs.Constant)]
     if node is None or len(constants) < len(operands):
         return None, None
-    if (packed := packed_weight(node, *constants)) is None and node.attrs.get("block_size") and constants[0].ndim == 2:
-        return np.asarray(_in_blocks(node, *constants)), constants[1].dtype  # a small one is lowered to floats
-    return packed, constants[1].dtype
+    if not _is_in_blocks(node, constants[0]):
+        return None, None
+    # A small one is lowered to floats.
+    return packed_weight(node, *constants) or np.asarray(_in_blocks(node, *constants)), constants[1].dtype
 
 
 def packed_weight(node: gs.Node, codes: Any, scales: Any, zero_points: Any = None) -> PackedWeight | None:
-    """Return the result of a DequantizeLinear of these constants, if it is a large matrix in blocks."""
-    is_packed = node.attrs.get("block_size") and codes.ndim == 2 and 4 * codes.size >= WEIGHT_BYTES
+    """Return the result of a DequantizeLinear of these constants, if it is a large matrix of integers in blocks."""
+    is_packed = _is_in_blocks(node, codes) and 4 * codes.size >= WEIGHT_BYTES
     return _in_blocks(node, codes, scales, zero_points) if is_packed else None
+
+
+def _is_in_blocks(node: gs.Node, codes: Any) -> bool:
+    return bool(node.attrs.get("block_size")) and codes.ndim == 2 and not is_float(codes.dtype)
 
 
 def _in_blocks(node: gs.Node, codes: Any, scales: Any, zero_points: Any = None) -> PackedWeight:

@@ -23,7 +23,7 @@ _VOCABULARY = 1000  # a last layer with this many rows gives logits
 
 
 @dataclass(frozen=True, eq=False)
-class Candidate:
+class KernelWeight:
     """A weight whose every reader has an integer kernel."""
 
     values: Any  # an array or a PackedWeight, with the output channels first
@@ -44,7 +44,7 @@ class Quantiser:
     was_quantised: bool  # the model is
     total: int  # the elements of all its weights
 
-    def takes(self, weight: Candidate) -> bool:
+    def takes(self, weight: KernelWeight) -> bool:
         """Whether integers are worth it."""
         if isinstance(weight.values, PackedWeight):
             return True
@@ -53,13 +53,13 @@ class Quantiser:
             return False
         return weight.values.size >= FEWEST_ELEMENTS and is_reducible(weight.values.reshape(weight.rows, -1))
 
-    def keeps(self, weight: Candidate) -> bool:
+    def keeps(self, weight: KernelWeight) -> bool:
         """Whether the model's own integers can be stored as they are."""
         if isinstance(weight.values, PackedWeight):
             return self._kept_layout(weight.values) is not None
         return self.own_integers(weight) is not None
 
-    def own_integers(self, weight: Candidate) -> IntegerWeight | None:
+    def own_integers(self, weight: KernelWeight) -> IntegerWeight | None:
         values = weight.values
         if isinstance(values, PackedWeight):
             layout = self._kept_layout(values)
@@ -75,14 +75,14 @@ class Quantiser:
                 return bits, block
         return None
 
-    def bits_for(self, weight: Candidate) -> int:
+    def bits_for(self, weight: KernelWeight) -> int:
         """Return the fewest bits to try. What the model's own quantiser left in floats, it left for a reason."""
         was_left = self.was_quantised and not isinstance(weight.values, PackedWeight)
         # The layer that gives logits suffers most of all, since no later one averages its errors out.
         gives_logits = (weight.in_lookup and weight.in_matmul) or (weight.is_last and weight.rows >= _VOCABULARY)
         return 8 if was_left or gives_logits or weight.in_convolution or weight.columns % INT4_BLOCK else self.bits
 
-    def round(self, weight: Candidate, transform: InputTransform | None) -> IntegerWeight | None:
+    def round(self, weight: KernelWeight, transform: InputTransform | None) -> IntegerWeight | None:
         """Round a weight for inputs that are transformed so. None if its outliers cost too much even in 8 bits."""
 
         def read_floats() -> np.ndarray:

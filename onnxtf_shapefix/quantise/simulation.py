@@ -45,7 +45,7 @@ def simulate(model: Model, stored: Mapping[ModelWeight, StoredWeight]) -> Callab
         if stored[weight].integers and node.op != "Gather":
             x = builder.cast(builder.value(node.inputs[0], weight.dtype), np.float32)
             if node.op == "Conv":
-                x = _rounded(builder, x, list(range(1, weight.candidate.values.ndim)))
+                x = _rounded(builder, x, list(range(1, weight.matrix.values.ndim)))
             else:
                 x = _matmul_input(builder, x, stored[weight].transform)
             node.inputs[0] = builder.cast(x, weight.dtype).tensor
@@ -67,7 +67,7 @@ def fuse_transposes(model: Model, weights: Iterable[ModelWeight]) -> None:
 
 
 def _real_values(weight: ModelWeight, stored: StoredWeight) -> np.ndarray:
-    values = weight.candidate.values
+    values = weight.matrix.values
     if stored.integers is None:
         return np.asarray(values).astype(np.float16).astype(weight.dtype)
     matrix = stored.integers.dequantise()

@@ -8,8 +8,9 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from ..errors import WorkerError
+from ..errors import BadInputError, WorkerError
 from ..ir.model import Model, all_constants
+from ..ir.operators import Trait, has
 from ..ir.weights import release_pages
 from ..onnx_io.exporter import clone
 from ..quantise.precision import Fingerprint, fingerprint, is_reducible, underflows_float16
@@ -27,26 +28,43 @@ _SMALL_MODEL = 1 << 22
 # near the target, or has grown with the size.
 _CHEAP_WORK = 1 << 32
 _FEWEST_PROBES = 3
+_APPLIES_WEIGHT, _LINEAR = ("MatMul", "Gemm", "Einsum", "Gather", "Slice"), ("Mul", "Div", "Add", "Cast", "Concat")
+_MOST_STEPS_TO_AN_ANGLE = 6
 _NEAR_TARGET, _GROWTH = _TARGET / 2, 2.0
 
 
 def find_harmed_weights(fixed: Model, sessions: Sessions) -> dict[str, Fingerprint]:
-    """Return them by name. Where onnxruntime cannot run the model, they are only those that underflow."""
+    """Return them by name. Where onnxruntime cannot run the model, they are only those that the graph shows."""
     harmed: dict[str, Fingerprint] = {}
     others: dict[str, Fingerprint] = {}
     elements = 0
     for constant in all_constants(fixed.graph):
         if constant.values.dtype in (np.float32, np.float64) and is_reducible(values := constant.values):
-            (harmed if underflows_float16(values) else others)[constant.name] = _fingerprint(values)
+            is_harmed = underflows_float16(values) or _gives_angles(constant)
+            (harmed if is_harmed else others)[constant.name] = _fingerprint(values)
             elements += values.size
             release_pages()
     if others:
         sessions.baseline.options.say("checking its weights in float16")
-        with contextlib.suppress(WorkerError):
+        with contextlib.suppress(WorkerError, BadInputError):  # validation reports a model that cannot be run
             measure = _Float16Error(fixed, sessions, others, elements)
             widened = widen(dict.fromkeys(others.values(), 1.0), elements, measure.largest_error, _TARGET)
             harmed |= {name: key for name, key in others.items() if key in widened}
     return harmed
+
+
+def _gives_angles(weight: gs.Constant) -> bool:
+    """Whether it holds frequencies. Their error grows with the positions or times that they multiply."""
+    pending: list[tuple[gs.Tensor, int]] = [(weight, 0)]
+    while pending:
+        tensor, steps = pending.pop()
+        for node in tensor.outputs:
+            if node.op in ("Sin", "Cos"):
+                return True
+            is_linear = node.op in _LINEAR or has(node, Trait.REARRANGES) or (not steps and node.op in _APPLIES_WEIGHT)
+            if is_linear and steps < _MOST_STEPS_TO_AN_ANGLE:
+                pending.append((node.outputs[0], steps + 1))
+    return False
 
 
 def _fingerprint(values: np.ndarray) -> Fingerprint:

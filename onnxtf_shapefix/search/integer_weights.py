@@ -41,9 +41,9 @@ def plan_integers(fixed: Model, precision: str, sessions: Sessions) -> IntegerPl
     """Return the plan, which is empty if onnxruntime cannot run the model."""
     model = _runnable(model_at(fixed, precision), sessions.baseline.scenarios[0].values)
     weights = find_weights(model)
-    total = sum(weight.candidate.values.size for weight in weights)
+    total = sum(weight.matrix.values.size for weight in weights)
     quantiser = Quantiser(INTEGER_BITS[precision], own_width(fixed) is not None, total)
-    if not (weights := [weight for weight in weights if quantiser.takes(weight.candidate)]):
+    if not (weights := [weight for weight in weights if quantiser.takes(weight.matrix)]):
         return IntegerPlan()
     sessions.baseline.options.say(f"planning its {precision} weights from their activations")
     try:
@@ -87,7 +87,7 @@ class _Planner:
         widened, storage = self._widen(_MARGIN * limit) if may_widen else ([], None)
         entries = {}
         for weight in self.weights:
-            key = weight_key(weight.candidate.values, weight.candidate.rows)
+            key = weight_key(weight.matrix.values, weight.matrix.rows)
             entries[weight.name] = WeightPlan(key, self.transforms.get(weight), storage if weight in widened else None)
             release_pages()
         return IntegerPlan(entries, storage)
@@ -121,16 +121,16 @@ class _Planner:
             groups.setdefault(tuple(name for name in weight.matmul_inputs if name in inputs), []).append(weight)
         for names, weights in groups.items():
             if names and len(rows := np.concatenate([inputs[name] for name in names])):
-                kept = [self.quantiser.keeps(weight.candidate) for weight in weights]
-                may_change = not any(kept) and not any(weight.candidate.in_lookup for weight in weights)
+                kept = [self.quantiser.keeps(weight.matrix) for weight in weights]
+                may_change = not any(kept) and not any(weight.matrix.in_lookup for weight in weights)
                 transform, error = choose_transform(rows, list(map(self._sample, weights, kept)), may_change)
                 self.transforms |= dict.fromkeys(weights, transform)
                 self.estimates |= dict.fromkeys(weights, error)
             release_pages()
 
     def _sample(self, weight: ModelWeight, is_kept: bool) -> WeightSample:
-        bits = self.quantiser.bits_for(weight.candidate)
-        rows = _some_rows(np.asarray(weight.candidate.values), _WEIGHT_ROWS, np.random.default_rng(0))
+        bits = self.quantiser.bits_for(weight.matrix)
+        rows = _some_rows(np.asarray(weight.matrix.values), _WEIGHT_ROWS, np.random.default_rng(0))
         return WeightSample(rows, lambda values: values if is_kept else from_floats(lambda: values, bits).dequantise())
 
     def _widen(self, target: float) -> tuple[list[ModelWeight], Storage | None]:
@@ -158,9 +158,7 @@ class _Planner:
     def _store(self, weight: ModelWeight) -> StoredWeight:
         transform = self.transforms.get(weight)
         if (weight, transform) not in self._stored:
-            integers = self.quantiser.own_integers(weight.candidate) or self.quantiser.round(
-                weight.candidate, transform
-            )
+            integers = self.quantiser.own_integers(weight.matrix) or self.quantiser.round(weight.matrix, transform)
             self._stored[weight, transform] = StoredWeight(integers, transform if integers else None)
         return self._stored[weight, transform]
 

@@ -63,6 +63,8 @@ def widen(
     loss_of, weights = cache(loss_of), list(estimates)
     if loss_of(frozenset(weights)) <= limit:
         return []
+    if loss_of(frozenset()) > limit:  # no choice can hold it
+        return weights
     count = min(len(weights), max(_FEWEST_GROUPS, min(_RANKING_ELEMENTS // elements, _MOST_GROUPS)))
     harm: dict[Weight, float] = {}
     for number in range(count):

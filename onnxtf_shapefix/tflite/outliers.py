@@ -16,7 +16,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from ..quantise.outliers import InputTransform, hadamard
-from ..quantise.selection import Candidate
+from ..quantise.selection import KernelWeight
 from .builder import GraphEditor
 from .flatbuffer import LiteModel
 from .graph import Op, Operator, Subgraph, Type, record
@@ -28,7 +28,7 @@ class TransformedWeight:
     split_columns: np.ndarray | None
 
     @classmethod
-    def of(cls, weight: Candidate, transform: InputTransform) -> TransformedWeight:
+    def of(cls, weight: KernelWeight, transform: InputTransform) -> TransformedWeight:
         if transform.changes_weight:
             return cls(transform, None)
         return cls(transform, np.asarray(weight.values).reshape(weight.rows, -1).take(transform.split_channels, 1))

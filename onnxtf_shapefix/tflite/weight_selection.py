@@ -10,7 +10,7 @@ from ..ir.packed import PackedWeight
 from ..ir.weights import release_pages
 from ..quantise.integers import IntegerWeight
 from ..quantise.plan import IntegerPlan
-from ..quantise.selection import FEWEST_ELEMENTS, Candidate, Quantiser
+from ..quantise.selection import FEWEST_ELEMENTS, KernelWeight, Quantiser
 from .flatbuffer import LiteModel
 from .graph import Operator, Subgraph, Tensor, Type
 from .integer_weights import weight_operand
@@ -25,7 +25,7 @@ class _Uses:
 
 
 @dataclass
-class Selection:
+class QuantisedWeights:
     """Each mapping is by the float weight's buffer."""
 
     weights: dict[int, IntegerWeight] = field(default_factory=dict)
@@ -36,14 +36,14 @@ class Selection:
     rounded_scales: int = 0  # how many keep their integers, but have scales that float16 does not hold
 
 
-def select_weights(lite: LiteModel, bits: int, was_quantised: bool, plan: IntegerPlan) -> Selection:
-    found, selection = _large_constants(lite), Selection()
+def select_weights(lite: LiteModel, bits: int, was_quantised: bool, plan: IntegerPlan) -> QuantisedWeights:
+    found, selection = _large_constants(lite), QuantisedWeights()
     quantiser = Quantiser(bits, was_quantised, sum(uses.tensor.size for uses in found.values()))
     for buffer, uses in found.items():
         kinds = (Operator.FULLY_CONNECTED, Operator.GATHER, Operator.CONV_2D)
         in_matmul, in_lookup, in_convolution = (kind in uses.readers for kind in kinds)
         values, rows = lite.contents(uses.tensor, np.float32), int(uses.tensor.shape[0])
-        weight = Candidate(values, rows, in_matmul, in_lookup, in_convolution, uses.is_last)
+        weight = KernelWeight(values, rows, in_matmul, in_lookup, in_convolution, uses.is_last)
         if None not in uses.readers and quantiser.takes(weight):
             _quantise(quantiser, weight, plan, buffer, selection)
         else:
@@ -52,7 +52,9 @@ def select_weights(lite: LiteModel, bits: int, was_quantised: bool, plan: Intege
     return selection
 
 
-def _quantise(quantiser: Quantiser, weight: Candidate, plan: IntegerPlan, buffer: int, selection: Selection) -> None:
+def _quantise(
+    quantiser: Quantiser, weight: KernelWeight, plan: IntegerPlan, buffer: int, selection: QuantisedWeights
+) -> None:
     planned = plan.find(weight.values, weight.rows)
     if planned.widened_to:
         selection.widened += 1

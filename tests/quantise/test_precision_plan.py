@@ -12,7 +12,7 @@ from onnxtf_shapefix.quantise.outliers import WeightSample, choose_transform
 from onnxtf_shapefix.search.widening import widen
 from onnxtf_shapefix.tflite.graph import Operator, Type
 from onnxtf_shapefix.validation.quantised.quality import OutputPair, measure_quality
-from onnxtf_shapefix.validation.quantised.samples import Stage, choose_samples
+from onnxtf_shapefix.validation.quantised.samples import SampleUse, choose_samples
 
 # Both matmuls get a few very large channels, which their weights all but ignore. The second has a tied table.
 OUTLIERS = """g (int64[n, seq] ids) => (float[n, seq, 300] logits) {
@@ -54,7 +54,7 @@ def test_the_loss_is_one_figure_with_its_limit_from_other_text_than_the_plan_saw
     assert (check.quality.metric, check.quality.limit) == ("KL divergence", 0.5) and 0 < check.quality.loss < 0.005
     outputs = [output for probe in check.probes for output in probe.outputs]
     assert all(0 < output.relative_error < output.relative_limit for output in outputs)
-    seen, measured = ({str(item.feed) for item in choose_samples(outliers.baseline, stage).items} for stage in Stage)
+    seen, measured = ({str(item.feed) for item in choose_samples(outliers.baseline, use).items} for use in SampleUse)
     assert seen and measured and seen.isdisjoint(measured)
 
 
@@ -128,21 +128,23 @@ def test_a_narrow_output_gets_a_cosine_over_all_of_it():
     assert quality.loss == pytest.approx(0.00125, rel=0.4)
 
 
-HARMED = """g (float[n, 64] x, int64[n, seq] places) => (float[n, 16] small, float[n, 16] plain, float[] waves) {
-    small = MatMul(x, tiny) plain = MatMul(x, usual)
-    rates = Gather(frequencies, places) angles = Mul(rates, far) waves = Sin(angles) }"""
+# The waves are a sawtooth, so only a measurement shows that their frequencies must be exact.
+HARMED = """g (float[n, 64] x, int64[n, seq] places)
+    => (float[n, 16] small, float[n, 16] plain, float[] waves, float[] sines) {
+    small = MatMul(x, tiny) plain = MatMul(x, usual) phases = MatMul(x, fourier) sines = Sin(phases)
+    rates = Gather(frequencies, places) angles = Mul(rates, far) whole = Floor(angles) waves = Sub(angles, whole) }"""
 
 
 def harmed(folder):
     tiny = normal(64, 16) * np.float32(5e-9)
-    return write(folder, HARMED, tiny=tiny, usual=(64, 16), frequencies=(16, 16), far=np.float32(2000))
+    return write(folder, HARMED, tiny=tiny, usual=(64, 16), fourier=(64, 8), frequencies=(16, 16), far=np.float32(2000))
 
 
 def test_a_float16_file_keeps_in_float32_what_would_do_harm(tmp_path):
     converted = Converted(path := harmed(tmp_path), planned=True)
-    assert set(converted.plan.harmed_by_float16) == {"tiny", "frequencies"}
+    assert set(converted.plan.harmed_by_float16) == {"tiny", "frequencies", "fourier"}
     assert converted.stored(Type.FLOAT16) == [(16, 64)]
-    feed = {"x": normal(2, 64) * 1e8, "places": np.arange(16).reshape(2, 8)}
+    feed = {"x": normal(2, 64) * 100, "places": np.arange(16).reshape(2, 8)}
     actual = converted.run(feed)
     assert max(error(actual[name], values) for name, values in session(path)(feed).items()) < 1e-3
 

@@ -21,7 +21,7 @@ from ...tflite.float16_weights import store_as_float16
 from ...tflite.integer_weights import use_integer_kernels
 from ...tflite.outliers import transform_inputs
 from ...tflite.passes import XNNPACK_PASSES, run_passes
-from ...tflite.weight_selection import Selection, select_weights
+from ...tflite.weight_selection import QuantisedWeights, select_weights
 from ..job import Artifact, Job, Precision
 from .precisions import INTEGER_BITS, quantised_width
 
@@ -110,7 +110,7 @@ def _save_sources(job: Job, sources: Sources) -> Path:
     return folder
 
 
-def _describe(selection: Selection, plan: IntegerPlan, bits: int) -> Iterator[str]:
+def _describe(selection: QuantisedWeights, plan: IntegerPlan, bits: int) -> Iterator[str]:
     count = len(selection.weights)
     if plan.problem:
         yield f"its weights were quantised without a look at its activations, as onnxruntime failed: {plan.problem}"

@@ -18,12 +18,12 @@ from ..probes.feeds import sizes_of
 from ..verdict import failure, inconclusive
 from .integer_file import has_fixed_ranges, loss_reference
 from .quality import OutputPair, measure_quality, with_metric
-from .samples import Stage, choose_samples, gives_logits
+from .samples import SampleUse, choose_samples, gives_logits
 
 # KL divergence, or 1 - cosine. The first is for a precision that we chose: about 1% in perplexity.
 DEFAULT_LIMIT = 0.01
-# For one that the user named. Four bits cost a small decoder up to about 0.3, and an embedding a few hundredths of its
-# cosine. Past these limits, the most likely token is mostly another, and the nearest neighbours are others.
+# For one that the user named. Four bits cost a small decoder up to about 0.3, so these stop only a broken model: they
+# are 65% more perplexity, and an error of nearly half of the output.
 _NAMED_LIMITS = {"KL divergence": 0.5, "1 - cosine": 0.1}
 _NO_DIVERGENCE = 1e-4  # as with float16: not worth the time that it takes a decoder to write a text
 MOST_ROWS = 512
@@ -82,7 +82,7 @@ def _on_samples(context: Context, are_logits: bool) -> Quality | None:
         return None
     is_integer = context.artifact.precision is Precision.INTEGER_WEIGHTS
     may_write = is_integer or on_probes is None or on_probes.kl_divergence > _NO_DIVERGENCE
-    samples = choose_samples(context.baseline, Stage.MEASUREMENT, may_write)
+    samples = choose_samples(context.baseline, SampleUse.MEASUREMENT, may_write)
     if not samples.items:
         return None
     context.say(f"measuring its quality on {samples.source}")

@@ -12,7 +12,8 @@ import onnx_graphsurgeon as gs
 from ...analysis.shapes.analysis import Analysis
 from ...formats.job import Precision
 from ...formats.record import Format
-from ...ir.model import Builder, Model, all_graphs, all_nodes, is_float, producer
+from ...ir.builder import Builder
+from ...ir.model import Model, all_graphs, all_nodes, is_float, producer
 from ...ir.operators import Trait, has
 from ...ir.weights import StoredConstant, release_pages
 from ...onnx_io.exporter import clone

@@ -39,7 +39,7 @@ _RANDOM_FEEDS, _RANDOM_LENGTH, _RANDOM_BATCHES, _RANDOM_BYTES = 3, 32, (32, 8, 2
 _UNUSED_REPEAT = 1000  # seeds other values than any probe of the validator has
 
 
-class Stage(Enum):
+class SampleUse(Enum):
     CALIBRATION = auto()
     MEASUREMENT = auto()
 
@@ -65,18 +65,18 @@ def gives_logits(baseline: Baseline) -> bool:
     return True
 
 
-def choose_samples(baseline: Baseline, stage: Stage, may_write: bool = True) -> Samples:
+def choose_samples(baseline: Baseline, use: SampleUse, may_write: bool = True) -> Samples:
     """Return the best real inputs at hand, if there are any. Unless it `may_write`, a decoder writes no text."""
     cases, options = baseline.scenarios, baseline.options
     if options.text:
-        return Samples(Path(options.text).name, text_samples(cases, options, stage))
+        return Samples(Path(options.text).name, text_samples(cases, options, use))
     if feeds := [read_feed(Path(path), baseline.analysis).inputs for path in options.feeds]:
-        return _given_samples(cases[0], feeds, stage)
+        return _given_samples(cases[0], feeds, use)
     if may_write and (decoder := _decoder(cases)):
         if _own_texts not in baseline.shared:
             baseline.shared[_own_texts] = _own_texts(baseline, decoder)
         texts = baseline.shared[_own_texts]
-        texts = texts[_MEASURED_TEXTS:] if stage is Stage.CALIBRATION else texts[:_MEASURED_TEXTS]
+        texts = texts[_MEASURED_TEXTS:] if use is SampleUse.CALIBRATION else texts[:_MEASURED_TEXTS]
         items = [item for text in texts for item in _prefixes(decoder, text, ())]
         return Samples(f"{sum(map(len, texts))} tokens of its own text", items)
     return Samples()
@@ -85,7 +85,7 @@ def choose_samples(baseline: Baseline, stage: Stage, may_write: bool = True) -> 
 def calibration_feeds(baseline: Baseline) -> list[Tensors]:
     """Return the feeds to plan quantisation from, in few batches. They are random if there are no real ones."""
     scenario = baseline.scenarios[0]
-    feeds = [item.feed for item in choose_samples(baseline, Stage.CALIBRATION).items]
+    feeds = [item.feed for item in choose_samples(baseline, SampleUse.CALIBRATION).items]
     feeds = feeds or [feed for feed in baseline.samples if len(feed) == len(scenario.roles)][:_CALIBRATION_LINES]
     if not feeds:
         return _random_feeds(scenario)
@@ -100,7 +100,7 @@ def calibration_feeds(baseline: Baseline) -> list[Tensors]:
     ]
 
 
-def text_samples(cases: list[Scenario], options: Options, stage: Stage = Stage.MEASUREMENT) -> list[Sample]:
+def text_samples(cases: list[Scenario], options: Options, use: SampleUse = SampleUse.MEASUREMENT) -> list[Sample]:
     """Read --text: a decoder in windows, and any other model line by line. Raises BadInputError if it cannot."""
     assert options.text
     if not options.tokenizer:
@@ -113,31 +113,31 @@ def text_samples(cases: list[Scenario], options: Options, stage: Stage = Stage.M
         raise BadInputError(f"--text {options.text} cannot be read: {brief(error)}. Give a UTF-8 text file.") from None
     tokens, longest = _token_input(scenario), _longest(scenario)
     if decoder := _decoder(cases):
-        ids = _part(tokenizer.encode(text), stage, longest * _MEASURED_WINDOWS + 1, longest * _CALIBRATION_WINDOWS + 1)
+        ids = _part(tokenizer.encode(text), use, longest * _MEASURED_WINDOWS + 1, longest * _CALIBRATION_WINDOWS + 1)
         windows = [ids[start : start + longest + 1] for start in range(0, len(ids) - 1, longest)]
         samples = [item for window in windows for item in _prefixes(decoder, window[:-1], window[1:])]
     else:
         paragraphs = [line for line in text.splitlines() if line.strip()]
-        chosen = _part(paragraphs, stage, _MEASURED_LINES, _CALIBRATION_LINES)
+        chosen = _part(paragraphs, use, _MEASURED_LINES, _CALIBRATION_LINES)
         lines = [tokenizer.encode(line)[:longest] for line in chosen]
         ids = [token for line in lines for token in line]
         samples = [Sample(_line_feed(scenario, tokens, line)) for line in lines if line]
-    if not samples and stage is Stage.MEASUREMENT:
+    if not samples and use is SampleUse.MEASUREMENT:
         raise BadInputError(f"--text {options.text} holds too little text. Give a few paragraphs.")
     if max(ids, default=0) >= scenario.roles[tokens].limit:
         raise BadInputError(f"{options.tokenizer} has more tokens than this model. Give the model's own tokenizer.")
     return samples
 
 
-def _part(items: Sequence[T], stage: Stage, measured: int, calibrated: int) -> Sequence[T]:
-    """Return a stage's items: the first are measured, and those that follow calibrate. Of few, that is a third."""
+def _part(items: Sequence[T], use: SampleUse, measured: int, calibrated: int) -> Sequence[T]:
+    """Return the items for one use. The first are measured, and the next calibrate: a third, if there are few."""
     boundary = min(measured, len(items) - min(len(items) // 3, calibrated))
-    return items[:boundary] if stage is Stage.MEASUREMENT else items[boundary : boundary + calibrated]
+    return items[:boundary] if use is SampleUse.MEASUREMENT else items[boundary : boundary + calibrated]
 
 
-def _given_samples(scenario: Scenario, feeds: list[Tensors], stage: Stage) -> Samples:
+def _given_samples(scenario: Scenario, feeds: list[Tensors], use: SampleUse) -> Samples:
     """Every other feed calibrates. Of a single feed, every other row of the batch does."""
-    first, batched = int(stage is Stage.CALIBRATION), _batched_inputs(scenario)
+    first, batched = int(use is SampleUse.CALIBRATION), _batched_inputs(scenario)
     if len(feeds) > 1:
         return Samples("the given feeds", list(map(Sample, feeds[first::2])))
     [feed] = feeds
@@ -229,7 +229,7 @@ def _own_texts(baseline: Baseline, decoder: Decoder) -> list[list[int]]:
     count = _MEASURED_TEXTS + _CALIBRATION_TEXTS
     for oracle, rows in ((fast, count if _batched_inputs(decoder.first) else 1), (baseline.oracle(), 1)):
         random = np.random.default_rng(baseline.options.seed)
-        with contextlib.closing(oracle), contextlib.suppress(WorkerError, NoOracleError):
+        with contextlib.closing(oracle), contextlib.suppress(WorkerError, NoOracleError, BadInputError):
             return [text for _ in range(count // rows) for text in _write(decoder, oracle, rows, random)]
     return []
 
