@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from ..errors import BadInputError, ShapefixError
+from ..errors import BadInputError, ShapefixError, WorkerError
 from .platform import ENDING_SIGNALS, require_posix
 
 _NO_ROOM_BYTES = 1 << 16
@@ -143,7 +143,7 @@ def staging_in(folder: Path) -> Iterator[Staging]:
             raise BadInputError(f"the output folder {folder} cannot be written to. Choose another with -o.") from None
         try:
             yield Staging(folder, root)
-        except (ShapefixError, OSError) as error:
+        except (ShapefixError, WorkerError, OSError) as error:
             # numpy, the runtimes and a mapped file each report a full disk in a way of their own, or by crashing.
             if shutil.disk_usage(root).free < _NO_ROOM_BYTES:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from error
