@@ -12,7 +12,7 @@ from .formats import requested_writers
 from .formats.javascript_module import PARTS, write_pair_module
 from .formats.job import Artifact
 from .formats.record import Format
-from .model_folder.selection import Selection
+from .model_folder.selection import ChosenGraphs
 from .model_folder.sizes import ENCODER_STATES
 from .options import DECLARATIONS, Options
 from .output_folder import clear_errors, require_free_paths
@@ -29,7 +29,7 @@ _NAME_ONE_GRAPH = (
 )  # fmt: skip
 
 
-def convert_pair(selection: Selection, options: Options, folder: Path) -> Report:
+def convert_pair(selection: ChosenGraphs, options: Options, folder: Path) -> Report:
     _require_options_for_both(selection, options)
     parts = encoder, decoder = _pipelines(selection, replace(options, variant=None))
     with clear_errors(), staging_in(folder) as staging, contextlib.ExitStack() as stack:
@@ -56,7 +56,7 @@ def convert_pair(selection: Selection, options: Options, folder: Path) -> Report
     return decoder.require_passed(report)
 
 
-def _require_options_for_both(selection: Selection, options: Options) -> None:
+def _require_options_for_both(selection: ChosenGraphs, options: Options) -> None:
     graphs = f"Give -i {selection.encoder} or {selection.main}"
     if given := [name for name in _NAME_ONE_GRAPH if getattr(options, name)]:
         flag = DECLARATIONS[given[0]].flags[0]
@@ -66,7 +66,7 @@ def _require_options_for_both(selection: Selection, options: Options) -> None:
             raise BadInputError(f"{format.name} cannot hold an encoder and a decoder. Choose another --to.")
 
 
-def _pipelines(selection: Selection, options: Options) -> tuple[Pipeline, Pipeline]:
+def _pipelines(selection: ChosenGraphs, options: Options) -> tuple[Pipeline, Pipeline]:
     assert selection.encoder
     for_encoder = replace(options, generate=0, last_token_logits=False, cache_length=None, text=None)
     with _naming("encoder"):

@@ -18,7 +18,7 @@ from .formats.obstacles import find_obstacles
 from .ir import interface_edits
 from .ir.decoder import DecoderSpec
 from .ir.model import Model
-from .model_folder.selection import Selection, embeddings_beside, select_graphs
+from .model_folder.selection import ChosenGraphs, embeddings_beside, select_graphs
 from .model_folder.sizes import open_axes, sizes_from_configs
 from .onnx_io.exporter import clone
 from .onnx_io.reading import load
@@ -75,7 +75,7 @@ class Prepared:
         return model, [*changes, *fix_model(model, options.last_token_logits)]
 
 
-def select(path: Path, options: Options) -> Selection:
+def select(path: Path, options: Options) -> ChosenGraphs:
     """The graph or graphs that -i stands for."""
     return select_graphs(path, options.variant, _wants_fixed_shapes(options))
 

@@ -18,18 +18,18 @@ _ALIASES = {"q8": "quantized"}  # as transformers.js calls it
 
 
 @dataclass(frozen=True)
-class Selection:
+class ChosenGraphs:
     main: Path
     encoder: Path | None = None  # if so, `main` is its decoder
     notes: Sequence[str] = ()
 
 
-def select_graphs(path: Path, variant: str | None, for_devices: bool) -> Selection:
+def select_graphs(path: Path, variant: str | None, for_devices: bool) -> ChosenGraphs:
     """The graphs of a model's folder. A file is taken as it is."""
     if not path.is_dir():
         if variant:
             raise BadInputError(f"--variant chooses among a folder's files, and {path} is no folder. Leave it out.")
-        return Selection(path)
+        return ChosenGraphs(path)
     if not is_model_folder(path):
         raise BadInputError(
             f"{path} is a folder, but not one model's: it needs a config.json or genai_config.json, and a graph "
@@ -44,7 +44,7 @@ def select_graphs(path: Path, variant: str | None, for_devices: bool) -> Selecti
     notes = [f"took {' and '.join(str(graph.path.relative_to(folder)) for graph in taken)}{reason}"]
     if others := sorted({graph.name for graph in graphs if graph.part is None and "with_past" not in graph.name}):
         notes.append(f"left out {', '.join(others)}; to convert one, give -i its file")
-    return Selection(main.path, encoder.path if encoder else None, notes)
+    return ChosenGraphs(main.path, encoder.path if encoder else None, notes)
 
 
 def embeddings_beside(path: Path) -> Path | None:

@@ -11,9 +11,9 @@ MASK_LIKE = 1e8
 _SAMPLE = 1 << 14
 # Values this large, this close together and this far above all others were filled in, or had a mask added.
 _FILL, _FILL_SPREAD, _FILL_GAP = 100, 4, 16
-# A quiet value is this many times under the output's magnitude,
+# A small value is this many times under the output's magnitude,
 SMALL_RATIO = 8
-# and is taken for no smaller than this share of it: at float32's tolerance, that leaves 8 bits in the last place.
+# and is taken for no smaller than this fraction of it: at float32's tolerance, that leaves 8 bits in the last place.
 SMALLEST_FRACTION = 1 / 150
 _LEAST_CHANNEL = 16
 _LEAST_GROUP = 8
@@ -55,11 +55,11 @@ def lowest_magnitude(values: np.ndarray) -> float | None:
 
 
 def own_magnitudes(values: np.ndarray, magnitude: float, lowest: float) -> np.ndarray:
-    """For each value: `magnitude`, unless it is one of many quiet ones, or lies in a quiet row or channel."""
-    sizes, loud = np.abs(values), np.float32(magnitude)
-    own = np.where(sizes <= magnitude / SMALL_RATIO, np.float32(lowest), loud)
+    """For each value: `magnitude`, unless it is one of many small ones, or lies in a small row or channel."""
+    sizes, usual = np.abs(values), np.float32(magnitude)
+    own = np.where(sizes <= magnitude / SMALL_RATIO, np.float32(lowest), usual)
     for axis, count in enumerate(values.shape):
         if count > 1 and values.size >= _LEAST_CHANNEL * count:
             others = tuple(other for other in range(values.ndim) if other != axis)
             own = np.fmin(own, sizes.max(others, keepdims=True))
-    return np.where(own <= magnitude / SMALL_RATIO, np.maximum(own, loud * np.float32(SMALLEST_FRACTION)), loud)
+    return np.where(own <= magnitude / SMALL_RATIO, np.maximum(own, usual * np.float32(SMALLEST_FRACTION)), usual)

@@ -81,9 +81,9 @@ def test_one_step_at_a_tie_is_rounding_and_a_bias_is_not(tmp_path):
 
 def test_near_ties_may_be_ranked_either_way_and_other_values_may_not(tmp_path):
     graph = HEAD("int64[n, s, 3] y, float[n, s, 3] z", "top, y = TopK(h, k) z = GatherElements<axis=2>(x, y)")
-    twins = W.copy()
-    twins[:, 1] = twins[:, 0] * F(1 + 2e-7)
-    weights = {"w": twins, "k": [3]}
+    tied = W.copy()
+    tied[:, 1] = tied[:, 0] * F(1 + 2e-7)
+    weights = {"w": tied, "k": [3]}
     verdict_on = Judge(tmp_path, graph, **weights)
     check = verdict_on(rounding_otherwise(graph, weights))
     assert check.verdict == "passed" and "near tie" in check.notes[-1], check.reason

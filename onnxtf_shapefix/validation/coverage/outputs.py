@@ -54,18 +54,18 @@ def reached_outputs(
     compared: Sequence[tuple[Probe, Mapping[str, OutputCheck]]],
     saturating: Sequence[str],
 ) -> set[CoverageGoal]:
-    """`compared` has each probe that matched, with the tolerances that its outputs were held to."""
+    """`compared` has each probe that matched, with the tolerance of each of its outputs."""
     reached = set()
-    for case in (case for case in cases if case.kind == "output"):
-        name = case.name
+    for goal in (goal for goal in cases if goal.kind == "output"):
+        name = goal.name
         answers = (
             (probe.expected[name], checks[name])
             for probe, checks in compared
             if probe.expected and name in checks and name not in probe.noisy and says_something(probe.expected[name])
         )
         margin = _SATURATED_MARGIN if name in saturating else 1
-        if next(answers, None) if case.outcome == FINITE else _varies(answers, margin):
-            reached.add(case)
+        if next(answers, None) if goal.outcome == FINITE else _varies(answers, margin):
+            reached.add(goal)
     return reached
 
 

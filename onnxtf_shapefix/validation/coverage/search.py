@@ -1,4 +1,4 @@
-"""Add probes until every case is reached, as far as inputs can reach them. Only the original is run here."""
+"""Add probes until every goal is reached, as far as inputs can reach them. Only the original is run here."""
 
 from __future__ import annotations
 
@@ -34,13 +34,13 @@ _SATURATED_ATOL = 1e-4
 class CoverageSearch:
     def __init__(self, flow: Flow, scenarios: Sequence[Scenario], reference: ReferenceRunner) -> None:
         self.flow, self.scenarios, self.reference = flow, scenarios, reference
-        self.decisions = find_branch_points(flow)
-        self.cases = [*output_goals(flow), *(case for decision in self.decisions for case in decision.cases)]
+        self.points = find_branch_points(flow)
+        self.cases = [*output_goals(flow), *(goal for point in self.points for goal in point.cases)]
         self.saturating = saturating_outputs(flow)
-        self._counters = BranchCounters(reference.oracle, self.decisions)
+        self._counters = BranchCounters(reference.oracle, self.points)
 
     def explore(self, probes: list[Probe], has_default_tolerance: bool) -> list[Probe]:
-        """`probes` have their answers, and so have those that are returned."""
+        """Add probes with edge values, and others until every goal is reached. All have their expected outputs."""
         probes, generators = self._within_domain(probes), []
         probes += self._silenced(probes)
         for scenario in self.scenarios:
@@ -59,12 +59,12 @@ class CoverageSearch:
             self._watch(probes)
 
     def _watch(self, probes: list[Probe]) -> None:
-        for scenario in self.scenarios if self.decisions else ():
+        for scenario in self.scenarios if self.points else ():
             settled = list(settled_goals(scenario.analysis, scenario.analysis.model.graph))
             for probe in (probe for probe in probes if probe.flags == scenario.flags and probe.expected):
                 probe.reaches = list(dict.fromkeys([*probe.reaches, *settled]))
         for probe in sorted((probe for probe in probes if probe.expected), key=_answer_size):
-            missing = {case.kind for case in self._missing_decisions(probes)}
+            missing = {goal.kind for goal in self._missing_branches(probes)}
             # A large probe is worth a second run only where its size may be what decides.
             if missing & {"branch", "loop", "expert"} or (
                 missing and (_answer_size(probe) <= _SMALL_ANSWER or probe.edge_inputs)
@@ -72,15 +72,15 @@ class CoverageSearch:
                 self._look_into(probe)
 
     def _look_into(self, probe: Probe) -> None:
-        with contextlib.suppress(WorkerError, NoOracleError):  # its cases stay unreached
+        with contextlib.suppress(WorkerError, NoOracleError):  # its goals stay unreached
             probe.reaches = self._counters.reached(probe.feed)
 
-    def _missing_decisions(self, probes: Sequence[Probe]) -> set[CoverageGoal]:
-        reached = {case for probe in probes for case in probe.reaches}
-        return {case for case in self.cases if case.kind != "output"} - reached
+    def _missing_branches(self, probes: Sequence[Probe]) -> set[CoverageGoal]:
+        reached = {goal for probe in probes for goal in probe.reaches}
+        return {goal for goal in self.cases if goal.kind != "output"} - reached
 
     def _missing(self, probes: Sequence[Probe]) -> set[CoverageGoal]:
-        """Outputs are held to the tolerance that they are likely to get."""
+        """The goals that no probe reaches. An output counts as varied by the tolerance that it is likely to get."""
 
         def likely(name: str, values: np.ndarray) -> OutputCheck:
             if values.dtype.kind != "f":
@@ -89,9 +89,9 @@ class CoverageSearch:
             return OutputCheck(name, rtol=FLOAT32.rtol, atol=max(atol, _SATURATED_ATOL * (name in self.saturating)))
 
         answered = sorted((probe for probe in probes if probe.expected), key=_answer_size)
-        missing = {case for case in self.cases if case.kind == "output"}
+        missing = {goal for goal in self.cases if goal.kind == "output"}
         for count in (4, len(answered)):  # a few small probes settle it for most models
-            names = {case.name for case in missing}
+            names = {goal.name for goal in missing}
             compared = [
                 (
                     probe,
@@ -101,14 +101,14 @@ class CoverageSearch:
             ]
             missing -= reached_outputs(missing, compared, self.saturating)
         noisy = {name for probe in answered for name in probe.noisy}
-        return {case for case in missing if case.name not in noisy} | self._missing_decisions(probes)
+        return {goal for goal in missing if goal.name not in noisy} | self._missing_branches(probes)
 
     def _search(self, generator: EdgeValueInputs, probes: list[Probe]) -> list[Probe]:
         found, missing = list[Probe](), self._missing(probes)
-        open_decisions = [decision for decision in self.decisions if missing.intersection(decision.cases)]
-        for candidate in generator.further(compared_constants(self.flow, open_decisions)) if missing else ():
+        open_points = [point for point in self.points if missing.intersection(point.cases)]
+        for candidate in generator.further(compared_constants(self.flow, open_points)) if missing else ():
             for probe in self.reference.answer_all([candidate], like=generator.base):
-                if self._missing_decisions([*probes, *found]):
+                if self._missing_branches([*probes, *found]):
                     self._look_into(probe)
                 if (left := self._missing([*probes, *found, probe])) < missing:
                     found, missing = [*found, probe], left

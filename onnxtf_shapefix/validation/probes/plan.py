@@ -218,9 +218,9 @@ def check_requests(analysis: Analysis, options: Options) -> None:
         read_feed(Path(path), analysis)
 
 
-def plan_probes(cases: list[Scenario], options: Options, traced: Sizes, samples: Sequence[Tensors]) -> list[Probe]:
+def plan_probes(settings: list[Scenario], options: Options, traced: Sizes, samples: Sequence[Tensors]) -> list[Probe]:
     probes = []
-    for scenario in cases:
+    for scenario in settings:
         planner, extra = scenario.planner, []
         if hinted := sizes_of(scenario.analysis, {name: tuple(shape) for name, shape in options.shape_hints.items()}):
             extra.append(Choice(planner.with_companions(**hinted), "hinted", is_requested=True))
@@ -228,9 +228,9 @@ def plan_probes(cases: list[Scenario], options: Options, traced: Sizes, samples:
             sizes = planner.with_companions(**{name: size for name, size in traced.items() if name in planner.free})
             extra += [Choice(planner.nearest(sizes, list(traced)) or sizes, "as traced", is_requested=True)] * 3
         probes += scenario.probes(extra)
-    probes += [_from_file(cases[0].analysis, Path(path)) for path in options.feeds]
+    probes += [_from_file(settings[0].analysis, Path(path)) for path in options.feeds]
     probes += [
-        _from_sample(cases[0], feed, f"calibration sample {number}")
+        _from_sample(settings[0], feed, f"calibration sample {number}")
         for number, feed in enumerate(samples[:_SAMPLES], 1)
     ]
     return list({(tuple(probe.sizes.items()), probe.label): probe for probe in probes}.values())
@@ -241,7 +241,7 @@ def _sizes_in(analysis: Analysis, feed: Tensors) -> Sizes:
 
 
 def _from_sample(scenario: Scenario, sample: Tensors, label: str) -> Probe:
-    """The inputs that it lacks are made up."""
+    """A probe from a calibration sample. The inputs that it lacks are made up."""
     sizes, planner = _sizes_in(scenario.analysis, sample), scenario.planner
     if len(sample) == len(scenario.roles):
         return Probe(sizes, label, sample)

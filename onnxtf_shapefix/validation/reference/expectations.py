@@ -1,4 +1,4 @@
-"""From probes with their answers to what an artifact is held to."""
+"""The expected outputs of a model's probes, with what else is needed to judge an artifact by them."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Expectations:
     scales: dict[str, float] = field(default_factory=dict)  # each output's typical magnitude
     problem: str = ""  # why there are no answers
     notes: list[str] = field(default_factory=list)  # the corrections to the oracle's copy
-    lowest_scales: dict[str, float] = field(default_factory=dict)  # the magnitude of its quiet values
+    lowest_scales: dict[str, float] = field(default_factory=dict)  # the magnitude of its small values
     saturating: list[str] = field(default_factory=list)  # outputs that come from a Sigmoid or the like
     tied: list[str] = field(default_factory=list)  # outputs that a near tie can change
     cases: list[CoverageGoal] = field(default_factory=list)  # what the probes have to reach
@@ -66,10 +66,10 @@ def _ports(analysis: Analysis, tensors: Sequence[gs.Tensor]) -> dict[str, Port]:
     }
 
 
-def with_evidence(cases: list[Scenario], answered: list[Probe], oracle: Oracle, other_sizes: bool) -> list[Probe]:
-    """Marks what padding leaves undefined, and adds the probes whose answers come about in another way."""
+def with_evidence(scenarios: list[Scenario], answered: list[Probe], oracle: Oracle, other_sizes: bool) -> list[Probe]:
+    """Mark what padding leaves undefined, and add the probes whose expected outputs have another source."""
     probes = [replace(probe, undefined={}) for probe in answered]
-    for scenario in cases:
+    for scenario in scenarios:
         own = [probe for probe in probes if probe.flags == scenario.flags or not probe.flags]
         mark_undefined(scenario, own, oracle)
         probes += padded_evidence(scenario, [probe for probe in own if not probe.optional], oracle)
@@ -82,7 +82,7 @@ def with_evidence(cases: list[Scenario], answered: list[Probe], oracle: Oracle, 
 
 
 def _as_given(probe: Probe) -> Probe:
-    """The user's answers are a second oracle for their feed. They are at full precision."""
+    """The probe with the outputs that the user gave for it, which are at full precision."""
     shapes = {name: values.shape for name, values in (probe.expected or {}).items()}
     fitting = [name for name, values in probe.answers.items() if values.shape == shapes.get(name)]
     return replace(
@@ -92,7 +92,7 @@ def _as_given(probe: Probe) -> Probe:
 
 
 def with_probes(known: Expectations, probes: list[Probe]) -> Expectations:
-    """An output's magnitudes are medians over the ordinary probes, since few values may be small by chance."""
+    """Add the probes, and each output's magnitudes: medians over probes, as one's values may be small by chance."""
     ordinary = [probe.expected for probe in probes if probe.expected and not probe.edge_inputs]
 
     def medians(measure: Callable[[np.ndarray], float | None]) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""The right answers: the user's original model, run in onnxruntime."""
+"""The oracle: the user's original model, run in onnxruntime."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ class Subject:
 
 
 def start_session(worker: Worker, model: Model, options: Options, rounding: Rounding | None = None) -> RemoteRunner:
-    """Run a model that is in memory, with its noise pinned."""
+    """Run a model that is in memory, with its noise fixed."""
     fix_noise(copy := clone(model))
     return _load(worker, copy, ONNX.runner, options, rounding)
 
@@ -64,7 +64,7 @@ def _load(worker: Worker, copy: Model, runner: Deferred, options: Options, round
 
 
 class Oracle:
-    """Runs the user's own file, unless its weights are to be rounded, its graph edited or its noise pinned.
+    """Runs the user's own file, unless its weights are to be rounded, its graph edited or its noise fixed.
 
     What onnxruntime is known to get wrong is corrected by its runner, in runtime/onnxruntime/corrections.py.
     """

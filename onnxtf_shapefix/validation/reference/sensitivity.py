@@ -1,6 +1,6 @@
-"""How far the original's own answers move when its weights and inputs change in their last bit.
+"""Measure how far the original's own outputs move when its weights and inputs change by 1 ULP.
 
-Deep models amplify rounding errors a thousandfold on some inputs. No runtime can be held to less than that there.
+Deep models amplify rounding errors a thousandfold on some inputs. No runtime can be closer than that there.
 """
 
 from __future__ import annotations
@@ -46,7 +46,7 @@ def saturating_outputs(flow: Flow) -> list[str]:
 
 
 def _perturbed(values: np.ndarray, seed: int, whole_too: bool = False) -> np.ndarray:
-    """Whole numbers stay: they may be masks, counts or indices."""
+    """Flip the last bit of half of the values. Whole numbers stay: they may be masks, counts or indices."""
     if values.dtype != np.float32 or values.ndim == 0:
         return values
     flips = np.random.default_rng([seed, *values.flat[:4].view(np.uint32)]).integers(0, 2, values.shape, np.bool_)
@@ -55,7 +55,7 @@ def _perturbed(values: np.ndarray, seed: int, whole_too: bool = False) -> np.nda
 
 
 def perturbed_feed(probe: Probe, seed: int, flow: Flow) -> Tensors:
-    """An input that is itself compared or rounded stays: every runtime sees the same bits of it."""
+    """Perturb the inputs, but none that is itself compared or rounded: every runtime sees the same bits of it."""
     moving = probe.feed.keys() - flow.inputs_at_jumps
     return probe.feed | {name: _perturbed(probe.feed[name], seed, name in probe.edge_inputs) for name in moving}
 
