@@ -140,7 +140,8 @@ class _Signature:
         graph.inputs = [*graph.inputs, self.given]
         graph.cleanup()
         freeze(self.model)
-        drop_unread_inputs(self.model, but=[self.given.name])
+        # A driver takes the shapes of the states from "decode", even of one that the logits do not depend on.
+        drop_unread_inputs(self.model, but=[self.given.name, *(step.caches | step.states if outputs else ())])
         return self.model
 
     def _rewrite(self, node: gs.Node) -> None:
