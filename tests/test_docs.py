@@ -32,7 +32,11 @@ def test_the_examples_run(page, tmp_path):
     commands = [["bash", "-ec", block] for block in blocks(page, "sh")]
     for number, block in enumerate(blocks(page, "python")):
         (script := tmp_path / f"example_{number}.py").write_text(block)
-        commands.append([sys.executable, *["-m", "pytest"] * ("def test_" in block), script])
+        if "def test_" in block:
+            flags = [["--shapefix-update"], []] if "golden" in block else [[]]
+            commands += [[sys.executable, "-m", "pytest", *given, script] for given in flags]
+        else:
+            commands.append([sys.executable, script])
     for command in commands:
         done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
         assert done.returncode == 0, f"{command}\n{done.stdout}{done.stderr}"
