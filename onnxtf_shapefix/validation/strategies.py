@@ -24,6 +24,7 @@ from .quantised import calibrated, float16_file, integer_file
 from .quantised.loss import check_loss
 from .runners import check_other_runners
 from .static import decoding, expected_outputs, probes
+from .static.float_copies import repeat_in_litertjs
 from .text_module import check_text_module
 
 Check = Callable[[Context], list[Result]]  # no result means that it had nothing to do
@@ -80,7 +81,7 @@ _UNROUNDED = Strategy(
     [
         float16_file.near_exact,
         integer_file.check_stored_weights,
-        OnCopy(_FLOAT_WEIGHTS, integer_file.with_float_weights, []),
+        OnCopy(_FLOAT_WEIGHTS, integer_file.with_float_weights, [repeat_in_litertjs]),
     ],
     _ILL_CONDITIONED,
 )
@@ -101,7 +102,7 @@ STRATEGIES = (
         _has(Precision.INTEGER_WEIGHTS),
         [
             integer_file.check_stored_weights,
-            OnCopy(_FLOAT_WEIGHTS, integer_file.with_float_weights, [check_generation]),
+            OnCopy(_FLOAT_WEIGHTS, integer_file.with_float_weights, [check_generation, repeat_in_litertjs]),
             integer_file.compare_kernels,
         ],
     ),
