@@ -9,8 +9,11 @@ import onnx_graphsurgeon as gs
 
 from ..analysis.shapes.analysis import Analysis
 from ..errors import ConversionError
+from ..ir.capabilities import Can
 from ..ir.model import Model, all_nodes
+from ..lowering.empty_inputs import nonempty_dims
 from ..lowering.forms import refused_form
+from ..lowering.narrowing import overflowing_nodes
 from ..lowering.support import advice_for, full_name, is_supported
 from ..results import Obstacle
 from . import format_named, selectable_names
@@ -34,6 +37,22 @@ def find_obstacles(analysis: Analysis, unexpanded: Mapping[str, str]) -> list[Ob
                 formats = tuple(name for name in forms if forms[name] == form)
                 found[form, formats, "Export the model without it."].append(node.name)
     return [Obstacle(form, nodes, list(formats), advice) for (form, formats, advice), nodes in found.items()]
+
+
+def runtime_limits(analysis: Analysis, formats: Collection[str]) -> list[str]:
+    """Say on which inputs these formats raise, though the original answers."""
+    notes = []
+    for name in formats:
+        format = format_named(name)
+        if (can := format.capabilities) is None:
+            continue
+        if Can.LATE_SIZES not in can and not format.has_fixed_shapes and (dims := nonempty_dims(analysis, can)):
+            bounds = " and ".join(f"{dim} >= 1" for dim in dims)
+            notes.append(f"{name} raises unless {bounds}: its convolutions and poolings take no empty tensor")
+        if Can.INT64 not in can and (nodes := overflowing_nodes(analysis)):
+            where = "an output" if Can.INT64_INSIDE in can else f"the result of node {min(nodes)!r} or the like"
+            notes.append(f"{name} has 32-bit integers, and raises where {where} does not fit them")
+    return notes
 
 
 def _is_run(analysis: Analysis, node: gs.Node) -> bool:

@@ -8,6 +8,9 @@ import pytest
 import tensorflow as tf
 from support import assert_same, fixed, in_process, normal, session, write
 
+from onnxtf_shapefix.analysis.shapes.analysis import analyse
+from onnxtf_shapefix.formats.obstacles import runtime_limits
+
 CLASSIFIER = """g (float[n, 3, 8, 8] x) => (float[] c, float[] y) {
     c = Conv(x, k) p = MaxPool<kernel_shape=[2, 2]>(c) m = ReduceMean<keepdims=0>(p, axes) y = MatMul(m, w) }"""
 WEIGHTS = {"k": (16, 3, 3, 3), "w": (16, 4), "axes": [2, 3]}
@@ -39,6 +42,12 @@ for batch in 0, 2, 0, 3:
     except RuntimeError as error: print("RANGE" in str(error))"""
     printed = subprocess.check_output([sys.executable, "-c", script, next(tmp_path.glob("*.tflite"))], text=True)
     assert printed.splitlines() == ["True", "(2, 16, 6, 6)", "True", "(3, 16, 6, 6)"]
+
+
+def test_that_bound_is_reported(tmp_path):
+    analysis = analyse(fixed(write(tmp_path, CLASSIFIER, **WEIGHTS)))
+    [note] = runtime_limits(analysis, ["saved_model", "tflite", "tfjs", "tflite_static", "onnx"])
+    assert note.startswith("tflite raises unless n >= 1")
 
 
 def test_litert_answers_an_empty_batch_that_is_joined_to_another(tmp_path):

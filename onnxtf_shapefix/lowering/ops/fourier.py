@@ -12,8 +12,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from ...analysis.shapes.rules.fourier import dft_axis, is_inverse_real
-from .. import portable, sizes
+from ...analysis.shapes.rules.fourier import LONGEST_TRANSFORM, dft_axis, is_inverse_real
+from .. import exact, portable, sizes
 from ..integers import magnitude
 from ..op import Op, UnsupportedError, lowers
 from ..sizes import Size, dims_of
@@ -96,7 +96,7 @@ def _bluestein(target: Target, rows: tf.Tensor, length: Size, bins: Size, sign: 
     area = side * side
     # Element [a, b] of a square is number a + side * b of its sequence. `_four_step` keeps that order.
     numbers = portable.positions(side, 0, 2) + portable.positions(side, 1, 2) * side
-    chirp = _roots_of_unity(_square_modulo(tf.minimum(numbers, area - numbers), 2 * length), 2 * length, sign, dtype)
+    chirp = _chirp(tf.minimum(numbers, area - numbers), length, sign, dtype)
     basis = _roots_of_unity(_index_products(side, side) % side, side, 1, dtype)
     twiddles = _roots_of_unity(_index_products(side, side), area, 1, dtype)
 
@@ -115,15 +115,30 @@ def _bluestein(target: Target, rows: tf.Tensor, length: Size, bins: Size, sign: 
     spectrum = _four_step(target, signal, basis, twiddles).times(_four_step(target, kernel, basis, twiddles))
     result = _four_step(target, spectrum.conjugate(), basis, twiddles).conjugate().times(chirp).map(first_bins)
     imaginary = result.imaginary
-    if parts == 1:  # the first and the middle bin of a real signal are real, and noise there would flip their phase
-        imaginary *= tf.cast(tf.minimum(2 * tf.range(bins) % length, 1), dtype)
+    if parts == 1:  # noise would flip the phase of a bin that is real: the first and, if exact, the middle one
+        middle_or_end = tf.where(_is_power_of_two(length), sizes.maximum(length // 2, 1), length)
+        imaginary *= tf.cast(tf.minimum(tf.range(bins) % middle_or_end, 1), dtype)
     return portable.concat([tf.expand_dims(result.real, 2), tf.expand_dims(imaginary, 2)], 2)
 
 
-def _square_modulo(numbers: tf.Tensor, modulus: Size) -> tf.Tensor:
-    """Compute n * n % modulus in 32 bits. Both products wrap around, but their difference is small, and so exact."""
-    estimate = tf.square(tf.cast(numbers, tf.float32)) / tf.cast(modulus, tf.float32)
-    return (numbers * numbers - tf.cast(estimate, tf.int32) * modulus) % modulus
+def _is_power_of_two(length: Size) -> tf.Tensor:
+    return tf.equal(LONGEST_TRANSFORM % length, 0)
+
+
+def _chirp(numbers: tf.Tensor, length: Size, sign: int, dtype: tf.DType) -> _Complex:
+    """Compute the chirp with onnxruntime's phases, which the original model's answers rest on.
+
+    They are exact if the length is a power of two. Otherwise they are rounded as floats, which moves the spectrum by
+    0.1% at 16,000 points, and in proportion beyond.
+    """
+    # The square may wrap around, but by a multiple of a period that is a power of two.
+    exact_chirp = _roots_of_unity(numbers * numbers % (2 * length), 2 * length, sign, dtype)
+    n = tf.cast(numbers, dtype)
+    phases = exact.quotient(exact.opaque(sign * math.pi, n) * n * n, tf.cast(length, dtype))
+    is_exact = _is_power_of_two(length)
+    return _Complex(
+        tf.where(is_exact, exact_chirp.real, tf.cos(phases)), tf.where(is_exact, exact_chirp.imaginary, tf.sin(phases))
+    )
 
 
 def _four_step(target: Target, squares: _Complex, basis: _Complex, twiddles: _Complex) -> _Complex:
@@ -140,9 +155,12 @@ def _four_step(target: Target, squares: _Complex, basis: _Complex, twiddles: _Co
 
 
 def _inverse_real(op: Op, rows: tf.Tensor, length: Size) -> tf.Tensor:
-    """Each bin but the first and the middle one also stands for its conjugate, which doubles its real part."""
-    copies = 1 + tf.minimum(2 * portable.positions(dims_of(rows)[1], 0, 2) % length, 1)
-    signal = _transform(op, rows * tf.cast(copies, rows.dtype), length, False, 1)
+    """Complete the spectrum with the conjugate of each bin, and keep the real part of its transform."""
+    half = portable.pad(op.target, rows, [(0, 0), (0, length // 2 + 1 - dims_of(rows)[1]), (0, 0)], may_be_empty=True)
+    numbers = tf.range(length)
+    signs = tf.stack([tf.ones_like(numbers), 1 - 2 * tf.cast(2 * numbers > length, tf.int32)], 1)
+    whole = portable.gather(op.target, half, tf.minimum(numbers, length - numbers), 1) * tf.cast(signs, rows.dtype)
+    signal = _transform(op, portable.reshape(whole, [dims_of(rows)[0], length, 2]), length, False, 1)
     return portable.slice_axis(op.target, signal, 2, 0, 1)
 
 

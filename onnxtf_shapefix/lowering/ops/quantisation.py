@@ -8,9 +8,9 @@ import ml_dtypes
 import numpy as np
 import tensorflow as tf
 
-from ...ir.limits import WEIGHT_BYTES
-from ...ir.model import bit_width, is_float
+from ...ir.model import is_float
 from ...ir.packed import PackedConstant, PackedWeight
+from ...quantise.model_weights import packed_weight
 from .. import exact, portable
 from ..op import Op, lowers
 from ..rounding import round_to
@@ -45,18 +45,10 @@ def quantize(op: Op) -> Any:
 def _packed(op: Op) -> PackedWeight | None:
     """The result as a weight, if it is a large constant matrix in blocks."""
     codes, scales = (op.context.info(index).constant for index in (0, 1))
-    zero_points = op.context.info(2).constant if op.has(2) else np.zeros((1, 1))
-    if codes is None or scales is None or zero_points is None or not op.attr("block_size"):
+    zero_points = op.context.info(2).constant if op.has(2) else None
+    if codes is None or scales is None or (op.has(2) and zero_points is None) or is_float(codes.dtype):
         return None
-    if is_float(codes.dtype) or codes.ndim != 2 or 4 * codes.size < WEIGHT_BYTES:
-        return None
-    down_columns = op.axis(1) == 0
-    by_row, scales, zero_points = (part.T if down_columns else part for part in (codes, scales, zero_points))
-    rows, columns = by_row.shape
-    return PackedWeight(
-        lambda: by_row.astype(np.int32), rows, columns, bit_width(codes.dtype), op.attr("block_size"),
-        scales.astype(np.float32), zero_points.astype(np.float32), down_columns,
-    )  # fmt: skip
+    return packed_weight(op.node, codes, scales, zero_points)
 
 
 @lowers("DequantizeLinear")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..context import NodeContext, Result, positive_axis, require, rule, with_dim
 
-# The lowering's limit, up to which its phases are exact in 32-bit integers. It is reported and guarded as a bound.
+# The lowering's limit, up to which its indices fit 32 bits. It is reported and guarded as a bound.
 LONGEST_TRANSFORM = 1 << 26
 
 
