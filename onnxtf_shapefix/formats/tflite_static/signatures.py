@@ -80,8 +80,10 @@ def _specialise_encoder(job: Job, model: Model, precision: str, convention: Conv
             notes.append(f"length {found} takes the place of {wanted}, as the model requires that {broken}")
     if job.options.cache_length:
         notes.append("--cache-length was not used: the model is not a decoder with a cache")
-    signatures = ((key, encoder.signature(own)) for key, own in sizes.items())
-    return Specialised(describe_encoder(encoder, sizes, job.padding, job.signature), signatures, notes)
+    manifest = describe_encoder(encoder, sizes, job.padding, job.signature)
+    for name, purpose in job.decoder.purposes.items() if job.decoder else ():  # it generates by reading all again
+        manifest.inputs[job.signature.inputs[name]].purpose = purpose
+    return Specialised(manifest, ((key, encoder.signature(own)) for key, own in sizes.items()), notes)
 
 
 def _default_lengths(encoder: Encoder, padding: Padding, weights: Weights, precision: str) -> Sequence[int]:
