@@ -60,12 +60,15 @@ def with_float_weights(context: Context) -> Iterator[Context]:
         yield copy
 
 
-def compare_kernels(context: Context) -> list[Result]:
-    """The file's error must be no larger than a simulation of its kernels' rounding accounts for."""
+def compare_kernels(context: Context, against_copy: bool = False) -> list[Result]:
+    """The file's error must be no larger than a simulation of its kernels' rounding accounts for.
+
+    With `against_copy`, the expected outputs are those of its dequantised copy.
+    """
     name, unrounded = "against a simulation of its integer kernels", context.once(without_activation_rounding)
     expectations = without_long_prompts(context, unrounded.expectations)
     try:
-        if context.once(_weight_error) > _COARSE_WEIGHTS:
+        if against_copy or context.once(_weight_error) > _COARSE_WEIGHTS:
             expectations = _dequantised_outputs(context, expectations)
         noise = _simulate(context, expectations)
     except WorkerError as error:
