@@ -13,6 +13,7 @@ from ...ir.model import operand, producer, subgraphs
 from ...ir.operators import Trait, has
 from ..probes.plan import CoverageGoal
 from ..probes.settings import COMPARISONS
+from ..reference.routers import find_routers
 
 _SELECTS = {"NonZero", "Compress", "NonMaxSuppression"}
 _MOST_CONDITIONS = 12
@@ -21,14 +22,20 @@ _MOST_CONDITIONS = 12
 @dataclass(frozen=True)
 class BranchPoint:
     node: gs.Node
-    watched: gs.Tensor  # a condition, or for a size the result
+    watched: gs.Tensor  # a condition, a router's indices, or for a size the result
     cases: tuple[CoverageGoal, ...]
 
 
 def find_branch_points(flow: Flow) -> list[BranchPoint]:
     found = []
+    routers = {id(router.node): router for router in find_routers(flow) if router.is_last}
+    of_experts = {id(branch) for router in routers.values() for branch in router.branches}
     for node in _live_nodes(flow.analysis, flow.graph):
-        if node.op == "If" and flow.analysis.info(node.inputs[0]).constant is None:
+        if id(node) in routers:
+            found.append(_point(node, node.outputs[1], "expert", list(map(str, routers[id(node)].experts))))
+        elif id(node) in of_experts:
+            continue  # forced, it would give its expert a weight of 0, and so compare nothing
+        elif node.op == "If" and flow.analysis.info(node.inputs[0]).constant is None:
             found.append(_point(node, node.inputs[0], "branch", ["then", "else"]))
         elif node.op == "Loop":
             found.append(_point(node, node.outputs[0], "loop", ["body"]))
@@ -126,7 +133,7 @@ def conditions_of(flow: Flow, point: BranchPoint) -> list[gs.Tensor]:
     node = point.node
     roots = {"Loop": node.inputs[1:2], "Compress": node.inputs[1:2], "NonZero": node.inputs[:1]}
     found = flow.upstream(
-        roots.get(node.op, [] if node.op in _SELECTS else [point.watched]),
+        roots.get(node.op, [] if node.op in (*_SELECTS, "TopK") else [point.watched]),
         lambda maker, index: not has(maker, Trait.COMPARES) and (index == 0 or has(maker, Trait.BROADCASTS)),
     )
     booleans = [t for t in found.values() if flow.analysis.info(t).dtype == bool and t.inputs]

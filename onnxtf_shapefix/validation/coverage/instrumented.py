@@ -2,6 +2,7 @@
 
 noise           r = RandomNormalLike(x)   ->   a fixed draw
 a branch point  y = If(c)                 ->   y = If((c or force_true) and not force_false)
+a router        i = TopK(scores)          ->   i = TopK(scores, or ones that send the tokens to each expert in turn)
 a flat output   y = Sigmoid(Conv(x))      ->   the Conv's result is an output too
 """
 
@@ -40,6 +41,7 @@ from .outputs import FINITE, VARIED, output_goals, reached_outputs, sources_of
 from .search import base_probe
 
 _OVERRIDES = f"{PREFIX}_overrides"
+_FIRST_EXPERT = f"{PREFIX}_first_expert"  # of the first token, or -1 to leave the routers alone
 _NAME = "in an instrumented copy"
 _MOST_RUNS = 120
 
@@ -54,7 +56,7 @@ class InstrumentedResult:
 def check_instrumented(context: Context, missing: set[CoverageGoal]) -> InstrumentedResult:
     flow = context.baseline.flow
     # The copy repeats the probes with noise, and so gets to what they reach without being forced.
-    missing = missing - {case for probe in _noisy_probes(context) for case in probe.reaches}
+    missing = missing - {goal for probe in _noisy_probes(context) for goal in probe.reaches}
     points = [point for point in find_branch_points(flow) if missing.intersection(point.cases)]
     flat = [t for t in flow.graph.outputs if CoverageGoal("output", t.name, VARIED) in missing]
     sources = {tensor.name: [source.name for source in sources_of(flow, tensor)] for tensor in flat}
@@ -80,17 +82,21 @@ def _noisy_probes(context: Context) -> list[Probe]:
 
 class _InstrumentedModel:
     def __init__(self, context: Context, points: Sequence[BranchPoint], exposed: Sequence[str]) -> None:
-        self.context, self.points, self.exposed = context, points, exposed
+        self.context, self.exposed = context, exposed
+        self.points = [point for point in points if point.node.op != "TopK"]
+        self.routers = [point for point in points if point.node.op == "TopK"]
         baseline = context.baseline
         model = baseline.subject.model
         self.model = exposing(model, exposed, keep_outputs=True) if exposed else clone(model)
         fix_noise(self.model)
-        self.conditions = {point.node.name: _conditions_to_force(baseline.flow, point) for point in points}
+        self.conditions = {point.node.name: _conditions_to_force(baseline.flow, point) for point in self.points}
         self.places = {
             name: 2 * i for i, name in enumerate(dict.fromkeys(n for ns in self.conditions.values() for n in ns))
         }
         if self.places:
             _add_condition_overrides(self.model, baseline.flow, self.places)
+        if self.routers:
+            _add_router_overrides(self.model, baseline.flow, self.routers)
         subject = Subject(None, self.model, self.model, {}, baseline.subject.last_token)
         self.oracle = Oracle(subject, baseline.scratch, context.options)
 
@@ -99,6 +105,7 @@ class _InstrumentedModel:
         assert context.conversion
         reference = ReferenceRunner(self.oracle, flow)
         probes = [*self._plain_probes(reference), *self._forced_probes(reference, missing, result)]
+        probes += self._routed_probes(reference, missing)
         if not probes:
             return result
         known = with_probes(outline(flow), probes)
@@ -123,7 +130,7 @@ class _InstrumentedModel:
             if check.status == "match"
         ]
         outputs = reached_outputs(output_goals(flow), compared, known.saturating)
-        result.reached = outputs | {case for probe, _ in compared for case in probe.reaches}
+        result.reached = outputs | {goal for probe, _ in compared for goal in probe.reaches}
         result.reached |= {
             CoverageGoal("output", name, VARIED)
             for name, names in sources.items()
@@ -134,7 +141,8 @@ class _InstrumentedModel:
     def _with_overrides(self, probe: Probe, on: Sequence[int] = (), label: str = "") -> Probe:
         overrides = np.zeros(2 * len(self.places), np.float32)
         overrides[list(on)] = 1
-        return probe.variation(label, probe.feed | ({_OVERRIDES: overrides} if self.places else {}))
+        feed = probe.feed | ({_OVERRIDES: overrides} if self.places else {})
+        return probe.variation(label, feed | ({_FIRST_EXPERT: np.float32([-1])} if self.routers else {}))
 
     def _plain_probes(self, reference: ReferenceRunner) -> list[Probe]:
         """All that noise kept the artifact from being compared on, or else a few."""
@@ -153,8 +161,8 @@ class _InstrumentedModel:
     def _forced_probes(
         self, reference: ReferenceRunner, missing: set[CoverageGoal], result: InstrumentedResult
     ) -> Iterator[Probe]:
-        """A setting of the overrides that reaches something new starts a further search, for nested cases."""
-        wanted = {case for point in self.points for case in point.cases} & missing
+        """A setting of the overrides that reaches something new starts a further search, for nested goals."""
+        wanted = {goal for point in self.points for goal in point.cases} & missing
         starts: list[tuple[Probe, tuple[int, ...]]] = [(probe, ()) for probe in self._bases()]
         runs, refused = 0, set[CoverageGoal]()
         with contextlib.closing(BranchCounters(self.oracle, self.points)) as counters:
@@ -182,6 +190,23 @@ class _InstrumentedModel:
         # A model may be unable to go on from an empty tensor. Any other branch that fails may only need other sizes.
         when_empty = {goal for point in self.points for goal in goals_when_empty(self.context.baseline.flow, point)}
         result.impossible = refused & wanted & when_empty
+
+    def _routed_probes(self, reference: ReferenceRunner, missing: set[CoverageGoal]) -> Iterator[Probe]:
+        """Send the tokens to the experts that no probe reached, in all routers at once."""
+        wanted = {goal: index for point in self.routers for index, goal in enumerate(point.cases) if goal in missing}
+        with contextlib.closing(BranchCounters(self.oracle, self.routers)) as counters:
+            for base in sorted(self._bases(), key=lambda probe: -probe.volume) if wanted else ():
+                for first in sorted(set(wanted.values())):
+                    if first not in wanted.values():
+                        continue
+                    probe = self._with_overrides(base, label="routed to each expert in turn")
+                    probe.feed[_FIRST_EXPERT] = np.float32([first])
+                    forced = replace(probe, optional=True, edge_inputs=[_FIRST_EXPERT])
+                    for answered in reference.answer_all([forced], like=base):
+                        answered.expected = answered.expected and self.oracle.as_delivered(answered.expected)
+                        reached = counters.reached(probe.feed)
+                        wanted = {goal: wanted[goal] for goal in wanted.keys() - reached}
+                        yield replace(answered, reaches=reached)
 
     def _bases(self) -> list[Probe]:
         probes, bases = self.context.expectations.probes, []
@@ -224,3 +249,22 @@ def _add_condition_overrides(model: Model, flow: Flow, places: dict[str, int]) -
 
     rewrite_results(model, dtypes, forced)
     rewrite_nodes(model, with_forced_threshold, PREFIX)
+
+
+def _add_router_overrides(model: Model, flow: Flow, routers: Sequence[BranchPoint]) -> None:
+    """Add an input that, unless it is negative, gives each token the k experts after those of the token before."""
+    first = add_input(model, _FIRST_EXPERT, np.float32, [1])
+    points = {point.node.name: point for point in routers}
+
+    def force(builder: Builder, node: gs.Node) -> None:
+        if (point := points.get(node.name)) is None:
+            return
+        scores, k = (flow.analysis.info(tensor) for tensor in point.node.inputs)
+        count, shape = len(point.cases), builder.op("Shape", node.inputs[0])
+        start = builder.cast(builder.maximum(builder.value(first, np.float32), 0), np.int64)
+        tokens = builder.positions(builder.call("Size", node.inputs[0]) // count, trailing=1)
+        turn = (np.arange(count) + (count - (tokens * np.asarray(k.constant) + start) % count)) % count
+        in_turn = builder.call("Reshape", builder.cast(turn < np.asarray(k.constant), scores.dtype), shape, allowzero=1)
+        node.inputs[0] = builder.op("Where", builder.value(first) < 0, node.inputs[0], in_turn)
+
+    rewrite_nodes(model, force, PREFIX)

@@ -37,17 +37,17 @@ def missing_goals(known: Expectations, results: Sequence[ProbeCheck]) -> set[Cov
         for probe, result in zip(known.probes, results, strict=False)
         if result.status == "match"
     ]
-    reached = {case for probe, _ in compared for case in probe.reaches if not probe.noisy}
+    reached = {goal for probe, _ in compared for goal in probe.reaches if not probe.noisy}
     return set(known.cases) - reached - reached_outputs(known.cases, compared, known.saturating)
 
 
 def as_coverage(
-    cases: Sequence[CoverageGoal], missing: Collection[CoverageGoal], instrumented: Collection[CoverageGoal] = ()
+    goals: Sequence[CoverageGoal], missing: Collection[CoverageGoal], instrumented: Collection[CoverageGoal] = ()
 ) -> list[Coverage]:
-    def how(case: CoverageGoal) -> str:
-        return "by probes" if case not in missing else "cut out" if case in instrumented else "no"
+    def how(goal: CoverageGoal) -> str:
+        return "by probes" if goal not in missing else "cut out" if goal in instrumented else "no"
 
-    return [Coverage(*case, how(case)) for case in cases]  # type: ignore[arg-type]
+    return [Coverage(*goal, how(goal)) for goal in goals]  # type: ignore[arg-type]
 
 
 def coverage_objections(
@@ -65,5 +65,5 @@ def coverage_objections(
         "." if can_instrument else ", or convert it with this tool, which checks such places on an instrumented copy."
     )
     # Another length may take the other branch, and that has no bearing on a claim about this one.
-    topic = SIZES if sizes_were_chosen and all(case.kind in ("branch", "loop") for case in missing) else "coverage"
+    topic = SIZES if sizes_were_chosen and all(goal.kind in ("branch", "loop") for goal in missing) else "coverage"
     return [inconclusive(topic, f"nothing compared {named}. {advice}")]
