@@ -109,7 +109,7 @@ class _Replay:
         return [compare_output(probe, name, actual[name], self.known, self.tolerance) for name in names]
 
     def closest_outputs(self, probe: Probe, actual: Tensors) -> Tensors | None:
-        """Keep each exchange that brings the original nearer to the artifact. Return None if no router is near a tie."""
+        """Keep each exchange that brings the original nearer to the artifact. Return None where no tie is near."""
         assert probe.expected
         if probe.noisy:
             return None

@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
-from fused_nodes import HAS_NEW_KERNELS, Fed, Random, check_with_oracle, write_node
-from support import fixed
+from fused_nodes import HAS_NEW_KERNELS, Fed, Random, assert_close, check_with_oracle, write_node
+from support import fixed, session
 
 from onnxtf_shapefix.errors import ConversionError
+from onnxtf_shapefix.onnx_io.exporter import to_proto
+from onnxtf_shapefix.passes.expand.dense_experts import compute_every_expert, count_expert_weights
 
 EXPERTS, WIDTH, INNER = 5, 64, 32
 SWIGLU = {"activation_type": "swiglu", "swiglu_fusion": 1}
@@ -85,6 +87,17 @@ def test_of_equal_scores_the_last_experts_win(tmp_path):
     operands[4][:], operands[5][:] = 0, np.eye(EXPERTS, WIDTH)  # so that the result is the routing weights
     actual = check_with_oracle(tmp_path, "MoE", operands, k=2, normalize_routing_weights=1)
     assert actual["y"][0, 0, :EXPERTS].tolist() == [0, 0, 0, 0.5, 0.5]
+
+
+def test_every_expert_can_be_computed_without_an_if(tmp_path):
+    path, feed = write_node(tmp_path, "QMoE", integers(Random(), SWIGLU, block=32), k=2, block_size=32, **SWIGLU)
+    model = fixed(path)
+    expected = session(to_proto(model))(feed)
+    assert [node.op for node in model.graph.nodes].count("If") == EXPERTS
+    assert 1 <= count_expert_weights(model) / (EXPERTS * 3 * WIDTH * INNER) < 1.1
+    compute_every_expert(model)
+    assert "If" not in [node.op for node in model.graph.nodes]
+    assert_close(session(to_proto(model))(feed), expected)
 
 
 def _silu(x):
