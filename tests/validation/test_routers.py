@@ -16,6 +16,7 @@ from onnxtf_shapefix.options import Options
 from onnxtf_shapefix.preparing import prepare
 from onnxtf_shapefix.validation.comparator import run_comparison
 from onnxtf_shapefix.validation.comparison import Comparison, LoadedCandidate
+from onnxtf_shapefix.validation.io_mapping import AdaptedRunner
 from onnxtf_shapefix.validation.metrics import FLOAT32
 from onnxtf_shapefix.validation.probes.plan import Probe
 from onnxtf_shapefix.validation.reference.expectations import outline, with_probes
@@ -88,6 +89,28 @@ def test_the_experts_are_counted_and_one_that_no_probe_reaches_is_forced_or_name
     monkeypatch.setattr(pipeline, "pack", spoilt)
     with pytest.raises(ValidationError, match="failed: in an instrumented copy"):
         convert(path, tmp_path / "out", to="onnx")
+
+
+@pytest.mark.heavy
+def test_integer_kernels_may_choose_another_expert_but_not_be_wrong(tmp_path, monkeypatch):
+    graph = f"g (float[n, 64] h) => (float[n, 64] mixed) {{ x = MatMul(h, w)  scores = MatMul(x, gate)  {FUSED} }}"
+    model = parse(graph, w=(64, 64), gate=(64, 16), up=(16, 64, 64), down=(16, 64, 64))
+    model.opset_import.add(domain="com.microsoft", version=1)
+    settings = {"to": "tflite", "weights": "int8", "max_loss": 1}
+    [check] = convert(saved(model, tmp_path), tmp_path / "out", **settings).artifacts
+    assert any("sent a token to another expert" in note for note in check.notes)
+
+    run = AdaptedRunner.run
+
+    def wrong_on_one_token(self, feed):
+        """As a kernel for single rows would be. The float copies are four times as large."""
+        outputs, path = run(self, feed), self.runner._request[1]
+        is_integer = path.stat().st_size < 400_000
+        return {name: y * F(1.5) for name, y in outputs.items()} if is_integer and len(feed["h"]) == 1 else outputs
+
+    monkeypatch.setattr(AdaptedRunner, "run", wrong_on_one_token)
+    with pytest.raises(ValidationError, match="at n=1.*where rounding accounts for"):
+        convert(tmp_path / "model.onnx", tmp_path / "wrong", **settings)
 
 
 @pytest.mark.parametrize(
