@@ -93,24 +93,33 @@ def test_the_experts_are_counted_and_one_that_no_probe_reaches_is_forced_or_name
 
 @pytest.mark.heavy
 def test_integer_kernels_may_choose_another_expert_but_not_be_wrong(tmp_path, monkeypatch):
-    graph = f"g (float[n, 64] h) => (float[n, 64] mixed) {{ x = MatMul(h, w)  scores = MatMul(x, gate)  {FUSED} }}"
-    model = parse(graph, w=(64, 64), gate=(64, 16), up=(16, 64, 64), down=(16, 64, 64))
+    layer = """s{0} = MatMul(x{0}, gate)
+        e{0} = com.microsoft.MoE <k = 1, normalize_routing_weights = 1> (x{0}, s{0}, up, "", down)
+        x{1} = LpNormalization(e{0})"""
+    layers = " ".join(layer.format(index, index + 1) for index in range(3))
+    graph = f"g (float[n, 64] h) => (float[n, 64] x3) {{ x0 = MatMul(h, w) {layers} }}"
+    model = parse(graph, w=(64, 64), gate=(64, 4), up=(4, 64, 64), down=(4, 64, 64))
     model.opset_import.add(domain="com.microsoft", version=1)
-    settings = {"to": "tflite", "weights": "int8", "max_loss": 1}
-    [check] = convert(saved(model, tmp_path), tmp_path / "out", **settings).artifacts
+    path, run = saved(model, tmp_path), AdaptedRunner.run
+
+    def converted(change):
+        def changed(self, feed):
+            """Change the outputs of the file with integers, or of its copy. A float copy is far larger."""
+            outputs, file = run(self, feed), self.runner._request[1]
+            is_integer = file.name.endswith("int4.tflite") and file.stat().st_size < 100_000
+            return {name: change(y, file) if is_integer else y for name, y in outputs.items()}
+
+        monkeypatch.setattr(AdaptedRunner, "run", changed)
+        return convert(path, tmp_path / "out", to="tflite", weights="int4", max_loss=1, lengths=[1, 2, 3, 2000])
+
+    def rerouted(y, file):
+        return -y if len(y) == 1 and b"fixed_routing" not in file.read_bytes() else y
+
+    [check] = converted(rerouted).artifacts
     assert any("sent a token to another expert" in note for note in check.notes)
-
-    run = AdaptedRunner.run
-
-    def wrong_on_one_token(self, feed):
-        """As a kernel for single rows would be. The float copies are four times as large."""
-        outputs, path = run(self, feed), self.runner._request[1]
-        is_integer = path.stat().st_size < 400_000
-        return {name: y * F(1.5) for name, y in outputs.items()} if is_integer and len(feed["h"]) == 1 else outputs
-
-    monkeypatch.setattr(AdaptedRunner, "run", wrong_on_one_token)
-    with pytest.raises(ValidationError, match="at n=1.*where rounding accounts for"):
-        convert(tmp_path / "model.onnx", tmp_path / "wrong", **settings)
+    # Among many tokens the simulation reroutes some, which is a larger error than this.
+    with pytest.raises(ValidationError, match="failed: with the routing fixed, at n="):
+        converted(lambda y, file: y * F(1.15) if len(y) > 1000 else y)
 
 
 @pytest.mark.parametrize(

@@ -160,6 +160,8 @@ def _choose(e: Expansion, scores: Value, k: int, count: int) -> tuple[Value, Val
     Of equal scores the kernels take the last and TopK takes the first, so it sees them in reverse.
     """
     e.require(0 < k <= count, f"it cannot choose {k} of {count} experts")
+    # This changes no number, and raises where there is no token. onnxruntime 1.26's TopK would end the process.
+    scores = e.call("Gather", scores, e.positions(e.maximum(e.size(scores, 0), 1)))
     backwards = np.arange(count)[::-1].copy()
     top, places = e.results("TopK", 2, e.call("Gather", scores, backwards, axis=1), [k], axis=-1)
     return e.cast(e.call("Equal", e.unsqueeze(places, 2), backwards), np.float32), top
