@@ -153,7 +153,9 @@ class _Replay:
     def _run(self, probe: Probe, exchanges: Sequence[_Exchange]) -> tuple[Tensors, list[np.ndarray]]:
         """Return the original's outputs, and each router's scores as [tokens, experts]."""
         self._source = self.oracle.source_for(probe.sizes)
-        shifts = {f"{PREFIX}_shift_{router}": np.zeros((1, 1), np.float32) for router in range(len(self.routers))}
+        shifts: Tensors = {
+            f"{PREFIX}_shift_{router}": np.zeros((1, 1), np.float32) for router in range(len(self.routers))
+        }
         for exchange in exchanges:
             name = f"{PREFIX}_shift_{exchange.router}"
             shifts[name] = np.broadcast_to(shifts[name], exchange.shape).copy()

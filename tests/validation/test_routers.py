@@ -82,7 +82,8 @@ def test_the_experts_are_counted_and_one_that_no_probe_reaches_is_forced_or_name
 
     def spoilt(model, pack=pipeline.pack):
         copy = clone(model)
-        [weight] = [tensor for tensor in all_constants(copy.graph) if tensor.name.startswith("down/1")]
+        [expert] = [node for node in copy.graph.nodes if node.name.endswith("expert_1/If")]
+        weight = max(all_constants(expert.attrs["then_branch"]), key=lambda constant: constant.values.size)
         weight.values = weight.values * F(1.05)
         return pack(copy)
 

@@ -17,10 +17,12 @@ from typing import Any
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from ...ir.builder import TO_THE_END, Value
+from ...ir.builder import TO_THE_END, Builder, Value
+from ...ir.model import Model, producer
+from ...ir.rewrite import rewrite_nodes
 from ...ir.weights import StoredConstant
 from .activations import swish
-from .expansion import Expansion, RefusedError, expands, keywords_for, refuse_any
+from .expansion import OPSET, Expansion, RefusedError, expands, keywords_for, refuse_any
 from .weights import dequantise_matrix, shaped, stored
 
 # onnxruntime's kernels leave out an expert whose weight for a token is no more than this.
@@ -160,11 +162,24 @@ def _choose(e: Expansion, scores: Value, k: int, count: int) -> tuple[Value, Val
     Of equal scores the kernels take the last and TopK takes the first, so it sees them in reverse.
     """
     e.require(0 < k <= count, f"it cannot choose {k} of {count} experts")
-    # This changes no number, and raises where there is no token. onnxruntime 1.26's TopK would end the process.
-    scores = e.call("Gather", scores, e.positions(e.maximum(e.size(scores, 0), 1)))
     backwards = np.arange(count)[::-1].copy()
     top, places = e.results("TopK", 2, e.call("Gather", scores, backwards, axis=1), [k], axis=-1)
     return e.cast(e.call("Equal", e.unsqueeze(places, 2), backwards), np.float32), top
+
+
+def guard_empty_routers(model: Model) -> None:
+    """Give each such TopK one more row, for onnxruntime: in 1.26, a TopK of no rows ends the process."""
+
+    def add_a_row(builder: Builder, node: gs.Node) -> None:
+        gather = producer(node.inputs[0], "Gather") if node.op == "TopK" and node.attrs.get("axis") == -1 else None
+        order = gather.inputs[1] if gather and gather.attrs.get("axis") == 1 else None
+        if isinstance(order, gs.Constant) and np.array_equal(order.values, np.arange(order.values.size)[::-1]):
+            padded = builder.op("Pad", node.inputs[0], [0, 1], None, [0])
+            results = builder.results("TopK", 2, padded, node.inputs[1], **node.attrs)
+            builder.replace(node, [builder.slice(result, 0, 0, -1) for result in results])
+
+    if model.opset >= OPSET:
+        rewrite_nodes(model, add_a_row)
 
 
 def _by_expert(e: Expansion, chosen: Value, weights: Value | None = None) -> Value:

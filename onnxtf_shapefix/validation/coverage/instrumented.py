@@ -142,7 +142,7 @@ class _InstrumentedModel:
         overrides = np.zeros(2 * len(self.places), np.float32)
         overrides[list(on)] = 1
         feed = probe.feed | ({_OVERRIDES: overrides} if self.places else {})
-        return probe.variation(label, feed | ({_FIRST_EXPERT: np.float32([-1])} if self.routers else {}))
+        return probe.variation(label, feed | ({_FIRST_EXPERT: np.array([-1], np.float32)} if self.routers else {}))
 
     def _plain_probes(self, reference: ReferenceRunner) -> list[Probe]:
         """All that noise kept the artifact from being compared on, or else a few."""
@@ -200,7 +200,7 @@ class _InstrumentedModel:
                     if first not in wanted.values():
                         continue
                     probe = self._with_overrides(base, label="routed to each expert in turn")
-                    probe.feed[_FIRST_EXPERT] = np.float32([first])
+                    probe.feed[_FIRST_EXPERT] = np.array([first], np.float32)
                     forced = replace(probe, optional=True, edge_inputs=[_FIRST_EXPERT])
                     for answered in reference.answer_all([forced], like=base):
                         answered.expected = answered.expected and self.oracle.as_delivered(answered.expected)
