@@ -51,9 +51,8 @@ def record_file(path: Path, guarded: Path, given: Mapping[str, Any]) -> GoldenRe
         except (WorkerError, InterfaceError) as error:
             raise ValidationError(f"{guarded} cannot be run on the inputs of {model}: {brief(error, 600)}") from None
         write_file(path, lambda staged: save_golden(golden, staged))
-    return GoldenResult(
-        f"Recorded {_contents(golden, len(golden.cases))} in {path} ({path.stat().st_size / 1e6:.2f} MB)."
-    )
+    inputs = sum(bool(case.probe.expected) for case in golden.cases)
+    return GoldenResult(f"Recorded {_contents(golden, inputs)} in {path} ({path.stat().st_size / 1e6:.2f} MB).")
 
 
 def check_file(path: Path, guarded: Path, given: Mapping[str, Any]) -> GoldenResult:

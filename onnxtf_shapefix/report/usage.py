@@ -19,10 +19,10 @@ def usage_of(check: ArtifactCheck, inspection: Inspection, signature: Signature,
     """`staged` is where the artifact lies until it is published."""
     format = format_named(check.format)
     matched = [probe for probe in check.probes if probe.status == "match"]
-    if format.usage is None or not matched:
-        return ""
     if staged and (code := text_usage_of(check, inspection, staged)):
         return code
+    if format.usage is None or not matched:
+        return ""
     if staged and find_pair(staged):  # without a tokenizer there is no short way to call the two together
         return ""
     # Every input is filled with ones, so a flag is on: those probes come last.

@@ -28,9 +28,9 @@ from .summaries import drawn_from, sample_of, stored_count, summary_of
 _LENGTHS = (32, 128, 1024)
 _MOST_STORED_INPUTS = 1 << 13  # random values in one probe. More are drawn from a pool
 _POOL = 256
-# Outputs are stored whole up to the first of these sizes at which they all fit the budget, of about 2 MB.
+# Outputs are stored whole up to the first of these sizes at which they all fit the budget, of about 1 MB.
 _WHOLE_SIZES = (1 << 16, 1 << 14, 1 << 12, 1 << 10, 1 << 8)
-_BUDGET = 1 << 19
+_BUDGET = 1 << 18
 _STEPS = 16
 _LEAST_CASES = 2
 
@@ -40,11 +40,9 @@ def record_golden(baseline: Baseline, artifact: Guarded | None = None) -> Golden
     if baseline.subject.unverified and artifact is None:
         raise ValidationError(baseline.subject.unverified)
     pools = _Pools(baseline)
-    probes = [pools.with_drawn_inputs(probe) for probe in _probes(baseline, pools)]
-    known = baseline.expect(probes, baseline.oracle())
-    if known.problem:
+    if (known := baseline.expectations).problem:
         raise ValidationError(known.problem)
-    probes = [probe for probe in known.probes if not probe.skipped and (probe.expected or probe.past_bound)]
+    probes = [probe for probe in _probes(baseline, pools) if not probe.skipped and (probe.expected or probe.past_bound)]
     baseline.options.say("measuring how far rounding errors move the outputs")
     measure_sensitivity(probes, baseline.oracle())
     measure_ties(probes, baseline.oracle())
@@ -69,23 +67,33 @@ def record_golden(baseline: Baseline, artifact: Guarded | None = None) -> Golden
 
 
 def _probes(baseline: Baseline, pools: _Pools) -> list[Probe]:
-    """The validator's probes and a few more lengths. Large inputs with extreme values cannot be stored or drawn."""
-    probes = [probe for probe in baseline.probes if not (probe.edge_inputs and pools.is_too_large(probe))]
-    options = baseline.options
+    """The validator's probes and a few more lengths, each with the original's outputs."""
+    usual = baseline.expectations.probes
+    kept = [probe for probe in usual if not pools.is_too_large(probe)]
+    # Extreme values cannot be drawn, and a partial probe is derived from a whole one again.
+    large = [probe for probe in usual if pools.is_too_large(probe) and not (probe.edge_inputs or probe.partial)]
+    changed = [pools.with_drawn_inputs(probe) for probe in (*large, *_further_lengths(baseline, usual))]
+    answered = baseline.expect(changed, baseline.oracle()).probes if changed else []
+    return kept + [
+        probe for probe in answered if probe.evidence in ("original", "repaired") or not pools.is_too_large(probe)
+    ]
+
+
+def _further_lengths(baseline: Baseline, usual: Sequence[Probe]) -> list[Probe]:
+    options, found = baseline.options, list[Probe]()
     if options.lengths or options.dims:
-        return probes
+        return []
     for scenario in baseline.scenarios:
         planner = scenario.planner
         lengths = [name for name in planner.lengths if name not in planner.caches]
         for name in lengths:
             for length in dict.fromkeys([*_LENGTHS, *options.static_lengths]):
-                sizes = planner.nearest(
-                    planner.with_companions(**{name: length}) | dict.fromkeys(planner.caches, 0), [name]
-                )
-                plain = (p for p in probes if p.expected and p.flags == scenario.flags and not p.is_padded)
-                if sizes and not any(probe.sizes[name] == sizes[name] for probe in plain):
-                    probes.append(scenario.probe(Choice(sizes, "", optional=True, is_requested=True)))
-    return probes
+                wanted = planner.with_companions(**{name: length}) | dict.fromkeys(planner.caches, 0)
+                sizes = planner.nearest(wanted, [name])
+                others = (p for p in (*usual, *found) if p.flags == scenario.flags and not (p.is_padded or p.skipped))
+                if sizes and not any(other.sizes.get(name) == sizes[name] for other in others):
+                    found.append(scenario.probe(Choice(sizes, "", optional=True, is_requested=True)))
+    return found
 
 
 class _Pools:
