@@ -14,7 +14,7 @@ from .analysis.shapes import expr as ex
 from .analysis.shapes.analysis import Analysis, analyse
 from .errors import BadInputError, ConversionError
 from .formats import all_formats
-from .formats.obstacles import find_obstacles
+from .formats.obstacles import find_obstacles, runtime_limits
 from .ir import interface_edits
 from .ir.decoder import DecoderSpec
 from .ir.model import Model
@@ -120,6 +120,7 @@ def prepare(path: Path, options: Options, sizes: Mapping[str, Sequence[int | Non
     inspection.notes[:0] = notes
     inspection.notes += expanded.notes
     inspection.obstacles = find_obstacles(analysis, expanded.refused)
+    inspection.notes += runtime_limits(analysis, options.to)
     if any(name in options.input_shapes for name, _ in freed):
         inspection.notes.append(
             "an axis that --dynamic frees stays dynamic, and -ois adds a probe of its size; "

@@ -40,6 +40,8 @@ class EdgeValueInputs:
         if self.has_default_tolerance:
             yield from self._with("very large values", reals, lambda _, values: 100 * _with_extremes(values))
             yield from self._with("small values", reals, lambda _, values: 1e-3 * values)
+        doubles = [t for t in reals if t.dtype == np.float64 and any(node.op != "Cast" for node in t.outputs)]
+        yield from self._with("far from 0, as timestamps are", doubles, lambda _, values: _TIMESTAMP / 1000 + values)
         yield from self._with("at its thresholds", [t for t in reals if self._thresholds(t)], self._at_thresholds)
         jumping = [tensor for tensor in reals if tensor.name in self.flow.inputs_at_jumps]
         yield from self._with("exact ties", jumping, lambda _, values: np.rint(2 * values) / 2)

@@ -15,6 +15,7 @@ from onnx import TensorProto
 from ...ir.builder import Builder
 from ...ir.model import Model, all_constants, all_graphs
 from ...ir.rewrite import wrap_output
+from ...lowering.narrowing import casts_that_round
 from ...onnx_io.exporter import clone
 from ...runtime.runner import Tensors
 from .instruments import PREFIX
@@ -28,23 +29,24 @@ def in_float32(subject: Subject) -> Subject:
     """What is computed from constants alone keeps the float16 value that the converter folds it to."""
     constants = ((name, info.constant) for name, info in subject.flow.analysis.infos.items())
     folded = {name: values for name, values in constants if values is not None and values.dtype == np.float16}
-    original, model = (_widened(model, folded) for model in (subject.original, subject.model))
+    rounded = set(casts_that_round(subject.flow.analysis))  # the artifacts keep these roundings
+    original, model = (_widened(model, folded, rounded) for model in (subject.original, subject.model))
     return replace(subject, path=None, original=original, model=model)
 
 
-def _widened(model: Model, folded: Tensors) -> Model:
+def _widened(model: Model, folded: Tensors, rounded: set[str]) -> Model:
     model = clone(model)
     given = (*model.graph.inputs, *all_constants(model.graph))
     narrow = {*folded, *(tensor.name for tensor in given if tensor.dtype == np.float16)}
     for graph in all_graphs(model.graph):
-        _widen_graph(Builder(model, PREFIX), graph, narrow, folded)
+        _widen_graph(Builder(model, PREFIX), graph, narrow, folded, rounded)
     for position, tensor in enumerate(model.graph.outputs):
         if tensor.dtype == np.float16 and tensor.name not in narrow:
             wrap_output(model, PREFIX, position, "Cast", to=TensorProto.FLOAT16)
     return model
 
 
-def _widen_graph(builder: Builder, graph: gs.Graph, narrow: set[str], folded: Tensors) -> None:
+def _widen_graph(builder: Builder, graph: gs.Graph, narrow: set[str], folded: Tensors, rounded: set[str]) -> None:
     copies = dict[str, gs.Tensor]()
 
     def wide(tensor: gs.Tensor) -> gs.Tensor:
@@ -62,7 +64,10 @@ def _widen_graph(builder: Builder, graph: gs.Graph, narrow: set[str], folded: Te
     for node in graph.nodes:
         if not any(tensor.name in narrow for tensor in node.outputs):
             node.inputs = [wide(tensor) for tensor in node.inputs]
-            _widen_attributes(node)
+            if node.outputs[0].name in rounded and node.attrs.get("to") == TensorProto.FLOAT16:
+                narrow.add(node.outputs[0].name)
+            else:
+                _widen_attributes(node)
         builder.nodes.append(node)
     if graph is not builder.model.graph:
         graph.outputs = [wide(tensor) for tensor in graph.outputs]
