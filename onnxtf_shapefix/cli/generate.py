@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
 import re
 import sys
@@ -72,7 +73,8 @@ def _pieces(given: Mapping[str, Any], times: list[float]) -> Iterator[str]:
 
     if bundle := find_bundle(Path(given["artifact"])):
         return _timed(_from_bundle(bundle, given), times)
-    generator = Generator(given["artifact"], given.get("encoder"))
+    with _without_native_logs():
+        generator = Generator(given["artifact"], given.get("encoder"))
     settings = _settings(given)
     tokenizer, text = TextTokenizer(settings.tokenizer), given.get("prompt", "")
     rules, context = _rules(given, tokenizer, settings), list[int]()
@@ -114,6 +116,19 @@ def _from_bundle(bundle: Path, given: Mapping[str, Any]) -> Iterator[str]:
         bundle, given.get("prompt", ""), raw=bool(given.get("raw")), system=given.get("system"),
         max_tokens=given["max_tokens"], temperature=given["temperature"], top_p=given["top_p"], seed=given.get("seed"),
     )  # fmt: skip
+
+
+@contextlib.contextmanager
+def _without_native_logs() -> Iterator[None]:
+    """As they load, LiteRT and TensorFlow write to the standard error stream, and have no setting against it."""
+    saved = os.dup(2)
+    try:
+        with Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)
 
 
 def _timed(items: Iterable[Any], times: list[float]) -> Iterator[Any]:

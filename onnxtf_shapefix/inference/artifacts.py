@@ -16,6 +16,7 @@ from ..errors import BadInputError, ShapefixError, brief
 from ..formats import detect_format, format_named
 from ..formats.record import Format
 from ..formats.tflite_static.decoder import StaticDecoder
+from ..formats.tflite_static.manifest import read_manifest
 from ..generation.session import GrowingSession, Session
 from ..ir.decoder import DecoderSpec, Purpose, decoder_spec
 from ..options import Options
@@ -93,7 +94,10 @@ def open_runner(artifact: Path) -> Runner:
 
 def open_decoder(artifact: Path, known: DecoderSpec | None = None) -> OpenDecoder:
     format, path = find_artifact(artifact)
-    if format.open_decoder:
+    manifest = read_manifest(path) if format.open_decoder else None
+    if manifest and not manifest.decoder:  # without a cache, its signatures are an encoder's
+        known = decoder_spec(list(manifest.outputs), {name: p.purpose for name, p in manifest.inputs.items()}, {})
+    elif format.open_decoder:
         static: StaticDecoder = _loaded(format.open_decoder, path)
         assert static.manifest.decoder_spec
         return OpenDecoder(static.manifest.decoder_spec, lambda given: StaticSession(static, given))

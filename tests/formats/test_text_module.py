@@ -11,7 +11,7 @@ from example_page import model_with_tokenizer, under_node
 from greedy import greedy, open_onnx
 from support import GPT2_CACHE, ROOT, normal, session, write
 
-from onnxtf_shapefix import Stream
+from onnxtf_shapefix import Generator, Stream
 from onnxtf_shapefix.analysis.decoder import find_streaming_states
 from onnxtf_shapefix.cli.main import main
 from onnxtf_shapefix.formats import format_named
@@ -133,6 +133,18 @@ def test_validation_compares_the_two_template_engines(site, tmp_path, template, 
     [result] = compare_text_module(folder, 60)
     [message] = [*result.notes, *(objection.reason for objection in result.objections)]
     assert said in message and bool(result.objections) == ("writes" in said)
+
+
+def test_a_decoder_without_a_cache_reads_its_text_again(tmp_path):
+    graph = """g (int64[1, n] input_ids) => (float[1, n, 256] logits) {
+        rows = Gather(table, input_ids) logits = CumSum(rows, axis) }"""
+    path = tmp_path / model_with_tokenizer(tmp_path / "source", write(tmp_path, graph, table=(256, 256), axis=1))
+    written(path, tmp_path, static_lengths=[2, 3, 4])
+    expected = greedy(*open_onnx(path), b"Hi", 3)
+    assert list(Generator(tmp_path).generate(list(b"Hi"), 3)) == expected
+    for format in FORMATS:
+        body = "return all((await load(runtime)).generate([72, 105], { maxTokens: 3 }));"
+        assert under_node(tmp_path / format, body) == expected
 
 
 def test_embed_pools_and_truncates_as_the_folder_says(tmp_path):

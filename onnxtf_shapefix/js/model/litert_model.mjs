@@ -6,6 +6,7 @@ import { startLiteRt } from "./litert_runtime.mjs";
 import { generateOnce, NOT_A_DECODER, OneCallAtATime, Session } from "./session.mjs";
 import { chooseSignature, evaluate, readSizes } from "./sizes.mjs";
 import { carryOver, requireNoState } from "./state.mjs";
+import { StatelessDecoder } from "./stateless_decoder.mjs";
 import { decodeRow, StaticDecoder } from "./static_decoder.mjs";
 
 const MANIFEST_VERSION = 1;
@@ -53,7 +54,8 @@ class LitertModel {
     this.manifest = file.manifest;
     this.inputs = file.manifest.inputs;
     this.outputs = file.manifest.outputs;
-    this.canGenerate = Boolean(file.manifest.decoder);
+    this.canGenerate =
+      Boolean(file.manifest.decoder) || Object.values(this.inputs).some((port) => port.purpose === "tokens");
     // LiteRT.js falls back to wasm for a model that WebGPU cannot take.
     this.accelerator = file.compiled.options.accelerator;
   }
@@ -89,6 +91,7 @@ class LitertModel {
   async start(inputs = {}) {
     const feed = readInputs(this.inputs, inputs);
     if (this.manifest.decoder) return new Session(await StaticDecoder.begin(this.#file, feed));
+    if (this.canGenerate) return new Session(new StatelessDecoder(this, feed));
     if (Object.keys(this.manifest.states ?? {}).length) return new LitertStream(this.#file, feed);
     throw new Error(NOT_A_DECODER);
   }

@@ -42,11 +42,13 @@ export async function startLiteRt(litert, { wasm, accelerator, threads }) {
 /** Threads wait by spinning, so a core's second hardware thread slows them down. */
 const defaultThreads = () => Math.min(MOST_THREADS, Math.ceil((globalThis.navigator?.hardwareConcurrency ?? 1) / 2));
 
-async function chooseBuild(litert, accelerator, threads) {
+async function chooseBuild(litert, folder, accelerator, threads) {
   if (!(await litert.supportsFeature("relaxedSimd"))) return "litert_wasm_compat_internal";
   // With JSPI, an operator that WebGPU lacks runs on wasm. Without it, the whole model does.
   if (accelerator === "webgpu" && (await litert.supportsFeature("jspi"))) return "litert_wasm_jspi_internal";
-  const hasThreads = globalThis.crossOriginIsolated && (threads ?? defaultThreads()) > 1;
+  // A thread is a worker, whose script must be of the page's own origin.
+  const isOwn = () => locateBuild("litert_wasm_threaded_internal", folder)[0].origin === globalThis.location.origin;
+  const hasThreads = globalThis.crossOriginIsolated && (threads ?? defaultThreads()) > 1 && isOwn();
   return hasThreads ? "litert_wasm_threaded_internal" : "litert_wasm_internal";
 }
 
@@ -69,7 +71,7 @@ function locateBuild(build, folder) {
 }
 
 async function loadBuild(litert, folder, accelerator, threads) {
-  const [script, binary] = locateBuild(await chooseBuild(litert, accelerator, threads), folder);
+  const [script, binary] = locateBuild(await chooseBuild(litert, folder, accelerator, threads), folder);
   const original = { importScripts: globalThis.importScripts, warn: console.warn };
   try {
     // LiteRT.js loads its script by a tag or by importScripts. Node and module workers have neither.
@@ -91,7 +93,7 @@ async function loadBuild(litert, folder, accelerator, threads) {
   }
 }
 
-/** LiteRT.js takes any URL that does not end in .js for a folder, as one with a query does not. */
+/** LiteRT.js takes a URL for a folder unless it ends in .js, which one with a query does not. */
 const withScriptSuffix = (url) => (url.href.endsWith(".js") ? url.href : `${url.href}#.js`);
 
 function canImportScripts() {

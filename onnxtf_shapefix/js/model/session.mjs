@@ -4,7 +4,7 @@ import { sample } from "./sampling.mjs";
 
 /** The id of a token whose embedding the caller gives. */
 export const PLACEHOLDER = -1;
-export const NOT_A_DECODER = "generating needs a decoder that was exported with its cache";
+export const NOT_A_DECODER = "generating needs a decoder: token ids of dynamic length in, and logits out";
 
 /** Pairs each id with its embedding, if it has one, and checks both against the decoder. */
 export function tokensOf(ids, embeddings, { vocabulary, takesIds, width }) {
