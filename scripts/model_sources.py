@@ -89,6 +89,11 @@ def wheel(requirement: str) -> Source:
     return unpack
 
 
+def random_hybrid(folder: Path) -> None:
+    run_tool("builder", HERE / "random_hybrid.py", folder)
+    download("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer*")(folder)
+
+
 SMOLLM2 = download("HuggingFaceTB/SmolLM2-135M-Instruct", "*.json", "*.txt", "model.safetensors")
 SOURCES: dict[str, Source] = {
     "silero": wheel("silero-vad==6.3.*"),
@@ -100,6 +105,7 @@ SOURCES: dict[str, Source] = {
     "gpt2": exported("decoder openai-community/gpt2 --opset 13"),
     "smollm2-int4": built(SMOLLM2, "int4"),
     "smollm2-fp32": built(SMOLLM2, "fp32"),
+    "lfm2-random-int4": built(random_hybrid, "int4"),
     "smollm2-int8": edited(QUANTISE, "smollm2-fp32/model.onnx"),
     "smollm2-q4f16": edited(HALVE, "smollm2-int4/model.onnx"),
     "distilbert-o3": optimum("distilbert/distilbert-base-uncased", "--task feature-extraction --optimize O3"),

@@ -21,6 +21,7 @@ from .metrics import FLOAT16, FLOAT32, Tolerance, compare_kinds
 from .probes.plan import Probe
 from .quantised.quality import OutputPair, measure_quality
 from .reference.expectations import GIVEN, Expectations
+from .router_ties import settle_router_ties
 from .verdict import SIZES, failure, inconclusive
 
 _STATIC_EVIDENCE = 2
@@ -74,7 +75,8 @@ def run_comparison(
     if misses and comparison.oracle and (remote := _remote(runner)):
         remote.worker.stop()  # the oracle needs its memory
     notes = [*expectations.notes, *getattr(runner, "notes", ())]
-    notes += recheck(misses, results, expectations, comparison.tolerance, comparison.oracle, say)
+    settled, about_routers = settle_router_ties(misses, results, expectations, comparison.tolerance, comparison.oracle)
+    notes += [*about_routers, *recheck(misses, results, settled, comparison.tolerance, comparison.oracle, say)]
     objections = [
         *_probe_failures(results),
         *_too_little_evidence(results, expectations),

@@ -20,7 +20,7 @@ from .gpu import check_gpu
 from .ill_conditioned import comparison as ill_conditioned
 from .noise.statistics import check_noise
 from .optimised import check_optimised
-from .quantised import calibrated, float16_file, integer_file
+from .quantised import calibrated, fixed_routing, float16_file, integer_file
 from .quantised.loss import check_loss
 from .runners import check_other_runners
 from .static import decoding, expected_outputs, probes
@@ -103,7 +103,7 @@ STRATEGIES = (
         [
             integer_file.check_stored_weights,
             OnCopy(_FLOAT_WEIGHTS, integer_file.with_float_weights, [check_generation, repeat_in_litertjs]),
-            integer_file.compare_kernels,
+            fixed_routing.compare_kernels,
         ],
     ),
     Strategy(

@@ -14,13 +14,13 @@ from onnxtf_shapefix.validation.reference.upcast import in_float32
 H = np.float16
 # The sum keeps few of the product's bits in float16.
 CANCELLING = """g (float16[n, seq, 16] x) => (float[n, seq, 16] y) {
-    m = MatMul(x, w) root = Sqrt(two) p = Mul(m, root) wide = Cast<to=1>(p) far = Add(wide, offset)
-    half = Cast<to=10>(far) flat = Flatten(half) shape = Shape(x) same = Reshape(flat, shape)
-    back = Cast<to=1>(same) y = Sub(back, offset) }"""
+    m = MatMul(x, w) root = Sqrt(two) p = Mul(m, root) far = Add(p, offset)
+    flat = Flatten(far) shape = Shape(x) same = Reshape(flat, shape)
+    back = Cast<to=1>(same) wide = Cast<to=1>(offset) y = Sub(back, wide) }"""
 
 
 def cancelling(folder, offset):
-    return write(folder, CANCELLING, w=H(normal(16, 16) / 4), two=H(2.016), offset=np.float32(offset))
+    return write(folder, CANCELLING, w=H(normal(16, 16) / 4), two=H(2.016), offset=H(offset))
 
 
 def test_where_float16_strays_the_original_computes_in_float32(tmp_path):
