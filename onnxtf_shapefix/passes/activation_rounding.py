@@ -43,12 +43,16 @@ class _Product:
         return builder.op("DequantizeLinear", self.node.inputs[0], np.float32(1), self.node.inputs[2])
 
 
+def rounds_activations(model: Model) -> bool:
+    return any(node.op in (*_QUANTISERS, *_FLOAT_FORMS) or is_integer_operator(node) for node in all_nodes(model.graph))
+
+
 def drop_activation_rounding(model: Model, for_oracle: bool = False) -> int:
     """Remove the rounding, and return at how many places it was."""
+    if not rounds_activations(model):
+        return 0
     if any(map(is_integer_operator, all_nodes(model.graph))):
         spell_out(analyse(model))
-    if not any(node.op in (*_QUANTISERS, *_FLOAT_FORMS) for node in all_nodes(model.graph)):
-        return 0
     analysis = analyse(model)
 
     def drop(builder: Builder, node: gs.Node) -> bool | None:

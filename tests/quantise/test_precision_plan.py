@@ -122,6 +122,20 @@ def test_a_precision_that_we_chose_widens_the_worst_layer(tmp_path):
     assert (check.quality.metric, check.quality.limit) == ("1 - cosine", 0.01)
 
 
+@pytest.mark.heavy
+def test_a_file_with_no_integers_left_is_still_compared_tightly(tmp_path):
+    path = write(tmp_path, "g (float[n, 8] x) => (float[n, 8] y) { a = MatMul(x, w) y = Add(a, b) }", w=(8, 8), b=(8,))
+    quantize_dynamic(path, path)
+    converted = Converted(path, weights="int8")
+    assert converted.stored(Type.INT8) == [] and converted.check().verdict == "passed"
+
+    def shift_bias(lite):
+        bias = next(tensor for tensor in lite.main.tensors if tensor.dims == [8] and lite.is_constant(tensor))
+        bias.buffer = lite.add_array(lite.contents(bias, np.float32) + np.float32(0.002))
+
+    assert "put back" in converted.check_with(shift_bias).reason
+
+
 def test_a_narrow_output_gets_a_cosine_over_all_of_it():
     expected = normal(50, 1)
     quality = measure_quality("y", [OutputPair(expected + 0.05, expected)], are_logits=False, most_rows=64)

@@ -16,11 +16,6 @@ INTEGER_BITS = {"int8": 8, "int4": 4}
 _MOST_WIDENED_ELEMENTS = 1 << 25
 
 
-def quantised_width(job: Job) -> str | None:
-    """Return the model's own precision, if it is quantised already."""
-    return own_width(unpack(job.model))
-
-
 def dynamic_files(model: Model, options: Options) -> dict[str, str]:
     """Return the precision of each file with dynamic dims, by the ending of its name."""
     precisions = options.weights or filter(None, ["float32", "float16", own_width(model)])

@@ -13,6 +13,9 @@ import numpy as np
 from ...ir.limits import WEIGHT_BYTES
 from ...ir.packed import PackedWeight
 from ...ir.weights import release_pages
+from ...onnx_io.exporter import unpack
+from ...passes.activation_rounding import rounds_activations
+from ...passes.integer_weights import own_width
 from ...quantise.integers import SMALLEST_SCALE
 from ...quantise.plan import IntegerPlan
 from ...quantise.precision import contiguous, fingerprint, is_reducible, underflows_float16
@@ -23,7 +26,7 @@ from ...tflite.outliers import transform_inputs
 from ...tflite.passes import XNNPACK_PASSES, run_passes
 from ...tflite.weight_selection import QuantisedWeights, select_weights
 from ..job import Artifact, Job, Precision
-from .precisions import INTEGER_BITS, quantised_width
+from .precisions import INTEGER_BITS
 
 # By buffer: a function that gives the floats which it stands for.
 Sources = Mapping[int, Callable[[], Any]]
@@ -40,9 +43,12 @@ def write_at_width(job: Job, lite: LiteModel, precision: str, path: Path) -> Art
         sources, notes = _store_float16(job, lite)
         kind = Precision.ROUNDED_WEIGHTS
     elif precision in INTEGER_BITS:
-        sources, notes = _store_integers(job, lite, precision)
-        kind = Precision.INTEGER_WEIGHTS if sources else Precision.EXACT
-    folder = _save_sources(job, sources) if sources and job.options.validate else None
+        model = unpack(job.model)
+        sources, notes = _store_integers(job, lite, precision, own_width(model) is not None)
+        # Even with no integers, a file without the model's own rounding must be compared with an oracle without it.
+        kind = Precision.INTEGER_WEIGHTS if sources or rounds_activations(model) else Precision.EXACT
+    is_needed = job.options.validate and (sources or kind is Precision.INTEGER_WEIGHTS)
+    folder = _save_sources(job, sources) if is_needed else None
     lite.drop_unused_buffers()
     lite.write(path)
     return Artifact("tflite", path, (path,), source_weights=folder, notes=notes, precision=kind)
@@ -75,9 +81,9 @@ def _store_float16(job: Job, lite: LiteModel) -> tuple[Sources, tuple[str, ...]]
     return sources if any(seen_by_converter) else {}, tuple(notes)
 
 
-def _store_integers(job: Job, lite: LiteModel, precision: str) -> tuple[Sources, tuple[str, ...]]:
+def _store_integers(job: Job, lite: LiteModel, precision: str, was_quantised: bool) -> tuple[Sources, tuple[str, ...]]:
     plan = job.plan.integers.get(precision, IntegerPlan())
-    selection = select_weights(lite, INTEGER_BITS[precision], bool(quantised_width(job)), plan)
+    selection = select_weights(lite, INTEGER_BITS[precision], was_quantised, plan)
     exact = transform_inputs(lite, selection.transformed)
     sources = {buffer: weight.read_floats for buffer, weight in use_integer_kernels(lite, selection.weights).items()}
 

@@ -21,6 +21,7 @@ from ...formats.job import Precision
 from ...ir.model import all_nodes
 from ...onnx_io.exporter import clone
 from ...passes.activation_rounding import drop_activation_rounding
+from ...passes.integer_operators import is_integer_operator
 from ...system.resources import return_freed_memory
 from ..baseline import Baseline
 from ..comparison import Comparison, Result
@@ -96,7 +97,8 @@ def _has_integer_weights(context: Context) -> bool:
 
 
 def has_fixed_ranges(context: Context) -> bool:
-    return any(node.op == "QuantizeLinear" for node in all_nodes(context.baseline.subject.model.graph))
+    nodes = all_nodes(context.baseline.subject.model.graph)
+    return any(node.op == "QuantizeLinear" or is_integer_operator(node) for node in nodes)
 
 
 def _weight_error(context: Context) -> float:
