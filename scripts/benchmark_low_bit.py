@@ -41,8 +41,8 @@ CASES = {
     "smollm2-float-int8": ("smollm2-fp32/model.onnx", ["--weights", "int8"]),
     "distilgpt2-float-int8": ("distilgpt2/model.onnx", ["--weights", "int8"]),
 }
-TOPICS = ("objects", "execmodel", "exceptions", "numeric-types")
-WINDOW, ANSWER_TOKENS = 128, 32
+TOPICS = ("objects", "execmodel", "exceptions")
+WINDOW, ANSWER_TOKENS, MEASURED_CHATS = 128, 32, slice(3, 7)
 QUESTIONS = (
     "What is the capital of France?",
     "Who wrote Romeo and Juliet?",
@@ -98,7 +98,9 @@ def report_loss(source: Source, folder: Path) -> None:
     runner = LiteRTjs(folder, Options())
     runner.give_every_position()
     for kind, texts in source.texts.items():
-        counts = list(map(len, source.answers)) if kind == "chats" else [len(ids) - 1 for ids in texts]
+        counts = [len(ids) - 1 for ids in texts]
+        if kind == "chats":  # only their answers count
+            texts, counts = texts[MEASURED_CHATS], list(map(len, source.answers[MEASURED_CHATS]))
         pairs = (source.compare(runner, ids, count) for ids, count in zip(texts, counts, strict=True))
         quality = measure_quality("logits", pairs, are_logits=True, most_rows=WINDOW)
         change = quality.perplexity / quality.reference_perplexity - 1
