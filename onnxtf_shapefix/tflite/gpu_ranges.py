@@ -1,4 +1,4 @@
-"""Measure the largest magnitude of each tensor of a .tflite model, and say what float16 cannot hold."""
+"""Learn on a CPU what float16 does to a .tflite model: measure each tensor's range, and simulate the rounding."""
 
 from __future__ import annotations
 
@@ -9,15 +9,15 @@ from pathlib import Path
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from .builder import GraphEditor
+from .builder import GraphEditor, editors
 from .flatbuffer import LiteModel
 from .gpu_masks import LARGEST_SCORE, MOVES_VALUES, find_masks
-from .graph import Op, Operator, Type, record
+from .graph import Op, Operator, Type, operators_named, record
 
 FLOAT16_MAX = float(np.finfo(np.float16).max)
-_FLOAT16_TINY = float(np.finfo(np.float16).tiny)
-_LARGEST_WHOLE = 2048  # up to here float16 holds every integer
-_LARGEST_ANGLE = 64  # float16 rounds a larger one by more than 0.016
+_HAS_WEIGHTS = operators_named(
+    "FULLY_CONNECTED BATCH_MATMUL CONV_2D DEPTHWISE_CONV_2D TRANSPOSE_CONV GATHER EMBEDDING_LOOKUP IF WHILE"
+)
 Peaks = dict[int, float]  # by tensor
 
 
@@ -70,6 +70,33 @@ def _instrument(editor: GraphEditor) -> list[int]:
     return list(peaks)
 
 
+def write_float16_simulation(lite: LiteModel, path: Path) -> None:
+    """Write a copy that rounds to float16 each result and each constant, but for the weights of matmuls and tables."""
+    copy = lite.copy()
+    for editor in editors(copy):
+        for operator in editor.take_operators():
+            for position, index in enumerate(operator.inputs if operator.kind not in _HAS_WEIGHTS else ()):
+                if editor.type(index) == Type.FLOAT32 and editor.is_constant(index):
+                    tensor = editor.graph.tensors[index]
+                    with np.errstate(over="ignore"):
+                        values = copy.contents(tensor, np.float32).astype(np.float16).reshape(tensor.dims)
+                    operator.inputs[position] = editor.constant(values, np.float32)
+                elif editor.type(index) == Type.FLOAT32 and index in editor.graph.inputs:
+                    if operator.kind != Operator.DYNAMIC_UPDATE_SLICE:  # a cache was rounded as it was written
+                        operator.inputs[position] = _rounded(editor, index, editor.like(index))
+            editor.keep(operator)
+            result = operator.outputs[0]
+            if editor.type(result) == Type.FLOAT32 and operator.kind not in MOVES_VALUES | {Operator.DEQUANTIZE}:
+                operator.outputs = [editor.like(result), *operator.outputs[1:]]
+                _rounded(editor, operator.outputs[0], result)
+    copy.write(path)
+
+
+def _rounded(editor: GraphEditor, source: int, result: int) -> int:
+    narrow = editor.op(Operator.CAST, [source], editor.tensor(editor.shape(source), Type.FLOAT16))
+    return editor.op(Operator.CAST, [narrow], result)
+
+
 def float16_problems(editor: GraphEditor, peaks: Mapping[int, float], limit: float) -> Iterator[tuple[Op, str]]:
     """Yield each operator that float16 cannot run, with the reason. No computed tensor may exceed `limit`."""
     masks = find_masks(editor, peaks)
@@ -82,16 +109,8 @@ def float16_problems(editor: GraphEditor, peaks: Mapping[int, float], limit: flo
             yield operator, f"gives attention scores of {peak:.3g}"
         elif constant > FLOAT16_MAX and not _is_bound(operator, result, peaks):
             yield operator, f"has a constant of {constant:.3g}"
-        elif result in masks.tensors or operator.kind in MOVES_VALUES:
-            continue
-        elif peak > limit:
+        elif peak > limit and result not in masks.tensors and operator.kind not in MOVES_VALUES:
             yield operator, f"reaches {peak:.3g}"
-        elif 0 < peak < _FLOAT16_TINY and result in editor.graph.outputs:
-            yield operator, f"stays under {peak:.3g}"
-        elif operator.kind == Operator.CAST and editor.type(operator.inputs[0]) == Type.INT32 and peak > _LARGEST_WHOLE:
-            yield operator, f"turns integers of up to {peak:.0f} into floats"
-        elif operator.kind in (Operator.SIN, Operator.COS) and peaks.get(operator.inputs[0], 0) > _LARGEST_ANGLE:
-            yield operator, f"takes angles of {peaks[operator.inputs[0]]:.3g}"
 
 
 def _is_bound(operator: Op, result: int, peaks: Mapping[int, float]) -> bool:

@@ -28,19 +28,27 @@ def replace_refused_forms(lite: LiteModel) -> None:
 
 
 def equalise_ranks(lite: LiteModel) -> None:
-    """Give the operands of each broadcasting operator the rank of its result.
+    """Give the operands of each broadcasting operator the rank of its result, and a vector two axes.
 
-    The accelerator takes [8, 32] for a batch of 8, and silently adds only its first row to [1, 8, 32].
+    The accelerator takes a tensor's first axis for a batch. So it silently adds only the first row of [8, 32] to
+    [1, 8, 32], and only the first element of a constant vector to a computed one.
     """
     for editor in editors(lite):
         for operator in editor.take_operators():
-            for position, index in enumerate(operator.inputs if operator.kind in _BROADCASTING else ()):
+            if operator.kind not in _BROADCASTING:
+                editor.keep(operator)
+                continue
+            result = editor.shape(operator.outputs[0])
+            vectors = [index for index in operator.inputs if math.prod(editor.shape(index)) > 1]
+            if len(result) == 1 and any(map(editor.is_constant, vectors)):
+                result = [1, *result]
+            for position, index in enumerate(operator.inputs):
                 shape = editor.shape(index)
-                missing = len(editor.shape(operator.outputs[0])) - len(shape)
                 is_taken = editor.is_constant(index) and (len(shape) == 1 or operator.kind == Operator.BATCH_MATMUL)
-                if missing > 0 and shape and not is_taken:
-                    operator.inputs[position] = _reshaped(editor, index, [*[1] * missing, *shape])
-            editor.keep(operator)
+                is_lifted = result != editor.shape(operator.outputs[0])
+                if 0 < len(shape) < len(result) and (is_lifted or not is_taken):
+                    operator.inputs[position] = _reshaped(editor, index, [*[1] * (len(result) - len(shape)), *shape])
+            _keep_with_shape(editor, operator, result)
 
 
 def drop_unused_operators(editor: GraphEditor) -> None:

@@ -55,4 +55,5 @@ FORMAT = Format(
     stand_in="tflite",
     rounds_weights=lambda options: "float16" in options.weights,
     has_fixed_shapes=True,
+    holds_pairs=False,
 )

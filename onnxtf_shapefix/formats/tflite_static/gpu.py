@@ -8,7 +8,9 @@ from pathlib import Path
 from ...errors import ConversionError, brief
 from ...ir.decoder import Purpose
 from ...lowering.dispatch import node_number
+from ...onnx_io.feed_files import read_arrays
 from ...options import Options
+from ...quantise.calibration import for_artifact
 from ...runtime.runner import Tensors
 from ...tflite.flatbuffer import LiteModel, SharedQuantization
 from ...tflite.gpu_lookups import scale_blocks_after_lookups
@@ -17,11 +19,17 @@ from ...tflite.gpu_norms import rescale_norms
 from ...tflite.gpu_ranges import FLOAT16_MAX
 from ...tflite.gpu_workarounds import equalise_ranks, replace_refused_forms
 from ...tflite.graph import record
-from .gpu_calibration import Problem, Ranges, first_problem, measure_ranges
+from ..job import Job
+from .gpu_calibration import Calibration, Ranges
 from .gpu_report import gpu_notes
 from .manifest import Manifest
 
+_MOST_CALIBRATION_SAMPLES = 4
 _HEADROOM = 2  # for inputs other than the samples
+# Of an output in the simulation. It is half of what validation allows, since a GPU rounds inside its sums too.
+_LARGEST_ERROR = 0.015
+# The CPU's integer kernels round activations afresh after any change, which is noise of several percent by itself.
+_ERROR_WITH_INTEGERS = 0.2
 
 
 def fit_for_gpu(
@@ -38,20 +46,11 @@ def fit_for_gpu(
     if options.gpu == "off":
         return []
     lite = _read(path)
-    notes, problem = [], None
-    if options.gpu != "float32":
-        try:
-            signatures = measure_ranges(lite, manifest, samples, path.parent)
-        except RuntimeError as error:
-            problem = f"its ranges could not be measured, since {brief(error)}"
-        else:
-            if (scale := min(_keep_in_range(ranges, manifest) for ranges in signatures)) < 1:
-                notes.append(f"its residual stream is divided by {1 / scale:.0f}, to stay within float16's range")
-            problem = _describe(first_problem(signatures, FLOAT16_MAX / _HEADROOM), nodes)
+    notes, problem = _fit_float16(lite, manifest, samples, nodes) if options.gpu != "float32" else ([], None)
     if problem and options.gpu == "float16":
         raise ConversionError(f"this model cannot run in float16 on a GPU: {problem}. Use --gpu float32.")
     if problem:
-        notes.append(f"on a GPU it must run in float32, as the manifest says, and not in float16: {problem}")
+        notes.append(f"warning: on a GPU it must run in float32, as the manifest says, and not in float16: {problem}")
     manifest.gpu = "float32" if problem else options.gpu or "float16"
     for rewrite in (replace_refused_forms, scale_blocks_after_lookups, equalise_ranks):
         rewrite(lite)
@@ -61,11 +60,31 @@ def fit_for_gpu(
     return [*notes, *gpu_notes(lite, options.check_gpu_delegate)]
 
 
-def _describe(problem: Problem | None, nodes: Mapping[str, Sequence[str]]) -> str | None:
-    """Name the ONNX node, where that is known."""
-    if problem and problem.key in nodes and (number := node_number(problem.tensor)) is not None:
-        return f"{nodes[problem.key][number]} {problem.reason}"
-    return str(problem) if problem else None
+def user_samples(job: Job) -> list[Tensors]:
+    """The inputs that the user gave, with --feed or -cind, under the artifact's names."""
+    feeds = [read_arrays(Path(path)) for path in job.options.feeds]
+    inputs = [{name: values for name, values in feed.items() if name in job.signature.inputs} for feed in feeds]
+    return [*(for_artifact(feed, job.signature) for feed in inputs), *job.calibration[:_MOST_CALIBRATION_SAMPLES]]
+
+
+def _fit_float16(
+    lite: LiteModel, manifest: Manifest, samples: Sequence[Tensors], nodes: Mapping[str, Sequence[str]]
+) -> tuple[list[str], str | None]:
+    """Keep the model within float16's range. Returns notes, and the reason if float16 will still not do."""
+    try:
+        calibration = Calibration(lite, manifest, samples)
+    except RuntimeError as error:
+        return [], f"its ranges could not be measured, since {brief(error)}"
+    scale = min(_keep_in_range(ranges, manifest) for ranges in calibration.signatures)
+    notes = [f"its residual stream is divided by {1 / scale:.0f}, to stay within float16's range"] if scale < 1 else []
+    if problem := calibration.first_problem(FLOAT16_MAX / _HEADROOM):
+        number = node_number(problem.tensor) if problem.key in nodes else None
+        return notes, str(problem) if number is None else f"{nodes[problem.key][number]} {problem.reason}"
+    limit = _ERROR_WITH_INTEGERS if manifest.weights.startswith("int") else _LARGEST_ERROR
+    for name, loss in calibration.simulated_errors().items():
+        if loss > limit:
+            return notes, f"rounding puts its output {name!r} off by {min(loss, 1):.0%}{' or more' if loss > 1 else ''}"
+    return notes, None
 
 
 def _read(path: Path) -> LiteModel:

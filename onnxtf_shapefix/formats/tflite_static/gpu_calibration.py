@@ -1,10 +1,11 @@
-"""Run each signature of a static file on sample inputs, to learn how large its tensors get."""
+"""Run each signature of a static file on sample inputs, to learn whether float16 can hold what it computes."""
 
 from __future__ import annotations
 
+import contextlib
 import tempfile
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,12 +17,13 @@ from ...runtime.runner import Tensors
 from ...system.resources import usable_cpus
 from ...tflite.builder import GraphEditor
 from ...tflite.flatbuffer import LiteModel
-from ...tflite.gpu_ranges import FLOAT16_MAX, InstrumentedModel, Peaks, float16_problems
+from ...tflite.gpu_ranges import FLOAT16_MAX, InstrumentedModel, Peaks, float16_problems, write_float16_simulation
 from ...tflite.graph import OPERATOR_NAMES
 from .manifest import MODEL_FILE, Decoding, Manifest, Port, read_manifest
 
 _STEPS = 16
 _AMPLIFICATION = 1000
+_KEPT_VALUES = 1 << 16  # of each output of each call
 
 
 @dataclass(frozen=True)
@@ -47,95 +49,121 @@ class Problem:
         return f"a {self.kind} of the signature {self.key} {self.reason}"
 
 
-def first_problem(signatures: Sequence[Ranges], limit: float) -> Problem | None:
-    for ranges in signatures:
-        for operator, reason in float16_problems(ranges.editor, ranges.peaks, limit):
-            name = ranges.editor.graph.tensors[operator.outputs[0]].name or b""
-            return Problem(ranges.key, OPERATOR_NAMES[operator.kind], name.decode(errors="replace"), reason)
-    return None
+class Calibration:
+    """Runs the samples, which have the manifest's names and any sizes, and one that is made up."""
+
+    def __init__(self, lite: LiteModel, manifest: Manifest, samples: Sequence[Tensors]) -> None:
+        """Raises RuntimeError if a signature takes none of them."""
+        self.lite, self.manifest, self.samples = lite, manifest, [*samples, {}]
+        peaks, amplified = defaultdict[str, list[np.ndarray]](list), defaultdict[str, list[np.ndarray]](list)
+        self.outputs = defaultdict[str, list[np.ndarray]](list)
+        with tempfile.TemporaryDirectory() as folder:
+            instrumented = InstrumentedModel(lite, path := Path(folder, MODEL_FILE))
+            caller = _Caller(path, manifest)
+            for key, feed, outputs in caller.calls(self.samples):
+                peaks[key].append(outputs[instrumented.OUTPUT])
+                self._keep(outputs, self.outputs)
+                large = {name: values * _AMPLIFICATION for name, values in feed.items() if self._is_data(name)}
+                if large and not amplified[key] and (outputs := caller.call(key, feed | large)):
+                    amplified[key].append(outputs[instrumented.OUTPUT])
+        self.signatures: list[Ranges] = []
+        for signature in lite.model.signatureDefs:
+            key, editor = signature.signatureKey.decode(), GraphEditor(lite, lite.subgraphs[signature.subgraphIndex])
+            if not peaks[key]:
+                raise RuntimeError(f"its signature {key} took none of the sample inputs")
+            measured = (instrumented.peaks(key, editor, runs[key]) for runs in (peaks, amplified))
+            self.signatures.append(Ranges(key, editor, *measured))
+
+    def first_problem(self, limit: float) -> Problem | None:
+        """The first operator of the model, as it is now, that exceeds `limit` or float16's range."""
+        for ranges in self.signatures:
+            for operator, reason in float16_problems(ranges.editor, ranges.peaks, limit):
+                name = ranges.editor.graph.tensors[operator.outputs[0]].name or b""
+                return Problem(ranges.key, OPERATOR_NAMES[operator.kind], name.decode(errors="replace"), reason)
+        return None
+
+    def simulated_errors(self) -> dict[str, float]:
+        """The relative RMS error of each float output, when the model, as it is now, rounds as a GPU does."""
+        rounded = defaultdict[str, list[np.ndarray]](list)
+        with tempfile.TemporaryDirectory() as folder:
+            write_float16_simulation(self.lite, path := Path(folder, MODEL_FILE))
+            for _, _, outputs in _Caller(path, self.manifest).calls(self.samples):
+                self._keep(outputs, rounded)
+        return {name: _relative_error(rounded[name], exact) for name, exact in self.outputs.items()}
+
+    def _is_data(self, name: str) -> bool:
+        """A decoder's float inputs are its own state, or come from an encoder's last normalisation."""
+        port = self.manifest.inputs.get(name)
+        return self.manifest.decoder is None and port is not None and port.dtype == "float32"
+
+    def _keep(self, outputs: Tensors, kept: dict[str, list[np.ndarray]]) -> None:
+        names = [self.manifest.decoder.logits] if self.manifest.decoder else self.manifest.outputs
+        for name in names:
+            if name in outputs and outputs[name].dtype.kind == "f":
+                kept[name].append(outputs[name].reshape(-1)[-_KEPT_VALUES:].astype(np.float64))
 
 
 def check_ranges(folder: Path, samples: Sequence[Tensors]) -> Problem | None:
     """Find an operator of a finished file that overflows in float16."""
-    lite, scratch = LiteModel.read(folder / MODEL_FILE), Path(tempfile.gettempdir())
-    return first_problem(measure_ranges(lite, read_manifest(folder), samples, scratch), FLOAT16_MAX)
+    return Calibration(LiteModel.read(folder / MODEL_FILE), read_manifest(folder), samples).first_problem(FLOAT16_MAX)
 
 
-def measure_ranges(lite: LiteModel, manifest: Manifest, samples: Sequence[Tensors], scratch: Path) -> list[Ranges]:
-    """Run the samples, which have the manifest's names and any sizes, and one that is made up.
-
-    Raises RuntimeError if a signature takes none of them.
-    """
-    with tempfile.TemporaryDirectory(dir=scratch) as folder:
-        instrumented = InstrumentedModel(lite, path := Path(folder, "instrumented.tflite"))
-        recorder = _Recorder(path, manifest)
-        for sample in (*samples, {}):
-            if manifest.decoder:
-                recorder.decode(manifest.decoder, sample)
-            else:
-                recorder.encode(sample)
-    ranges = []
-    for signature in lite.model.signatureDefs:
-        key, editor = signature.signatureKey.decode(), GraphEditor(lite, lite.subgraphs[signature.subgraphIndex])
-        if not recorder.ordinary[key]:
-            raise RuntimeError(f"its signature {key} took none of the sample inputs")
-        peaks, amplified = (
-            instrumented.peaks(key, editor, runs[key]) for runs in (recorder.ordinary, recorder.amplified)
-        )
-        ranges.append(Ranges(key, editor, peaks, amplified))
-    return ranges
+def _relative_error(actual: list[np.ndarray], expected: list[np.ndarray]) -> float:
+    if len(actual) != len(expected):  # a call failed
+        return np.inf
+    have, want = np.concatenate(actual), np.concatenate(expected)
+    finite = np.isfinite(want)
+    error = np.linalg.norm(have[finite] - want[finite]) / (np.linalg.norm(want[finite]) or 1)
+    return float(np.nan_to_num(error, nan=np.inf, posinf=np.inf))
 
 
-class _Recorder:
+class _Caller:
     def __init__(self, path: Path, manifest: Manifest) -> None:
         self.manifest = manifest
         self.interpreter = Interpreter(model_path=str(path), num_threads=min(usable_cpus(), 8))
-        self.runners = {
-            key: self.interpreter.get_signature_runner(key) for key in self.interpreter.get_signature_list()
-        }
-        self.ordinary = defaultdict[str, list[np.ndarray]](list)
-        self.amplified = defaultdict[str, list[np.ndarray]](list)
+        self.runners = {key: self.interpreter.get_signature_runner(key) for key in manifest.signatures}
 
-    def encode(self, given: Tensors) -> None:
-        for key in self.runners:
-            feed = self._feed(key, given)
-            self._run(key, feed, self.ordinary)
-            floats = {name: values * _AMPLIFICATION for name, values in feed.items() if values.dtype.kind == "f"}
-            if floats and not self.amplified[key]:
-                self._run(key, feed | floats, self.amplified)
+    def calls(self, samples: Sequence[Tensors]) -> Iterator[tuple[str, Tensors, Tensors]]:
+        """Yield the signature, the feed and the outputs of each call that succeeds."""
+        decoding = self.manifest.decoder
+        for sample in samples:
+            given = self._with_text(decoding, sample) if decoding else sample
+            for key in self.runners:
+                if decoding and key == "decode":
+                    yield from self._steps(decoding, given)
+                elif outputs := self.call(key, feed := self._feed(key, given)):
+                    yield key, feed, outputs
 
-    def decode(self, decoding: Decoding, given: Tensors) -> None:
-        """Read the start of the given text, and let the model go on with it. Then read that in each chunk."""
-        text = given[decoding.tokens].reshape(-1).tolist() if decoding.tokens in given else []
-        text = text or [int(np.random.default_rng(0).integers(decoding.vocabulary))]
-        states = decoding.caches | decoding.states
-        held = {name: values for name, values in given.items() if name not in states}
-        for step in range(min(_STEPS, decoding.cache_length)):
-            held[decoding.positions] = np.array([step])
-            if decoding.tokens:
-                held[decoding.tokens] = np.array([[text[step]]])
-            if not (outputs := self._run("decode", self._feed("decode", held), self.ordinary)):
-                return
-            held |= {name: outputs[output] for name, output in states.items()}
-            text.append(int(outputs[decoding.logits].argmax()))
-        held = {name: values for name, values in held.items() if name not in states}
-        held[decoding.positions] = np.arange(decoding.cache_length)
+    def call(self, key: str, feed: Tensors) -> Tensors:
+        with contextlib.suppress(RuntimeError, ValueError):  # such as an index out of range
+            return dict(self.runners[key](**feed))
+        return {}
+
+    def _with_text(self, decoding: Decoding, sample: Tensors) -> Tensors:
+        """A sample that starts a text at position 0, with random tokens unless it has its own."""
+        given = {name: values for name, values in sample.items() if name not in decoding.caches | decoding.states}
+        given[decoding.positions] = np.arange(decoding.cache_length)
         if decoding.tokens:
-            held[decoding.tokens] = np.array([text])
-        for key in self.runners.keys() - {"decode"}:
-            self._run(key, self._feed(key, held), self.ordinary)
+            given.setdefault(decoding.tokens, np.random.default_rng(0).integers(decoding.vocabulary, size=(1, 256)))
+        return given
 
-    def _run(self, key: str, feed: Tensors, runs: dict[str, list[np.ndarray]]) -> Tensors:
-        try:
-            outputs = dict(self.runners[key](**feed))
-        except (RuntimeError, ValueError):  # such as an index out of range
-            return {}
-        runs[key].append(outputs[InstrumentedModel.OUTPUT])
-        return outputs
+    def _steps(self, decoding: Decoding, given: Tensors) -> Iterator[tuple[str, Tensors, Tensors]]:
+        state: Tensors = {}
+        for step in range(min(_STEPS, decoding.cache_length)):
+            now = {decoding.positions: np.array([step])}
+            for name in given.keys() & {decoding.tokens or "", decoding.embeddings or ""}:
+                now[name] = np.roll(given[name], -step, 1)
+            if not (outputs := self.call("decode", feed := self._feed("decode", given | now | state, step))):
+                return
+            state = {name: outputs[output] for name, output in (decoding.caches | decoding.states).items()}
+            for name, axis in decoding.cache_axes.items():  # the output holds only the new entry
+                entry, state[name] = state[name], feed[name].copy()
+                np.moveaxis(state[name], axis, 0)[step] = np.moveaxis(entry, axis, 0)[0]
+            yield "decode", feed, outputs
 
-    def _feed(self, key: str, given: Tensors) -> Tensors:
+    def _feed(self, key: str, given: Tensors, seed: int = 0) -> Tensors:
         """Cut or repeat the given values to the signature's shapes, and make up the others."""
-        feed, random = {}, np.random.default_rng(0)
+        feed, random = {}, np.random.default_rng(seed)
         for name, details in self.runners[key].get_input_details().items():
             shape, values = tuple(details["shape"]), given.get(name)
             if values is None or values.ndim != len(shape) or not values.size:

@@ -1,0 +1,227 @@
+"""Static files are fit for LiteRT's GPU accelerator. scripts/test_gpu runs the tests that ask the real one."""
+
+import json
+import os
+
+import numpy as np
+import pytest
+from support import normal, session, write
+from test_static import written
+from tiny_decoders import write_decoder
+
+from onnxtf_shapefix import ConversionError, convert, validate
+from onnxtf_shapefix.formats.tflite_static.gpu_usage import gpu_words
+from onnxtf_shapefix.formats.tflite_static.manifest import read_manifest
+from onnxtf_shapefix.formats.tflite_static.runner import LoadedFile
+from onnxtf_shapefix.runtime.accelerator import AcceleratedFile
+from onnxtf_shapefix.tflite.flatbuffer import LiteModel
+from onnxtf_shapefix.tflite.gpu_ranges import write_float16_simulation
+from onnxtf_shapefix.tflite.graph import Operator, Type
+
+needs_accelerator = pytest.mark.skipif(not os.environ.get("SHAPEFIX_GPU"), reason="run it with scripts/test_gpu")
+
+IDS = np.random.default_rng(0).integers(0, 64, (1, 8))
+MASK = np.array([[1, 1, 1, 0, 1, 1, 0, 0]])
+_ATTENTION = """
+    turned = Transpose<perm = [0, 2, 1]>(h)
+    scores = MatMul(h, turned)
+    shown = Cast<to = 1>(mask)
+    hidden = Sub(one, shown)
+    bias = Mul(hidden, lowest)
+    masked = Add(scores, bias)
+    weights = Softmax<axis = -1>(masked)
+    y = MatMul(weights, h)"""
+_RMS_NORM = """
+    squares = Mul(x, x)
+    mean = ReduceMean(squares, last)
+    total = Add(mean, epsilon)
+    size = Sqrt(total)
+    y = Div(x, size)"""
+_CONSTANTS = """<float one = {1}, float lowest = {-3.4028235e38}, float epsilon = {1e-12}, int64[1] last = {-1},
+  int64 axis = {1}, int64[2] flat = {8, 64}, int64[1] eight = {8}>"""
+
+
+def _model(body, shape="[1, 8, 64]", kind="float"):
+    return f"g (int64[1, 8] ids, int64[1, 8] mask) => ({kind}{shape} y) {_CONSTANTS} {{ {body} }}"
+
+
+def _outliers():
+    """Rows from 0.001 to 3000 in size, and one of zeros."""
+    table = normal(64, 64) * np.geomspace(1e-3, 1e3, 64, dtype=np.float32)[:, None]
+    table[IDS[0, 2]] = 0
+    return table
+
+
+# Each gave NaN or zeros in float16.
+OVERFLOWS = {
+    "a mask of the lowest float": (_model("h = Gather(table, ids)" + _ATTENTION), {"table": (64, 64)}),
+    "squares in a normalisation": (_model("x = Gather(table, ids)" + _RMS_NORM), {"table": _outliers()}),
+    "a residual stream": (
+        _model(
+            """h = Gather(table, ids)
+            up = MatMul(h, first)
+            active = Relu(up)
+            down = MatMul(active, second)
+            x = Add(h, down)
+            y = LayerNormalization(x, gain)"""
+        ),
+        {"table": (64, 64), "first": normal(64, 32) * 300, "second": normal(32, 64) * 30, "gain": (64,)},
+    ),
+}
+# The accelerator refused each of these, died on it, or miscomputed it. The last item is --weights.
+FORMS = {
+    "a tied 4-bit table": (
+        _model("h = Gather(table, ids)\nturned = Transpose(table)\ny = MatMul(h, turned)", "[1, 8, 96]"),
+        {"table": (96, 64)},
+        "int4",
+    ),
+    "an integer matmul that drops an axis": (
+        _model("h = Gather(table, ids)\nrows = Reshape(h, flat)\ny = Gemm(rows, weight, bias)", "[8, 64]"),
+        {"table": (64, 64), "weight": (64, 64), "bias": (64,)},
+        "int8",
+    ),
+    "a lookup at constant ids": (
+        _model("h = Gather(table, ids)\nrows = Gather(table, places)\ny = Add(h, rows)"),
+        {"table": (2048, 64), "places": np.arange(2040, 2048)[None]},
+        "int8",
+    ),
+    "integer sums, vectors and choices": (
+        _model(
+            """forward = CumSum(mask, axis)
+            backward = CumSum<exclusive = 1, reverse = 1>(ids, axis)
+            both = Mul(forward, backward)
+            vector = Reshape(both, eight)
+            large = Add(vector, offsets)
+            keep = Cast<to = 9>(mask)
+            y = Where(keep, large, column)""",
+            "[3, 8]",
+            "int64",
+        ),
+        {"offsets": np.arange(8) * 10007, "column": np.array([[1], [2], [3]])},
+        "float32",
+    ),
+}
+
+
+def _convert(folder, graph, weights, precision="float32", **options):
+    path = write(folder, graph, **weights)
+    return path, written(path, folder, weights=[precision], **options)
+
+
+def _call(file, **feed):
+    [key] = file.model.get_signature_list() if isinstance(file, AcceleratedFile) else file.runners
+    narrow = {
+        name: values.astype(np.int32 if values.dtype.kind == "i" else np.float32) for name, values in feed.items()
+    }
+    return file.call(key, {name: narrow[name] for name in file.input_shapes(key)})["y"]
+
+
+def _error(actual, expected):
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("case", OVERFLOWS)
+def test_what_overflowed_is_exact_in_float32_and_close_in_float16(tmp_path, case):
+    path, artifact = _convert(tmp_path, *OVERFLOWS[case])
+    assert read_manifest(artifact.path).gpu == "float16"
+    assert any("residual stream is divided" in note for note in artifact.notes) == (case == "a residual stream")
+    write_float16_simulation(LiteModel.read(artifact.files[0]), tmp_path / "rounded.tflite")
+    for mask in (MASK, MASK * 0):  # a row that is hidden whole attends to all tokens alike
+        expected = session(path)({"ids": IDS, "mask": mask})["y"]
+        np.testing.assert_allclose(_call(LoadedFile(artifact.files[0]), ids=IDS, mask=mask), expected, 1e-4, 1e-5)
+        assert 1e-5 < _error(_call(LoadedFile(tmp_path / "rounded.tflite"), ids=IDS, mask=mask), expected) < 5e-3
+
+
+@pytest.mark.parametrize("case", FORMS)
+def test_a_replaced_form_keeps_its_values(tmp_path, case):
+    (tmp_path / "off").mkdir()
+    _, before = _convert(tmp_path / "off", *FORMS[case], gpu="off")
+    _, after = _convert(tmp_path, *FORMS[case], check_gpu_delegate=True)
+    assert read_manifest(before.path).gpu == "unchecked"
+    assert "it has no operator that the GPU accelerator is known to refuse" in after.notes
+    old, new = (_call(LoadedFile(artifact.files[0]), ids=IDS, mask=MASK) for artifact in (before, after))
+    np.testing.assert_allclose(new, old, 1e-5, 1e-6)
+    assert after.files[0].stat().st_size < before.files[0].stat().st_size + 8000  # no weight is stored twice
+    main = LiteModel.read(after.files[0]).main
+    tables = [main.tensors[op.inputs[1]] for op in main.operators if op.kind == Operator.EMBEDDING_LOOKUP]
+    assert not any(table.quantization.details for table in tables)
+    assert any(table.type == Type.INT4 for table in tables) == (case == "a tied 4-bit table")
+
+
+def test_masks_stay_strong_where_scores_grow_with_the_input(tmp_path):
+    graph = f"g (float[1, 8, 64] h, int64[1, 8] mask) => (float[1, 8, 64] y) {_CONSTANTS} {{ {_ATTENTION} }}"
+    path, artifact = _convert(tmp_path, graph, {})
+    feed = {"h": normal(1, 8, 64) * 300, "mask": MASK}
+    np.testing.assert_allclose(_call(LoadedFile(artifact.files[0]), **feed), session(path)(feed)["y"], 1e-4, 1e-3)
+    assert read_manifest(artifact.path).gpu == "float32"
+
+
+_GROWS = "g (float[1, 8] x) => (float[1, 8] y) { wide = Mul(x, factor)\n[growth] y = Exp(wide) }"
+_CANCELS = "g (float[1, 8] x) => (float[1, 8] y) { far = Add(x, offset)\nrounded = Abs(far)\ny = Sub(rounded, offset) }"
+
+
+@pytest.mark.parametrize(
+    ("graph", "weights", "reason"),
+    [
+        (_GROWS, {"factor": np.float32(20)}, "'growth'.* reaches"),
+        (_CANCELS, {"offset": np.float32(3000)}, "rounding puts its output 'y' off"),
+    ],
+)
+def test_what_float16_cannot_hold_is_refused_for_it_by_name(tmp_path, graph, weights, reason):
+    path, artifact = _convert(tmp_path, graph, weights)
+    assert read_manifest(artifact.path).gpu == "float32"
+    assert gpu_words(artifact.path)["in_float32"] == "True"
+    assert any(note.startswith("warning: on a GPU it must run in float32") for note in artifact.notes)
+    with pytest.raises(ConversionError, match=f"cannot run in float16 on a GPU: .*{reason}.* Use --gpu float32"):
+        written(path, tmp_path, gpu="float16")
+
+
+def test_a_feed_that_overflows_forces_float32_and_exposes_a_false_manifest(tmp_path):
+    np.savez(feed := tmp_path / "feed.npz", x=np.full((1, 8), 15, np.float32))
+    path, plain = _convert(tmp_path, _GROWS, {"factor": np.float32(1.01)})
+    assert read_manifest(plain.path).gpu == "float16"
+    [check] = validate(path, plain.path, feeds=[feed]).artifacts
+    assert check.verdict == "failed"
+    assert "it cannot run in float16 on a GPU: a EXP" in check.reason
+    assert read_manifest(written(path, tmp_path, feeds=[feed]).path).gpu == "float32"
+
+
+def test_the_report_names_a_refused_operator(tmp_path):
+    graph = "g (float[4, 8] x) => (int64[4, 1] y) { y = ArgMin<axis = 1>(x) }"
+    notes = _convert(tmp_path, graph, {}, check_gpu_delegate=True)[1].notes
+    assert [note for note in notes if note.startswith("GPU")] == ["GPU: 1 x ARG_MIN: it has no such kernel"]
+
+
+@needs_accelerator
+@pytest.mark.parametrize("case", [*OVERFLOWS, *FORMS])
+def test_the_accelerator_runs_it_whole_in_float16(tmp_path, case):
+    _, artifact = _convert(tmp_path, *(OVERFLOWS | FORMS)[case])
+    on_gpu = AcceleratedFile(artifact.files[0], in_float32=False)
+    assert on_gpu.placement.left_on_cpu == 0
+    actual, expected = (_call(file, ids=IDS, mask=MASK) for file in (on_gpu, LoadedFile(artifact.files[0])))
+    assert _error(actual, expected) <= (0.02 if expected.dtype.kind == "f" else 0)
+
+
+@needs_accelerator
+def test_validation_asks_the_accelerator_in_both_precisions(tmp_path):
+    path = write_decoder(tmp_path, "sliding window")
+    [check] = convert(path, tmp_path / "out", to="tflite_static", static_lengths=[8]).artifacts
+    ran = [result for result in check.checks if "GPU accelerator" in result.name]
+    assert [(result.name[-7:], result.verdict) for result in ran] == [("float32", "passed"), ("float16", "passed")]
+    assert not any("stay on the CPU" in note for note in check.notes)
+    assert "enforce_f32=False" in check.usage
+
+
+@needs_accelerator
+def test_the_accelerator_exposes_a_false_manifest_and_says_what_stays_on_the_cpu(tmp_path):
+    graph = _CANCELS.replace("y = Sub(rounded, offset)", "near = Sub(rounded, offset)\nfirst = ArgMin<axis = 1>(x)")
+    graph = graph.replace("(float[1, 8] y)", "(float[1, 8] near, int64[1, 1] first)")
+    path, artifact = _convert(tmp_path, graph, {"offset": np.float32(3000)})
+    [honest] = validate(path, artifact.path).artifacts
+    assert honest.verdict == "passed"
+    assert any("stay on the CPU: ARG_MIN" in note for note in honest.notes)
+    stored = json.loads(artifact.files[1].read_text())
+    artifact.files[1].write_text(json.dumps(stored | {"gpu": "float16"}))
+    [check] = validate(path, artifact.path).artifacts
+    assert check.verdict == "failed"
+    assert "under the GPU accelerator in float16: near: off by" in check.reason
