@@ -103,7 +103,7 @@ def _follow(
                 found.softmaxes.add(operator.outputs[0])
             elif operator.kind in _COMPARISONS:
                 low = [place for place, other in enumerate(operator.inputs) if _lowest(editor, other) < _CLAMP]
-                if low and operator.kind not in _EQUALITIES:
+                if not all(map(editor.is_constant, others)) or (low and operator.kind not in _EQUALITIES):
                     return None
                 found.uses += [(operator, place) for place in low]
             elif operator.kind == Operator.CAST and editor.type(operator.outputs[0]) == Type.BOOL:
@@ -112,7 +112,8 @@ def _follow(
                 waiting += operator.outputs
             else:
                 return None
-    return found if found.softmaxes else None
+    # A mask may also be filled in only to be turned back into booleans.
+    return found if found.softmaxes or first.kind == Operator.SELECT_V2 else None
 
 
 def _is_switched(editor: GraphEditor, operator: Op, others: list[int], peaks: Mapping[int, float]) -> bool:

@@ -2,8 +2,8 @@
 
 A square overflows from 256 on, and loses its digits under 0.008. So each row is scaled before it is squared:
 
-    before   RSQRT(MEAN(x * x) + epsilon)
-    after    s = max(|x|, sqrt(epsilon));  y = x / s;  RSQRT(MEAN(y * y) + epsilon / s^2) / s
+    before   x * RSQRT(MEAN(x * x) + epsilon)
+    after    y * RSQRT(MEAN(y * y) + epsilon / s^2),  where  y = x / s  and  s = max(|x|, sqrt(epsilon))
 
 A normalisation gives the same result for k * x as for x, if epsilon is scaled along. So where x itself is too large,
 it is computed k times smaller, from the first tensors on that are small enough. k is a power of two, which is exact.
@@ -108,41 +108,43 @@ class _Rewriter:
         self.editor, self.peaks, self.scale = editor, peaks, scale
         self.producers = editor.graph.producers()
         self._scaled: dict[int, int] = {}  # from x to k * x
-        # From a norm's root to that of k * x, and the kind of operator that applies it.
-        self._scaled_roots: dict[int, tuple[int, int]] = {}
+        self._parts: dict[int, tuple[_Norm, int, int]] = {}  # by a norm's result: the norm, y, and the root for y
 
     def keep(self, operator: Op) -> None:
-        """Keep an operator. If it divides a large tensor by its norm, it gets both scaled."""
+        """Keep an operator. If it divides x by its norm, it divides y by that of y."""
         for position, index in enumerate(operator.inputs):
-            root, kind = self._scaled_roots.get(index, (None, None))
-            if root is not None and operator.kind == kind and (position or kind == Operator.MUL):
-                other = operator.inputs[1 - position]
-                if other != index:
-                    operator.inputs = [self.scaled(other), root]
+            if index in self._parts and self._applies(operator, position, self._parts[index][0]):
+                _, y, root = self._parts[index]
+                shape = self.editor.shape(operator.inputs[1 - position])
+                operator.inputs = [self.editor.reshape(y, shape), self.editor.reshape(root, self.editor.shape(index))]
                 break
         self.editor.keep(operator)
 
+    def _applies(self, operator: Op, position: int, norm: _Norm) -> bool:
+        is_inverse = norm.root.kind == Operator.RSQRT
+        if not (operator.kind == Operator.MUL if is_inverse else operator.kind == Operator.DIV and position == 1):
+            return False
+        other = self._before_reshapes(operator.inputs[1 - position])
+        if norm.square.kind != Operator.SQUARED_DIFFERENCE:
+            return other == self._before_reshapes(norm.square.inputs[0])
+        difference = self.producers.get(other)
+        return difference is not None and (difference.kind, difference.inputs) == (Operator.SUB, norm.square.inputs)
+
+    def _before_reshapes(self, index: int) -> int:
+        operator = self.producers.get(index)
+        return self._before_reshapes(operator.inputs[0]) if operator and operator.kind == Operator.RESHAPE else index
+
     def normalise(self, norm: _Norm) -> None:
-        editor, [result] = self.editor, norm.root.outputs
+        editor, apply, [result] = self.editor, self.editor.elementwise, norm.root.outputs
         operands = norm.square.inputs[: 2 if norm.square.kind == Operator.SQUARED_DIFFERENCE else 1]
         is_large = any(map(self._is_large, operands))
         scale = self.scale if is_large else 1.0
         x, *mean = map(self.scaled, operands) if is_large else operands
         if mean:
             x = editor.op(Operator.SUB, [x, *mean], editor.like(norm.square.outputs[0]))
-        x = editor.reshape(x, editor.shape(norm.reduction.inputs[0]))
-        root = editor.reshape(self._root(norm, x, norm.epsilon * scale**2), editor.shape(result))
-        is_inverse = norm.root.kind == Operator.RSQRT
-        if is_large:
-            self._scaled_roots[result] = root, Operator.MUL if is_inverse else Operator.DIV
-            editor.op(Operator.MUL, [root, self._constant(scale if is_inverse else 1 / scale)], result)
-        else:
-            editor.graph.operators[-1].outputs = [result]
-
-    def _root(self, norm: _Norm, x: int, epsilon: float) -> int:
-        editor, apply = self.editor, self.editor.elementwise
-        rank = len(editor.shape(x))
-        axes = (editor.lite.contents(editor.graph.tensors[norm.reduction.inputs[1]], np.int32) % rank).tolist()
+        x, epsilon = editor.reshape(x, editor.shape(norm.reduction.inputs[0])), norm.epsilon * scale**2
+        given_axes = editor.lite.contents(editor.graph.tensors[norm.reduction.inputs[1]], np.int32)
+        axes = (given_axes % len(editor.shape(x))).tolist()
         floor = self._constant(least := max(math.sqrt(epsilon), _SMALLEST_NORMAL))
         size = apply(Operator.MAXIMUM, editor.reduce(Operator.REDUCE_MAX, apply(Operator.ABS, x), axes, True), floor)
         y = apply(Operator.DIV, x, size)
@@ -150,8 +152,12 @@ class _Rewriter:
         if epsilon:
             ratio = editor.op(Operator.DIV, [floor, size], editor.like(size))
             total = apply(Operator.ADD, total, self._times(apply(Operator.MUL, ratio, ratio), epsilon / least**2))
+        root = apply(norm.root.kind, total)
+        self._parts[result] = norm, y, root
+        # The root for x itself, in case anything else reads it.
         undo = Operator.DIV if norm.root.kind == Operator.RSQRT else Operator.MUL
-        return apply(undo, apply(norm.root.kind, total), size)
+        restored = apply(undo, root, self._times(size, 1 / scale))
+        editor.op(Operator.RESHAPE, [restored, editor.constant(editor.shape(result))], result)
 
     def scaled(self, index: int) -> int:
         """Compute k times a tensor, without the tensor itself if that is large."""

@@ -15,6 +15,7 @@ from .builder import GraphEditor, editors
 from .flatbuffer import LiteModel
 from .graph import Op, Operator, Type, operators_named
 
+MOST_AXES = 4
 _BROADCASTING = operators_named(
     """ADD DIV EQUAL FLOOR_DIV FLOOR_MOD GREATER GREATER_EQUAL LESS LESS_EQUAL LOGICAL_AND LOGICAL_OR MAXIMUM MINIMUM
     MUL NOT_EQUAL POW SELECT_V2 SQUARED_DIFFERENCE SUB BATCH_MATMUL"""
@@ -25,6 +26,22 @@ def replace_refused_forms(lite: LiteModel) -> None:
     for editor in editors(lite):
         for operator in editor.take_operators():
             _REWRITES.get(operator.kind, GraphEditor.keep)(editor, operator)
+
+
+def drop_unit_axes(lite: LiteModel) -> None:
+    """Bring operators with five or more axes down to four, where enough of the axes have the size 1."""
+    for editor in editors(lite):
+        for operator in editor.take_operators():
+            if operator.kind in _DROPS_AXES and len(editor.shape(operator.inputs[0])) > MOST_AXES:
+                _DROPS_AXES[operator.kind](editor, operator)
+            else:
+                editor.keep(operator)
+        producers = editor.graph.producers()
+        for operator in editor.graph.operators:  # a RESHAPE of a RESHAPE skips the tensor between them
+            earlier = producers.get(operator.inputs[0]) if operator.kind == Operator.RESHAPE else None
+            if earlier and earlier.kind == Operator.RESHAPE:
+                operator.inputs[0] = earlier.inputs[0]
+        drop_unused_operators(editor)
 
 
 def equalise_ranks(lite: LiteModel) -> None:
@@ -152,7 +169,12 @@ def _expanded(editor: GraphEditor, source: int, result: int) -> int:
     shape, wanted, kind = editor.shape(source), editor.shape(result), editor.type(source)
     shape = [*[1] * (len(wanted) - len(shape)), *shape]
     source = _reshaped(editor, source, shape)
-    repeats = editor.constant([new if old == 1 else 1 for old, new in zip(shape, wanted, strict=True)])
+    counts = [new if old == 1 else 1 for old, new in zip(shape, wanted, strict=True)]
+    if editor.is_constant(source) and result not in editor.graph.outputs:
+        values = editor.lite.contents(editor.graph.tensors[source], np.int8).reshape(*shape, -1)
+        editor.graph.tensors[result].buffer = editor.lite.add_array(np.tile(values, [*counts, 1]).view(np.uint8))
+        return result
+    repeats = editor.constant(counts)
     if kind != Type.BOOL:
         return editor.op(Operator.TILE, [source, repeats], result)
     numbers = editor.op(Operator.CAST, [source], editor.tensor(shape))
@@ -165,7 +187,7 @@ def _scan_by_doubling(editor: GraphEditor, operator: Op) -> None:
     if editor.type(total) != Type.INT32 or not editor.is_constant(axis):
         return editor.keep(operator)
     given = editor.shape(total)
-    axis = int(editor.lite.contents(editor.graph.tensors[axis], np.int32)[0]) % len(given)
+    axis = _integers(editor, axis)[0] % len(given)
     shape = [1, math.prod(given[:axis]), given[axis], math.prod(given[axis + 1 :])]  # PAD is taken with four axes
     total, axis = editor.reshape(total, shape), 2
 
@@ -193,6 +215,47 @@ def _separate_operands(editor: GraphEditor, operator: Op) -> None:
     editor.keep(operator)
 
 
+def _integers(editor: GraphEditor, index: int) -> list[int]:
+    return list(map(int, editor.lite.contents(editor.graph.tensors[index], np.int32)))
+
+
+def _transpose_fewer_axes(editor: GraphEditor, operator: Op) -> None:
+    shape, order = editor.shape(operator.inputs[0]), _integers(editor, operator.inputs[1])
+    kept = [axis for axis, size in enumerate(shape) if size != 1] or [0]
+    order = [axis for axis in order if axis in kept]
+    source = _reshaped(editor, operator.inputs[0], [shape[axis] for axis in kept])
+    operator.inputs = [source, editor.constant([kept.index(axis) for axis in order])]
+    _keep_with_shape(editor, operator, [shape[axis] for axis in order])
+
+
+def _gather_fewer_axes(editor: GraphEditor, operator: Op) -> None:
+    shape, options = editor.shape(operator.inputs[0]), operator.builtinOptions
+    if options.batchDims:
+        return editor.keep(operator)
+    axis = options.axis % len(shape)
+    before, after = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
+    operator.inputs[0], options.axis = _reshaped(editor, operator.inputs[0], [1, before, shape[axis], after]), 2
+    return _keep_with_shape(editor, operator, [1, before, *editor.shape(operator.inputs[1]), after])
+
+
+def _by_axis_on_fewer_axes(editor: GraphEditor, operator: Op) -> None:
+    """For SLICE and TILE, whose further operands have a number for each axis."""
+    (source, *settings), result = operator.inputs, editor.shape(operator.outputs[0])
+    if not all(editor.is_constant(index) and editor.type(index) == Type.INT32 for index in settings):
+        return editor.keep(operator)
+    shape = editor.shape(source)
+    kept = [axis for axis in range(len(shape)) if (shape[axis], result[axis]) != (1, 1)] or [0]
+    numbers = [editor.constant(np.take(_integers(editor, index), kept)) for index in settings]
+    operator.inputs = [_reshaped(editor, source, [shape[axis] for axis in kept]), *numbers]
+    return _keep_with_shape(editor, operator, [result[axis] for axis in kept])
+
+
+_DROPS_AXES: Mapping[int, Callable[[GraphEditor, Op], None]] = {
+    Operator.TRANSPOSE: _transpose_fewer_axes,
+    Operator.GATHER: _gather_fewer_axes,
+    Operator.SLICE: _by_axis_on_fewer_axes,
+    Operator.TILE: _by_axis_on_fewer_axes,
+}
 _REWRITES: Mapping[int, Callable[[GraphEditor, Op], None]] = {
     **dict.fromkeys(operators_named("EQUAL NOT_EQUAL MAXIMUM MINIMUM SUB DIV"), _separate_operands),
     Operator.RESHAPE: _fold_reshape,

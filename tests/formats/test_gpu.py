@@ -20,8 +20,8 @@ from onnxtf_shapefix.tflite.graph import Operator, Type
 
 needs_accelerator = pytest.mark.skipif(not os.environ.get("SHAPEFIX_GPU"), reason="run it with scripts/test_gpu")
 
-IDS = np.random.default_rng(0).integers(0, 64, (1, 8))
-MASK = np.array([[1, 1, 1, 0, 1, 1, 0, 0]])
+IDS = np.random.default_rng(0).integers(0, 64, (1, 8), np.int32)
+MASK = np.array([[1, 1, 1, 0, 1, 1, 0, 0]], np.int32)
 _ATTENTION = """
     turned = Transpose<perm = [0, 2, 1]>(h)
     scores = MatMul(h, turned)
@@ -42,7 +42,7 @@ _CONSTANTS = """<float one = {1}, float lowest = {-3.4028235e38}, float epsilon 
 
 
 def _model(body, shape="[1, 8, 64]", kind="float"):
-    return f"g (int64[1, 8] ids, int64[1, 8] mask) => ({kind}{shape} y) {_CONSTANTS} {{ {body} }}"
+    return f"g (int32[1, 8] ids, int32[1, 8] mask) => ({kind}{shape} y) {_CONSTANTS} {{ {body} }}"
 
 
 def _outliers():
@@ -72,7 +72,7 @@ OVERFLOWS = {
 FORMS = {
     "a tied 4-bit table": (
         _model("h = Gather(table, ids)\nturned = Transpose(table)\ny = MatMul(h, turned)", "[1, 8, 96]"),
-        {"table": (96, 64)},
+        {"table": np.random.default_rng(0).integers(-8, 8, (96, 64)).astype(np.float32) / 16},
         "int4",
     ),
     "an integer matmul that drops an axis": (
@@ -85,6 +85,17 @@ FORMS = {
         {"table": (2048, 64), "places": np.arange(2040, 2048)[None]},
         "int8",
     ),
+    "five axes": (
+        _model(
+            """h = Gather(table, ids)
+            heads = Reshape(h, five)
+            moved = Transpose<perm = [2, 0, 3, 1, 4]>(heads)
+            y = Gather(moved, axis)""",
+            "[1, 4, 8, 8]",
+        ),
+        {"table": (64, 64), "five": np.array([1, 8, 2, 4, 8])},
+        "float32",
+    ),
     "integer sums, vectors and choices": (
         _model(
             """forward = CumSum(mask, axis)
@@ -95,9 +106,9 @@ FORMS = {
             keep = Cast<to = 9>(mask)
             y = Where(keep, large, column)""",
             "[3, 8]",
-            "int64",
+            "int32",
         ),
-        {"offsets": np.arange(8) * 10007, "column": np.array([[1], [2], [3]])},
+        {"offsets": np.arange(8, dtype=np.int32) * 10007, "column": np.int32([[1], [2], [3]])},
         "float32",
     ),
 }
@@ -149,14 +160,14 @@ def test_a_replaced_form_keeps_its_values(tmp_path, case):
 
 
 def test_masks_stay_strong_where_scores_grow_with_the_input(tmp_path):
-    graph = f"g (float[1, 8, 64] h, int64[1, 8] mask) => (float[1, 8, 64] y) {_CONSTANTS} {{ {_ATTENTION} }}"
+    graph = f"g (float[1, 8, 64] h, int32[1, 8] mask) => (float[1, 8, 64] y) {_CONSTANTS} {{ {_ATTENTION} }}"
     path, artifact = _convert(tmp_path, graph, {})
     feed = {"h": normal(1, 8, 64) * 300, "mask": MASK}
     np.testing.assert_allclose(_call(LoadedFile(artifact.files[0]), **feed), session(path)(feed)["y"], 1e-4, 1e-3)
     assert read_manifest(artifact.path).gpu == "float32"
 
 
-_GROWS = "g (float[1, 8] x) => (float[1, 8] y) { wide = Mul(x, factor)\n[growth] y = Exp(wide) }"
+_GROWS = "g (float[1, 8] x) => (float[1, 8] y) { wide = Mul(x, factor)\n[growth] e = Exp(wide)\ny = Log(e) }"
 _CANCELS = "g (float[1, 8] x) => (float[1, 8] y) { far = Add(x, offset)\nrounded = Abs(far)\ny = Sub(rounded, offset) }"
 
 
@@ -182,7 +193,7 @@ def test_a_feed_that_overflows_forces_float32_and_exposes_a_false_manifest(tmp_p
     assert read_manifest(plain.path).gpu == "float16"
     [check] = validate(path, plain.path, feeds=[feed]).artifacts
     assert check.verdict == "failed"
-    assert "it cannot run in float16 on a GPU: a EXP" in check.reason
+    assert "it cannot run in float16 on a GPU: the EXP" in check.reason
     assert read_manifest(written(path, tmp_path, feeds=[feed]).path).gpu == "float32"
 
 

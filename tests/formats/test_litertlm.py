@@ -63,7 +63,7 @@ def write_text_files(folder, template=CHAT, **changes):
         "post_processor": {
             "type": "TemplateProcessing",
             "single": [start, text],
-            "pair": [start, text],
+            "pair": [start, text, {"Sequence": {"id": "B", "type_id": 1}}],
             "special_tokens": {"<s>": {"id": "<s>", "ids": [0], "tokens": ["<s>"]}},
         },
         "decoder": {"type": "Fuse"},

@@ -29,7 +29,7 @@ _JOIN_PARTS = (
     "{% if parts is sequence and parts is not string %}"
     "{% set message = dict(message, content=parts|map(attribute='text', default='')|join) %}{% endif %}"
     "{% set chat_.messages = chat_.messages + [message] %}{% endfor %}{% set messages = chat_.messages %}"
-    "{% set tools = tools|default(none) %}{% set documents = documents|default(none) %}"
+    "{% set tools = tools or none %}{% set documents = documents or none %}"
 )
 # Before a later turn, the engine reads what this text has gained since the model's last answer. That answer ended with
 # the stop token, so the white space that follows it must count as gained.

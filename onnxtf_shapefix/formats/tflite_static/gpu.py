@@ -17,7 +17,7 @@ from ...tflite.gpu_lookups import scale_blocks_after_lookups
 from ...tflite.gpu_masks import LARGEST_SCORE, find_masks, soften_masks
 from ...tflite.gpu_norms import rescale_norms
 from ...tflite.gpu_ranges import FLOAT16_MAX
-from ...tflite.gpu_workarounds import equalise_ranks, replace_refused_forms
+from ...tflite.gpu_workarounds import drop_unit_axes, equalise_ranks, replace_refused_forms
 from ...tflite.graph import record
 from ..job import Job
 from .gpu_calibration import Calibration, Ranges
@@ -52,7 +52,7 @@ def fit_for_gpu(
     if problem:
         notes.append(f"warning: on a GPU it must run in float32, as the manifest says, and not in float16: {problem}")
     manifest.gpu = "float32" if problem else options.gpu or "float16"
-    for rewrite in (replace_refused_forms, scale_blocks_after_lookups, equalise_ranks):
+    for rewrite in (replace_refused_forms, scale_blocks_after_lookups, equalise_ranks, drop_unit_axes):
         rewrite(lite)
     lite.drop_unused_buffers()
     lite.write(rewritten := path.with_suffix(".gpu"))  # the weights are still read from `path`

@@ -46,7 +46,7 @@ class Problem:
     reason: str
 
     def __str__(self) -> str:
-        return f"a {self.kind} of the signature {self.key} {self.reason}"
+        return f"the {self.kind} that gives {self.tensor.partition(';')[0]!r} {self.reason}"
 
 
 class Calibration:

@@ -10,6 +10,7 @@ from collections import Counter
 
 from ...tflite.builder import GraphEditor, editors
 from ...tflite.flatbuffer import LiteModel
+from ...tflite.gpu_workarounds import MOST_AXES
 from ...tflite.graph import OPERATOR_NAMES, Op, Operator, Type, operators_named
 
 _PARSED = operators_named(
@@ -22,7 +23,6 @@ _PARSED = operators_named(
     SELECT_V2 SIGN SIN SLICE SOFTMAX SPACE_TO_DEPTH SPLIT SPLIT_V SQRT SQUARE SQUARED_DIFFERENCE STRIDED_SLICE SUB SUM
     TANH TILE TOPK_V2 TRANSPOSE TRANSPOSE_CONV UNPACK"""
 )
-_MOST_AXES = 4
 
 
 def gpu_notes(lite: LiteModel, in_detail: bool) -> list[str]:
@@ -46,8 +46,8 @@ def _refusal(editor: GraphEditor, operator: Op) -> str | None:
     tensors = [index for index in (*operator.inputs, *operator.outputs) if index >= 0]
     if operator.kind not in _PARSED:
         return "it has no such kernel"
-    if any(len(editor.shape(index)) > _MOST_AXES for index in tensors):
-        return f"a tensor has more than {_MOST_AXES} axes"
+    if any(len(editor.shape(index)) > MOST_AXES for index in tensors):
+        return f"a tensor has more than {MOST_AXES} axes"
     if any(editor.type(index) == Type.INT64 and not editor.is_constant(index) for index in tensors):
         return "a tensor is int64"
     if operator.kind == Operator.SLICE:
