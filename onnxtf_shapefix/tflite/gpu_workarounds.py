@@ -13,9 +13,16 @@ from ai_edge_litert import schema_py_generated as schema
 
 from .builder import GraphEditor, editors
 from .flatbuffer import LiteModel
-from .graph import Op, Operator, Type, operators_named
+from .graph import Op, Operator, Type, operators_named, record
 
 MOST_AXES = 4
+_LARGEST_COPY = 1 << 16  # in elements, of a constant that each signature then has for itself
+_MIRRORED = {
+    Operator.LESS: Operator.GREATER,
+    Operator.GREATER: Operator.LESS,
+    Operator.LESS_EQUAL: Operator.GREATER_EQUAL,
+    Operator.GREATER_EQUAL: Operator.LESS_EQUAL,
+}
 _BROADCASTING = operators_named(
     """ADD DIV EQUAL FLOOR_DIV FLOOR_MOD GREATER GREATER_EQUAL LESS LESS_EQUAL LOGICAL_AND LOGICAL_OR MAXIMUM MINIMUM
     MUL NOT_EQUAL POW SELECT_V2 SQUARED_DIFFERENCE SUB BATCH_MATMUL"""
@@ -45,27 +52,36 @@ def drop_unit_axes(lite: LiteModel) -> None:
 
 
 def equalise_ranks(lite: LiteModel) -> None:
-    """Give the operands of each broadcasting operator the rank of its result, and a vector two axes.
+    """Give the operands of each broadcasting operator one rank, which is four where a constant would be misread.
 
-    The accelerator takes a tensor's first axis for a batch. So it silently adds only the first row of [8, 32] to
-    [1, 8, 32], and only the first element of a constant vector to a computed one.
+    The accelerator takes a computed tensor's first axis for a batch, and a constant's for something else. So it
+    silently adds only the first row of [8, 32] to [1, 8, 32].
     """
     for editor in editors(lite):
         for operator in editor.take_operators():
-            if operator.kind not in _BROADCASTING:
+            if operator.kind in _BROADCASTING:
+                _equalise(editor, operator)
+            else:
                 editor.keep(operator)
-                continue
-            result = editor.shape(operator.outputs[0])
-            vectors = [index for index in operator.inputs if math.prod(editor.shape(index)) > 1]
-            if len(result) == 1 and any(map(editor.is_constant, vectors)):
-                result = [1, *result]
-            for position, index in enumerate(operator.inputs):
-                shape = editor.shape(index)
-                is_taken = editor.is_constant(index) and (len(shape) == 1 or operator.kind == Operator.BATCH_MATMUL)
-                is_lifted = result != editor.shape(operator.outputs[0])
-                if 0 < len(shape) < len(result) and (is_lifted or not is_taken):
-                    operator.inputs[position] = _reshaped(editor, index, [*[1] * (len(result) - len(shape)), *shape])
-            _keep_with_shape(editor, operator, result)
+
+
+def _equalise(editor: GraphEditor, operator: Op) -> None:
+    result = editor.shape(operator.outputs[0])
+
+    def is_read_rightly(constant: int) -> bool:
+        """A number, or floats along the last axis."""
+        shape = editor.shape(constant)
+        is_float_row = len(shape) == 1 and len(result) > 1 and editor.type(constant) == Type.FLOAT32
+        return not shape or is_float_row or operator.kind == Operator.BATCH_MATMUL
+
+    kept = [index for index in operator.inputs if editor.is_constant(index) and is_read_rightly(index)]
+    others = [index for index in operator.inputs if index not in kept]
+    if math.prod(result[:1]) > 1 and any(editor.is_constant(i) and math.prod(editor.shape(i)) > 1 for i in others):
+        result = [*[1] * (MOST_AXES - len(result)), *result]
+    for position, index in enumerate(operator.inputs):
+        if index in others and 0 < len(shape := editor.shape(index)) < len(result):
+            operator.inputs[position] = _reshaped(editor, index, [*[1] * (len(result) - len(shape)), *shape])
+    _keep_with_shape(editor, operator, result)
 
 
 def drop_unused_operators(editor: GraphEditor) -> None:
@@ -111,6 +127,31 @@ def _keep_leading_dims(editor: GraphEditor, operator: Op) -> None:
         return editor.keep(operator)
     operator.builtinOptions.keepNumDims = True
     return _keep_with_shape(editor, operator, [*source[:-1], weights[0]])
+
+
+def _constant_second(editor: GraphEditor, operator: Op) -> None:
+    """BATCH_MATMUL(constant, x) becomes the transpose of BATCH_MATMUL(x transposed, constant transposed)."""
+    (first, second), options = operator.inputs, operator.builtinOptions
+    is_small = editor.type(first) == Type.FLOAT32 and editor.graph.tensors[first].size <= _LARGEST_COPY
+    if not (editor.is_constant(first) and is_small) or editor.is_constant(second):
+        return editor.keep(operator)
+
+    def swapped(shape: list[int]) -> list[int]:
+        return [*shape[:-2], shape[-1], shape[-2]]
+
+    def transpose(index: int, result: int) -> int:
+        order = swapped(list(range(len(editor.shape(index)))))
+        return editor.op(Operator.TRANSPOSE, [index, editor.constant(order)], result)
+
+    [result] = operator.outputs
+    values = editor.lite.contents(editor.graph.tensors[first], np.float32).reshape(editor.shape(first))
+    values = values if options.adjX else values.swapaxes(-1, -2)
+    values = np.broadcast_to(values, (*editor.shape(result)[:-2], *values.shape[-2:]))
+    left = second if options.adjY else transpose(second, editor.tensor(swapped(editor.shape(second))))
+    operands = [left, editor.constant(values, np.float32, streamed=True)]
+    product = editor.tensor(swapped(editor.shape(result)))
+    transpose(editor.op(Operator.BATCH_MATMUL, operands, product, schema.BatchMatMulOptionsT()), result)
+    return None
 
 
 def _gather_by_vector(editor: GraphEditor, operator: Op) -> None:
@@ -170,7 +211,7 @@ def _expanded(editor: GraphEditor, source: int, result: int) -> int:
     shape = [*[1] * (len(wanted) - len(shape)), *shape]
     source = _reshaped(editor, source, shape)
     counts = [new if old == 1 else 1 for old, new in zip(shape, wanted, strict=True)]
-    if editor.is_constant(source) and result not in editor.graph.outputs:
+    if editor.is_constant(source) and math.prod(wanted) <= _LARGEST_COPY and result not in editor.graph.outputs:
         values = editor.lite.contents(editor.graph.tensors[source], np.int8).reshape(*shape, -1)
         editor.graph.tensors[result].buffer = editor.lite.add_array(np.tile(values, [*counts, 1]).view(np.uint8))
         return result
@@ -188,30 +229,40 @@ def _scan_by_doubling(editor: GraphEditor, operator: Op) -> None:
         return editor.keep(operator)
     given = editor.shape(total)
     axis = _integers(editor, axis)[0] % len(given)
-    shape = [1, math.prod(given[:axis]), given[axis], math.prod(given[axis + 1 :])]  # PAD is taken with four axes
-    total, axis = editor.reshape(total, shape), 2
+    length = given[axis]
+    shape = [1, math.prod(given[:axis]), length, math.prod(given[axis + 1 :])]
+    total = editor.reshape(total, shape)
 
     def shifted(values: int, distance: int) -> int:
-        amounts, start = np.zeros((len(shape), 2), np.int32), np.zeros(len(shape), np.int32)
-        amounts[axis, int(options.reverse)] = distance
-        start[axis] = distance if options.reverse else 0
-        longer = editor.tensor((amounts.sum(1) + shape).tolist(), Type.INT32)
-        editor.op(Operator.PAD, [values, editor.constant(amounts)], longer, schema.PadOptionsT())
-        return editor.op(Operator.SLICE, [longer, editor.constant(start), editor.constant(shape)], editor.like(values))
+        places = np.arange(length) + (distance if options.reverse else -distance)
+        inside = ((places >= 0) & (places < length)).reshape(1, 1, length, 1)
+        gather = record(schema.GatherOptionsT, axis=2)  # its PAD of integers makes a shader that does not compile
+        moved = editor.op(Operator.GATHER, [values, editor.constant(places % length)], editor.like(values), gather)
+        return editor.elementwise(Operator.MUL, moved, editor.constant(inside))
 
     if options.exclusive:
         total = shifted(total, 1)
-    for step in range(max(shape[axis] - 1, 0).bit_length()):
+    for step in range(max(length - 1, 0).bit_length()):
         total = editor.elementwise(Operator.ADD, total, shifted(total, 1 << step))
     editor.op(Operator.RESHAPE, [total, editor.constant(given)], operator.outputs[0])
     return None
 
 
-def _separate_operands(editor: GraphEditor, operator: Op) -> None:
-    """op(x, x), as in a test for NaN, becomes op(x, NEG(NEG(x))). Only ADD and MUL may read one tensor twice."""
+def _order_operands(editor: GraphEditor, operator: Op) -> None:
+    """Rewrite a binary operator that reads one tensor twice, or has constant integers first.
+
+    Only ADD and MUL may do the former, as a test for NaN does. With the latter, the accelerator swaps the operands.
+    """
     first, second = operator.inputs
     if first == second and editor.type(first) in (Type.FLOAT32, Type.INT32):
         operator.inputs[1] = editor.elementwise(Operator.NEG, editor.elementwise(Operator.NEG, first))
+    elif editor.type(first) == Type.INT32 and editor.is_constant(first) and math.prod(editor.shape(first)) > 1:
+        if operator.kind == Operator.SUB:
+            editor.op(Operator.ADD, [editor.elementwise(Operator.NEG, second), first], operator.outputs[0])
+            return
+        if operator.kind in _MIRRORED:
+            editor.op(_MIRRORED[operator.kind], [second, first], operator.outputs[0])
+            return
     editor.keep(operator)
 
 
@@ -257,9 +308,10 @@ _DROPS_AXES: Mapping[int, Callable[[GraphEditor, Op], None]] = {
     Operator.TILE: _by_axis_on_fewer_axes,
 }
 _REWRITES: Mapping[int, Callable[[GraphEditor, Op], None]] = {
-    **dict.fromkeys(operators_named("EQUAL NOT_EQUAL MAXIMUM MINIMUM SUB DIV"), _separate_operands),
+    **dict.fromkeys(operators_named("EQUAL NOT_EQUAL MAXIMUM MINIMUM SUB DIV") | _MIRRORED.keys(), _order_operands),
     Operator.RESHAPE: _fold_reshape,
     Operator.FULLY_CONNECTED: _keep_leading_dims,
+    Operator.BATCH_MATMUL: _constant_second,
     Operator.GATHER: _gather_by_vector,
     Operator.EMBEDDING_LOOKUP: _look_up_computed_ids,
     Operator.SELECT_V2: _expand_choices,

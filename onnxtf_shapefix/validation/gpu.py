@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from ..errors import WorkerError, brief
+from ..errors import WorkerDiedError, WorkerError, brief
 from ..formats.tflite_static.decoder import choose_chunk
 from ..formats.tflite_static.dispatch import choose_signature, read_sizes
 from ..formats.tflite_static.manifest import Manifest, read_manifest
@@ -104,6 +104,8 @@ def _run(context: Context, probes: list[Probe], errors: _Errors, precision: Prec
         assert isinstance(runner.runner, RemoteRunner)
         placement: Placement = runner.runner.call("placement")
     except WorkerError as error:
+        if not (isinstance(error, WorkerDiedError) or context.options.gpu):  # an error at loading misleads nobody
+            raise NotInstalledError(f"the accelerator refuses this file ({brief(error)})") from None
         return Result(name, [failure("gpu", f"{runner_name} cannot load it: {brief(error)}. {_REMEDIES[precision]}.")])
     comparison = Comparison(
         name,

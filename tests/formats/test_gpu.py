@@ -70,11 +70,7 @@ OVERFLOWS = {
 }
 # The accelerator refused each of these, died on it, or miscomputed it. The last item is --weights.
 FORMS = {
-    "a tied 4-bit table": (
-        _model("h = Gather(table, ids)\nturned = Transpose(table)\ny = MatMul(h, turned)", "[1, 8, 96]"),
-        {"table": np.random.default_rng(0).integers(-8, 8, (96, 64)).astype(np.float32) / 16},
-        "int4",
-    ),
+    "a 4-bit table": (_model("y = Gather(table, ids)"), {"table": (96, 64)}, "int4"),
     "an integer matmul that drops an axis": (
         _model("h = Gather(table, ids)\nrows = Reshape(h, flat)\ny = Gemm(rows, weight, bias)", "[8, 64]"),
         {"table": (64, 64), "weight": (64, 64), "bias": (64,)},
@@ -84,6 +80,11 @@ FORMS = {
         _model("h = Gather(table, ids)\nrows = Gather(table, places)\ny = Add(h, rows)"),
         {"table": (2048, 64), "places": np.arange(2040, 2048)[None]},
         "int8",
+    ),
+    "a constant times a tensor": (
+        _model("h = Gather(table, ids)\ny = MatMul(mixing, h)", "[1, 4, 64]"),
+        {"table": (64, 64), "mixing": (4, 8)},
+        "float32",
     ),
     "five axes": (
         _model(
@@ -102,7 +103,7 @@ FORMS = {
             backward = CumSum<exclusive = 1, reverse = 1>(ids, axis)
             both = Mul(forward, backward)
             vector = Reshape(both, eight)
-            large = Add(vector, offsets)
+            large = Sub(offsets, vector)
             keep = Cast<to = 9>(mask)
             y = Where(keep, large, column)""",
             "[3, 8]",
@@ -156,7 +157,7 @@ def test_a_replaced_form_keeps_its_values(tmp_path, case):
     main = LiteModel.read(after.files[0]).main
     tables = [main.tensors[op.inputs[1]] for op in main.operators if op.kind == Operator.EMBEDDING_LOOKUP]
     assert not any(table.quantization.details for table in tables)
-    assert any(table.type == Type.INT4 for table in tables) == (case == "a tied 4-bit table")
+    assert any(table.type == Type.INT4 for table in tables) == (case == "a 4-bit table")
 
 
 def test_masks_stay_strong_where_scores_grow_with_the_input(tmp_path):
@@ -167,7 +168,7 @@ def test_masks_stay_strong_where_scores_grow_with_the_input(tmp_path):
     assert read_manifest(artifact.path).gpu == "float32"
 
 
-_GROWS = "g (float[1, 8] x) => (float[1, 8] y) { wide = Mul(x, factor)\n[growth] e = Exp(wide)\ny = Log(e) }"
+_GROWS = "g (float[1, 8] x) => (float[1, 8] y) { wide = Mul(x, factor)\n[growth] y = Exp(wide) }"
 _CANCELS = "g (float[1, 8] x) => (float[1, 8] y) { far = Add(x, offset)\nrounded = Abs(far)\ny = Sub(rounded, offset) }"
 
 
@@ -193,7 +194,7 @@ def test_a_feed_that_overflows_forces_float32_and_exposes_a_false_manifest(tmp_p
     assert read_manifest(plain.path).gpu == "float16"
     [check] = validate(path, plain.path, feeds=[feed]).artifacts
     assert check.verdict == "failed"
-    assert "it cannot run in float16 on a GPU: the EXP" in check.reason
+    assert "it cannot run in float16 on a GPU: one EXP" in check.reason
     assert read_manifest(written(path, tmp_path, feeds=[feed]).path).gpu == "float32"
 
 

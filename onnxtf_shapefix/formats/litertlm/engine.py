@@ -68,9 +68,7 @@ class GpuEngine(CpuEngine):
         except RuntimeError as error:
             if "Selected adapter" not in log.text:
                 raise NotInstalledError("it found no Vulkan driver that it can use") from None
-            if "not supported by GPU delegate" in log.text:
-                raise NotInstalledError("its GPU backend takes no file with an operator that it refuses") from None
-            raise RuntimeError(log.first_error or str(error)) from None
+            raise NotInstalledError(f"its GPU backend refuses this file ({log.first_error or brief(error)})") from None
 
 
 def stream_reply(

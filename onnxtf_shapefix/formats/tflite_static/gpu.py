@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ...errors import ConversionError, brief
 from ...ir.decoder import Purpose
+from ...ir.model import Model, all_nodes, describe
 from ...lowering.dispatch import node_number
 from ...onnx_io.feed_files import read_arrays
 from ...options import Options
@@ -37,11 +38,11 @@ def fit_for_gpu(
     manifest: Manifest,
     options: Options,
     samples: Sequence[Tensors] = (),
-    nodes: Mapping[str, Sequence[str]] = {},
+    nodes: Mapping[str, Mapping[int, str]] = {},
 ) -> list[str]:
     """Rewrite the file at `path`, set `manifest.gpu`, and return notes for the report.
 
-    `samples` have the manifest's names. `nodes` describes each signature's ONNX nodes, in the order of `all_nodes`.
+    `samples` have the manifest's names. `nodes` has `nodes_by_tensor` of each signature.
     """
     if options.gpu == "off":
         return []
@@ -60,6 +61,16 @@ def fit_for_gpu(
     return [*notes, *gpu_notes(lite, options.check_gpu_delegate)]
 
 
+def nodes_by_tensor(lite: LiteModel, model: Model) -> dict[int, str]:
+    """Describe the ONNX node that each tensor was made for. `lite` must still have TensorFlow's names."""
+    nodes = [describe(node) for node in all_nodes(model.graph)]
+    numbers = (node_number((tensor.name or b"").decode(errors="replace")) for tensor in lite.main.tensors)
+    made_for = {index: nodes[number] for index, number in enumerate(numbers) if number is not None}
+    for index, output in zip(lite.main.outputs, model.graph.outputs, strict=False):  # these were renamed
+        made_for.setdefault(index, describe(output.inputs[0]) if output.inputs else f"the output {output.name!r}")
+    return made_for
+
+
 def user_samples(job: Job) -> list[Tensors]:
     """The inputs that the user gave, with --feed or -cind, under the artifact's names."""
     feeds = [read_arrays(Path(path)) for path in job.options.feeds]
@@ -68,7 +79,7 @@ def user_samples(job: Job) -> list[Tensors]:
 
 
 def _fit_float16(
-    lite: LiteModel, manifest: Manifest, samples: Sequence[Tensors], nodes: Mapping[str, Sequence[str]]
+    lite: LiteModel, manifest: Manifest, samples: Sequence[Tensors], nodes: Mapping[str, Mapping[int, str]]
 ) -> tuple[list[str], str | None]:
     """Keep the model within float16's range. Returns notes, and the reason if float16 will still not do."""
     try:
@@ -78,8 +89,8 @@ def _fit_float16(
     scale = min(_keep_in_range(ranges, manifest) for ranges in calibration.signatures)
     notes = [f"its residual stream is divided by {1 / scale:.0f}, to stay within float16's range"] if scale < 1 else []
     if problem := calibration.first_problem(FLOAT16_MAX / _HEADROOM):
-        number = node_number(problem.tensor) if problem.key in nodes else None
-        return notes, str(problem) if number is None else f"{nodes[problem.key][number]} {problem.reason}"
+        node = nodes.get(problem.key, {}).get(problem.tensor)
+        return notes, f"{node} {problem.reason}" if node else str(problem)
     limit = _ERROR_WITH_INTEGERS if manifest.weights.startswith("int") else _LARGEST_ERROR
     for name, loss in calibration.simulated_errors().items():
         if loss > limit:

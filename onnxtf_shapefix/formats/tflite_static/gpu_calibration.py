@@ -42,11 +42,11 @@ class Problem:
 
     key: str
     kind: str
-    tensor: str  # the name of its result
+    tensor: int  # its result
     reason: str
 
     def __str__(self) -> str:
-        return f"the {self.kind} that gives {self.tensor.partition(';')[0]!r} {self.reason}"
+        return f"one {self.kind} of the signature {self.key} {self.reason}"
 
 
 class Calibration:
@@ -78,8 +78,7 @@ class Calibration:
         """The first operator of the model, as it is now, that exceeds `limit` or float16's range."""
         for ranges in self.signatures:
             for operator, reason in float16_problems(ranges.editor, ranges.peaks, limit):
-                name = ranges.editor.graph.tensors[operator.outputs[0]].name or b""
-                return Problem(ranges.key, OPERATOR_NAMES[operator.kind], name.decode(errors="replace"), reason)
+                return Problem(ranges.key, OPERATOR_NAMES[operator.kind], operator.outputs[0], reason)
         return None
 
     def simulated_errors(self) -> dict[str, float]:
