@@ -69,6 +69,9 @@ SEQUENCES = {
         t = SequenceInsert(s, new)""") + JOIN,
     "replaces an item": "start = SequenceConstruct(head, x) " + loop("start", """old = SequenceAt(s, kept)
         new = Add(old, row) h = SequenceErase(s, kept) t = SequenceInsert(h, new, kept)""") + JOIN,
+    "reads what only a later step has": START + loop("start", """late = Greater(i, i0) both = And(late, keep)
+        back = Neg(i2)""" + branch("t", "both", "old = SequenceAt(s, back) u = SequenceInsert(s, old, back)",
+        "v = SequenceInsert(s, row)")) + JOIN,
     "two lists and a tensor": loop("none, head, none",
         "t = SequenceInsert(s, row) g = Add(f, row) w = SequenceInsert(r, g, i0)", "a, z, e",
         state="seq(float[]) s, float[] f, seq(float[]) r", returned="seq(float[]) t, float[] g, seq(float[]) w")

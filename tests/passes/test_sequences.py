@@ -5,7 +5,7 @@ import pytest
 from control_flow_programs import LOOPS, SEQUENCES, assert_computes, loop, program
 from support import assert_same, fixed, heavy, in_process, normal, session, write
 
-from onnxtf_shapefix import ConversionError
+from onnxtf_shapefix import ConversionError, convert
 from onnxtf_shapefix.analysis.shapes.analysis import analyse
 from onnxtf_shapefix.ir.model import all_nodes
 from onnxtf_shapefix.onnx_io.exporter import to_proto
@@ -70,3 +70,18 @@ def test_a_loop_that_the_data_may_stop_is_not_unrolled(tmp_path):
     body = LOOPS["stacked rows"].replace("d = Identity(c)", "").replace("out = Neg(t)", "out = Neg(t) d = Not(keep)")
     fix_model(model := fixed(program(tmp_path, [body], "2, 5, 4")), unroll_loops=True)
     assert "Loop" in operators(model)
+
+
+@pytest.mark.heavy
+def test_loops_and_recurrent_layers_reach_a_static_file(tmp_path):
+    """The short ones are unrolled. The long ones stay loops, whose stacks must have a fixed size."""
+    layers = [
+        f"""w = Constant<value=float[{count}, {gates}, 4] {{{", ".join(map(str, normal(count * gates * 4)))}}}>()
+        r = Constant<value=float[{count}, {gates}, 1] {{{", ".join(map(str, normal(count * gates)))}}}>()
+        part = {source} y = {op}<hidden_size=1, direction="{direction}">(part, w, r)"""
+        for op, gates, direction, count in (("GRU", 3, "bidirectional", 2), ("LSTM", 4, "reverse", 1))
+        for source in ("Identity(x)", "Transpose<perm=[1, 0, 2]>(x)")
+    ]
+    path = program(tmp_path, [*layers, LOOPS["stacked rows"], LOOPS["a scan, backwards"]], "2, 70, 4")
+    [check] = convert(path, tmp_path / "out", to="tflite_static").artifacts
+    assert check.verdict == "passed"

@@ -119,7 +119,10 @@ def _check_carried(context: NodeContext, before: list[Info], after: list[Info]) 
             old = old.item or Info()
         if old.shape is None:
             continue
-        if new.shape is None or len(new.shape) != len(old.shape):
+        if new.shape is None:
+            # A node that only later steps reach may not fit the initial sizes, so try without those first.
+            changed = {axis for axis in range(len(old.shape)) if (position, axis) not in varying} or {_RANK}
+        elif len(new.shape) != len(old.shape):
             changed = {_RANK}
         else:
             pairs = enumerate(zip(old.shape, new.shape, strict=True))
