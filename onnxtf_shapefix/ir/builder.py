@@ -21,11 +21,13 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from .model import Model, detach, numpy_type, onnx_type, replace_uses
+from .schemas import dtype_source
 
 INT64 = np.dtype(np.int64)
 BOOL = np.dtype(bool)
 TO_THE_END = np.iinfo(np.int64).max  # as the end of a Slice
 _AXES_AS_OPERAND = 18  # the opset from which every reduction takes its axes as an operand
+_NEWEST_OPSET = onnx.defs.onnx_opset_version()  # a pass may build a node before it raises the opset
 _NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}
 _Made = TypeVar("_Made")
 
@@ -315,7 +317,7 @@ class Builder:
     def _result_dtype(self, node: gs.Node, index: int) -> np.dtype | None:
         if node.op == "Cast":
             return numpy_type(node.attrs["to"])
-        source = _type_source(node.op, index)
+        source = dtype_source(node.op, None, _NEWEST_OPSET, index)
         if isinstance(source, int):
             return self.dtype_of(node.inputs[source]) if source < len(node.inputs) else None
         return source
@@ -334,19 +336,3 @@ class Builder:
 
 def product(sizes: Sequence[Size]) -> Size:
     return functools.reduce(operator.mul, sizes, 1)
-
-
-@functools.cache
-def _type_source(op: str, index: int) -> int | np.dtype | None:
-    """Say what ONNX's schema gives as a result's type: that of the operand at an index, a fixed one, or neither."""
-    if not onnx.defs.has(op):
-        return None
-    schema = onnx.defs.get_schema(op)
-    result = schema.outputs[min(index, len(schema.outputs) - 1)]
-    if not result.is_homogeneous:
-        return None
-    constraints = {constraint.type_param_str: constraint.allowed_type_strs for constraint in schema.type_constraints}
-    allowed = constraints.get(result.type_str, [result.type_str])
-    if len(allowed) == 1:
-        return {"tensor(int64)": INT64, "tensor(bool)": BOOL}.get(allowed[0])
-    return next((place for place, given in enumerate(schema.inputs) if given.type_str == result.type_str), None)

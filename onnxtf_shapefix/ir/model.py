@@ -49,29 +49,6 @@ class Model:
         return gs.Variable(self.tensor_names.claim(name))
 
 
-class Builder:
-    """Collects new nodes. Operands that are not tensors become int64 constants, unless they are arrays."""
-
-    def __init__(self, model: Model, prefix: str) -> None:
-        self.model, self.prefix = model, prefix
-        self.nodes: list[gs.Node] = []
-
-    def op(self, op: str, *operands: Any, out: gs.Variable | None = None, **attrs: Any) -> gs.Variable:
-        name = self.model.node_names.claim(f"{self.prefix}/{op}")
-        result = self.model.variable(name) if out is None else out
-        result.inputs.clear()
-        self.nodes.append(gs.Node(op, name, attrs, [self.tensor(operand) for operand in operands], [result]))
-        return result
-
-    def tensor(self, operand: Any) -> gs.Tensor:
-        if isinstance(operand, gs.Tensor):
-            return operand
-        if operand is None:
-            return gs.Variable.empty()
-        dtype = None if isinstance(operand, np.ndarray | np.generic) else np.int64
-        return self.model.constant(operand, dtype, f"{self.prefix}/const")
-
-
 def subgraphs(node: gs.Node) -> list[gs.Graph]:
     return [value for value in node.attrs.values() if isinstance(value, gs.Graph)]
 

@@ -11,9 +11,9 @@ import onnx.inliner
 import onnx_graphsurgeon as gs
 
 from ..analysis.shapes.analysis import Analysis
-from ..analysis.shapes.generic import schema_of
 from ..errors import ConversionError
 from ..ir.model import all_nodes, describe, onnx_type
+from ..ir.schemas import schema_of
 from ..onnx_io.exporter import node_to_proto
 from ..onnx_io.importer import import_model
 from ..onnx_io.tensors import TensorReader

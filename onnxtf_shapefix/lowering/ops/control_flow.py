@@ -60,49 +60,7 @@ def iterate(
             return _unrolled(step, count, state)
         if all(isinstance(dim, int) and dim > 0 for _, dims in rows for dim in dims):
             return _with_fixed_stacks(step, count, state, shapes, rows)
-    return _with_growing_stacks(target, step, count, going, state, shapes, rows)
-
-
-def _unrolled(step: Step, count: int, state: list[tf.Tensor]) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
-    rows = []
-    for counter in range(count):
-        _, state, made = step(tf.constant(counter), state)
-        rows.append(made)
-    return state, [tf.stack(column) for column in zip(*rows, strict=True)]
-
-
-def _with_fixed_stacks(
-    step: Step, count: int, state: list[tf.Tensor], shapes: list[Any], rows: list[tuple[Any, list[Size]]]
-) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
-    """Write each row into a flat stack of the final size, so that LiteRT knows every shape in advance."""
-
-    def body(counter: tf.Tensor, state: list[tf.Tensor], stacks: list[tf.Tensor]) -> tuple:
-        _, state, made = step(counter, list(state))
-        start = tf.stack([counter, 0])
-        written = (
-            xla.dynamic_update_slice(stack, tf.reshape(row, [1, stack.shape[1]]), start)
-            for stack, row in zip(stacks, made, strict=True)
-        )
-        return counter + 1, state, [tf.reshape(new, old.shape) for new, old in zip(written, stacks, strict=True)]
-
-    stacks = [tf.zeros([count, sizes.product(dims)], dtype) for dtype, dims in rows]
-    invariants = (tf.TensorShape([]), [tf.TensorShape(shape) for shape in shapes], [stack.shape for stack in stacks])
-    _, state, stacks = tf.while_loop(
-        lambda counter, *_: counter < count, body, (tf.constant(0), state, stacks), invariants
-    )
-    return list(state), [tf.reshape(stack, [count, *dims]) for stack, (_, dims) in zip(stacks, rows, strict=True)]
-
-
-def _with_growing_stacks(
-    target: Target,
-    step: Step,
-    count: Size,
-    going: Any,
-    state: list[tf.Tensor],
-    shapes: list[Any],
-    rows: list[tuple[Any, list[Size]]],
-) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
-    """Stacks grow as flat tensors, since LiteRT's tensor lists need static shapes."""
+    # Stacks grow as flat tensors, since LiteRT's tensor lists need static shapes.
     row_shapes = [sizes.vector([*dims, 0]) for _, dims in rows]  # the 0 keeps a scalar row's shape from being empty
     stacks = [
         tf.TensorArray(dtype, 0, dynamic_size=True, infer_shape=False, element_shape=[None])
@@ -143,6 +101,36 @@ def _with_growing_stacks(
             portable.reshape(tf.slice(flat, [1], [-1]), [steps, *(shape[axis] for axis in range(len(dims)))])
         )
     return list(state), results
+
+
+def _unrolled(step: Step, count: int, state: list[tf.Tensor]) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
+    rows = []
+    for counter in range(count):
+        _, state, made = step(tf.constant(counter), state)
+        rows.append(made)
+    return state, [tf.stack(column) for column in zip(*rows, strict=True)]
+
+
+def _with_fixed_stacks(
+    step: Step, count: int, state: list[tf.Tensor], shapes: list[Any], rows: list[tuple[Any, list[Size]]]
+) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
+    """Write each row into a flat stack of the final size, so that LiteRT knows every shape in advance."""
+
+    def body(counter: tf.Tensor, state: list[tf.Tensor], stacks: list[tf.Tensor]) -> tuple:
+        _, state, made = step(counter, list(state))
+        start = tf.stack([counter, 0])
+        written = (
+            xla.dynamic_update_slice(stack, tf.reshape(row, [1, stack.shape[1]]), start)
+            for stack, row in zip(stacks, made, strict=True)
+        )
+        return counter + 1, state, [tf.reshape(new, old.shape) for new, old in zip(written, stacks, strict=True)]
+
+    stacks = [tf.zeros([count, sizes.product(dims)], dtype) for dtype, dims in rows]
+    invariants = (tf.TensorShape([]), [tf.TensorShape(shape) for shape in shapes], [stack.shape for stack in stacks])
+    _, state, stacks = tf.while_loop(
+        lambda counter, *_: counter < count, body, (tf.constant(0), state, stacks), invariants
+    )
+    return list(state), [tf.reshape(stack, [count, *dims]) for stack, (_, dims) in zip(stacks, rows, strict=True)]
 
 
 def _rows(op: Op, outputs: Sequence[gs.Tensor]) -> list[tuple[Any, list[Size]]]:

@@ -70,6 +70,8 @@ def _run(direction: Direction, backwards: bool) -> list[Value]:
     positions = (5, 6) if ctx.node.op == "LSTM" else (5,)
     initial = [direction.operand(position, layout) if ctx.has(position) else zeros for position in positions]
     lengths = ctx.unsqueeze(ctx.cast(ctx.input(4), INT64), 1) if ctx.has(4) else None
+    if lengths is not None:  # as in onnxruntime, an empty sequence ends in zeros, and not in its first state
+        initial = [ctx.where(lengths > 0, state, zeros) for state in initial]
 
     def step(counter: Value, *state: Value) -> list[Value]:
         time = steps - 1 - counter if backwards else counter
