@@ -13,6 +13,7 @@ from ...ir.model import Model
 from ...ir.padding import Padding
 from ...onnx_io.exporter import save
 from ...options import Options
+from ...passes.expand.dense_experts import compute_every_expert, count_expert_weights
 from ...passes.specialise.convention import Convention
 from ...passes.specialise.decoder import Decoder
 from ...passes.specialise.encoder import DEFAULT_LENGTHS, Encoder, Sizes
@@ -38,6 +39,11 @@ class Specialised:
 
 
 def specialise(job: Job, model: Model, precision: str, convention: Convention) -> Specialised:
+    options = job.options
+    # The GPU accelerator has no branches, so it needs every expert computed.
+    is_for_gpu = options.gpu in ("float16", "float32") or options.gpu_delegate
+    if is_for_gpu or (options.gpu is None and count_expert_weights(model) < _LEAST_WEIGHTS_TO_TUNE):
+        compute_every_expert(model)
     if job.decoder and job.decoder.has_state:
         return _specialise_decoder(job, job.decoder, model, precision, convention)
     return _specialise_encoder(job, model, precision, convention)

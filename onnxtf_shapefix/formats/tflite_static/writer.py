@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
-from ...ir.model import Model, all_nodes, describe
+from ...ir.model import Model
 from ...ir.signature import Signature
 from ...onnx_io.exporter import pack, unpack
 from ...passes.specialise.check_value import add_check_value
@@ -20,7 +20,7 @@ from ..tflite.precisions import model_at, static_precision
 from ..tflite.storage import write_at_width
 from ..tracing import Trace, trace
 from . import CAPABILITIES, FOLDER
-from .gpu import fit_for_gpu
+from .gpu import fit_for_gpu, nodes_by_tensor, user_samples
 from .manifest import MODEL_FILE, Check
 from .signatures import specialise
 
@@ -48,12 +48,13 @@ def write_folder(job: Job, format: str, folder: Path, convention: Convention) ->
         if check:
             add_check_value(signature, check.input, check.output)
         traced = _trace(job, signature)
-        nodes[key] = [describe(node) for node in all_nodes(traced.model.graph)]
-        lite = merger.add(_convert(traced), key, list(traced.inputs), list(traced.outputs))
+        converted = _convert(traced)
+        nodes[key] = nodes_by_tensor(converted, traced.model)
+        lite = merger.add(converted, key, list(traced.inputs), list(traced.outputs))
     path = folder / MODEL_FILE
     stored = write_at_width(job, lite, precision, path)
     summary, *notes = specialised.notes
-    notes += [*stored.notes, *fit_for_gpu(path, manifest, job.options, job.calibration, nodes)]
+    notes += [*stored.notes, *fit_for_gpu(path, manifest, job.options, user_samples(job), nodes)]
     manifest.bytes = path.stat().st_size
     files = (path, manifest.write(folder))
     return replace(stored, format=format, path=folder, files=files, notes=(f"{summary}; {precision} weights", *notes))
