@@ -17,7 +17,8 @@ from ..ir.builder import Builder
 from ..ir.limits import WEIGHT_BYTES
 from ..ir.model import Model, all_nodes, bit_width, operand, producer, set_operands
 from ..ir.rewrite import redirect, rewrite_nodes
-from .simplify import fold_constants, merge_repeats
+from .simplify.constant_folding import fold_constants
+from .simplify.redundant_nodes import merge_repeats
 
 # operator: the position of its integer weights
 _READERS = {
