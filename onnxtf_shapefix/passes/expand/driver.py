@@ -22,9 +22,6 @@ from ...results import Change
 from ..opsets import raise_opset
 from .expansion import OPSET, Expansion, RefusedError, UnknownInputError
 
-# Returns the expansion to use for a node, or None to keep it.
-Choice = Callable[[gs.Node], Callable[..., Any] | None]
-
 
 @dataclass
 class Expanded:
@@ -55,11 +52,7 @@ def expand_fused(model: Model) -> Expanded:
     if not any(operator_of(node).expansion or node.op in early for node in all_nodes(model.graph)):
         return Expanded()
     raise_opset(model, OPSET)
-    return expand_with(model, lambda node: operator_of(node).expansion)
-
-
-def expand_with(model: Model, choose: Choice) -> Expanded:
-    walk = _Walk(model, choose)
+    walk = _Walk(model)
     walk.visit(model.graph, walk.inputs(), walk.analysis.facts)
     for graph in all_graphs(model.graph):
         if id(graph) not in walk.builders:  # a branch that the analysis knows is never taken
@@ -85,9 +78,8 @@ def _declare_head_sizes(analysis: Analysis) -> None:
 
 
 class _Walk(Analyser):
-    def __init__(self, model: Model, choose: Choice) -> None:
+    def __init__(self, model: Model) -> None:
         super().__init__(model, input_dims(model.graph), {})
-        self.choose = choose
         self.expanded = Expanded()
         self.builders: dict[int, Builder] = {}  # by id() of the graph
         # By tensor name: the nearest unknown or refused operator that the tensor is computed from.
@@ -109,7 +101,7 @@ class _Walk(Analyser):
     def _expand(self, node: gs.Node, builder: Builder) -> None:
         obstacle = next((self._obstacles[t.name] for t in node.inputs if t.name in self._obstacles), None)
         results = [tensor.name for tensor in node.outputs if tensor.name]
-        if function := self.choose(node):
+        if function := operator_of(node).expansion:
             obstacle = self._replace(Expansion(self.analysis, node, builder), function, obstacle)
         else:
             builder.keep(node)
