@@ -18,14 +18,11 @@ _DTYPES = {"float": "float32", "double": "float64"}
 
 class Runner:
     def __init__(self, path: Path, options: Options) -> None:
-        settings = onnxruntime.SessionOptions()
+        settings = _settings()
         # Its fusions change results, most of all in quantised models.
         settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         settings.enable_mem_pattern = False
         settings.enable_mem_reuse = False  # it goes by the shapes that the file declares, which may be wrong
-        settings.intra_op_num_threads = usable_cpus()
-        settings.log_severity_level = 4
-        settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
         settings.add_session_config_entry("session.disable_prepacking", "1")
         path, notes = corrected(path)
         self.session = onnxruntime.InferenceSession(str(path), settings, providers=["CPUExecutionProvider"])
@@ -40,10 +37,17 @@ class OptimisingRunner(Runner):
     """As users run it: the file as it is, with the default optimisations."""
 
     def __init__(self, path: Path, options: Options) -> None:
-        settings = onnxruntime.SessionOptions()
-        settings.intra_op_num_threads, settings.log_severity_level = usable_cpus(), 4
-        self.session = onnxruntime.InferenceSession(str(path), settings, providers=["CPUExecutionProvider"])
+        self.session = onnxruntime.InferenceSession(str(path), _settings(), providers=["CPUExecutionProvider"])
         self.interface = Interface(_ports(self.session.get_inputs()), _ports(self.session.get_outputs()))
+
+
+def _settings() -> Any:
+    """Return quiet settings whose threads do not spin, as they would take the processor from the artifact's runtime."""
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads = usable_cpus()
+    settings.log_severity_level = 4
+    settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return settings
 
 
 def _ports(arguments: list[Any]) -> dict[str, Port]:
