@@ -63,7 +63,7 @@ def _with_verbosity(arguments: Sequence[str], command: str) -> list[str]:
     """onnx2tf's -v takes a level. Alone, it stands for `-v info`."""
     completed = []
     for word, following in itertools.zip_longest(arguments, arguments[1:]):
-        is_alone = word == "-v" and command != "generate" and (following is None or following.startswith("-"))
+        is_alone = word == "-v" and command != "generate" and following not in CHOICES["-v"]
         completed += [word, "info"] if is_alone else [word]
     return completed
 

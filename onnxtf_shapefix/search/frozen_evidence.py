@@ -18,16 +18,18 @@ from pathlib import Path
 import onnx_graphsurgeon as gs
 
 from ..analysis.dataflow import Flow, keeps_values
+from ..analysis.roles import find_roles
+from ..analysis.shapes import expr as ex
 from ..analysis.shapes.analysis import Analysis
 from ..errors import WorkerError
-from ..onnx_io.feed_files import FeedFile, read_feed_file
+from ..onnx_io.feed_files import FeedFile
 from ..options import Options
 from ..passes.unfreeze.ambiguities import Assumed
 from ..passes.unfreeze.assumptions import listed
 from ..passes.unfreeze.repair import Repair
 from ..passes.unfreeze.size_limits import add_size_limits
 from ..validation.metrics import FLOAT16, FLOAT32, compare
-from ..validation.probes.feeds import sizes_of
+from ..validation.probes.feeds import read_feed, sizes_of
 from ..validation.probes.plan import Probe, Scenario, check_requests, scenarios
 from ..validation.probes.sizes import Choice
 from ..validation.reference.expectations import computes_in_float16
@@ -47,14 +49,22 @@ class Evidence:
 
 def limit_to_evidence(subject: Subject, analysis: Analysis, repair: Repair, options: Options) -> Analysis:
     """Add the bounds to the repaired model, and return its new analysis. Without evidence, set `repair.unverified`."""
-    if options.assume or repair.problem or repair.undecided or not (dims := repair.dims_needing_evidence):
+    if options.assume or repair.problem or repair.undecided or not repair.dims_needing_evidence:
         return analysis
+    limited = _limit(subject, analysis, repair, options)
+    if repair.unverified and not options.validate:
+        repair.notes.append(f"it may be wrong: {repair.unverified.splitlines()[0]}")
+    return limited
+
+
+def _limit(subject: Subject, analysis: Analysis, repair: Repair, options: Options) -> Analysis:
     check_requests(analysis, options)
-    files = [file for path in options.feeds if (file := read_feed_file(Path(path), analysis.model)).answers]
-    if problem := _why_feeds_fall_short(files, analysis, repair):
+    files = [file for path in options.feeds if (file := read_feed(Path(path), analysis)).answers]
+    given = [sizes_of(analysis, {name: values.shape for name, values in file.inputs.items()}) for file in files]
+    if problem := _why_feeds_fall_short(files, analysis, repair) or _why_padding_hides(files, given, analysis):
         repair.unverified = problem
         return analysis
-    given = [sizes_of(analysis, {name: values.shape for name, values in file.inputs.items()}) for file in files]
+    dims = repair.dims_needing_evidence
     dependent = analysis.dependent_dims()
     with tempfile.TemporaryDirectory() as scratch:
         # The probes' options stay out, so that --seed or --lengths cannot change what is written.
@@ -137,6 +147,24 @@ def _why_feeds_fall_short(files: Sequence[FeedFile], analysis: Analysis, repair:
     for file in files:
         if missing := _unchecked_outputs(Flow(analysis), file.answers):
             return f"the feed {file.path} has no expected values for {_some(missing)}. Record every output in it."
+    return ""
+
+
+def _why_padding_hides(files: Sequence[FeedFile], given: Sequence[Mapping[str, int]], analysis: Analysis) -> str:
+    """A text that a tokenizer padded to 512 says nothing of 512 tokens, if only a pooled output is recorded."""
+    masks = {name: role for name, role in find_roles(analysis).items() if role.kind == "mask"}
+    shapes = {tensor.name: analysis.info(tensor).shape or () for tensor in analysis.model.graph.outputs}
+    for file, sizes in zip(files, given, strict=True):
+        for name in (name for name in masks if file.inputs[name].ndim == 2):
+            length = analysis.dims.shapes[name][1]
+            tokens = int(((file.inputs[name] != 0) != masks[name].inverted).sum(axis=1).max(initial=0))
+            is_longest = sizes.get(str(length)) == max(other.get(str(length), 0) for other in given)
+            is_pooled = not any(ex.symbols(dim) & ex.symbols(length) for out in file.answers for dim in shapes[out])
+            if is_longest and is_pooled and tokens < file.inputs[name].shape[1]:
+                return (
+                    f"the feed {file.path} is padded: it holds only {tokens} tokens, so it shows nothing of longer "
+                    "inputs. Record the longest text without padding."
+                )
     return ""
 
 

@@ -45,7 +45,7 @@ def record_golden(baseline: Baseline, artifact: Guarded | None = None) -> Golden
     probes = [probe for probe in _probes(baseline, pools) if not probe.skipped and (probe.expected or probe.past_bound)]
     baseline.options.say("measuring how far rounding errors move the outputs")
     measure_sensitivity(probes, baseline.oracle())
-    measure_ties(probes, baseline.oracle())
+    measure_ties(probes, baseline.oracle(), with_routers=True)
     known = replace(known, probes=[], cases=[])  # coverage is the validator's concern
     rounds = bool(quantised_activations(baseline.analysis))
     if artifact is None:

@@ -82,6 +82,14 @@ def test_a_feed_covers_only_the_outputs_that_it_was_computed_through(tmp_path):
     assert "has no expected values for 'pooled'. " in repair.unverified
 
 
+def test_a_padded_feed_of_a_pooled_output_covers_no_long_input(tmp_path):
+    graph = """g (float[1, 12] x, float[1, 12] mask) => (float[] y) { m = Mul(x, mask) y = ReduceSum(m, one) }"""
+    x, shown = normal(1, 40), np.float32(np.arange(40) < 5)[None]
+    np.savez(tmp_path / "long.npz", x=x, mask=shown, y=(x * shown).sum(1, keepdims=True))
+    repair = prepared(write(tmp_path, graph, one=[1]), dynamic=FREE, feeds=[tmp_path / "long.npz"]).repair
+    assert "it holds only 5 tokens" in repair.unverified
+
+
 def test_a_declared_dynamic_dim_needs_evidence_only_if_more_than_shape_operands_froze(tmp_path):
     graph = "g (float[1, seq, 4] x) => (float[] y) { r = Reshape(x, shape) y = Add(r, c) }"
     founding = prepared(write(tmp_path, graph, shape=[1, 12, 4], c=np.float32(1)))
