@@ -15,6 +15,8 @@ from . import sizes
 from .sizes import Size, dims_of, vector
 from .target import Target
 
+_STOP_TRANSPOSES = ("BatchMatMulV2", "ConcatV2", "GatherV2", "MatMul", "Placeholder", "Reshape", "Slice")
+
 
 def reshape(x: tf.Tensor, dims: Sequence[Size]) -> tf.Tensor:
     if sizes.is_static(*dims) and x.shape.is_fully_defined() and x.shape.as_list() == list(dims):
@@ -86,6 +88,9 @@ def transpose(target: Target, x: tf.Tensor, order: Sequence[int]) -> tf.Tensor:
         return unpad(
             target, transpose(_after_padding(target), pad_empty_axes(target, x), order), [dims[a] for a in order]
         )
+    if target.in_subgraph and x.shape.rank and not x.shape.is_fully_defined() and x.op.type not in _STOP_TRANSPOSES:
+        # LiteRT's converter would move the transpose past x's producer, and its permutation out of other users' reach.
+        x = tf.reshape(x, vector(dims_of(x)))
     if len(order) <= 5 or target.can(Can.HIGH_RANKS):
         return tf.transpose(x, order)
     # Bring one axis at a time to its place, at rank 4.

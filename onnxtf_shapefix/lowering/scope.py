@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Collection, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
@@ -25,6 +25,7 @@ from .sizes import Size
 from .target import Target
 
 Order = tuple[int, ...]
+_LARGE_FACTOR = 256  # a smaller one overflows only with a dim of over 8 million
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +62,8 @@ class Precautions:
 
 class Scope:
     def __init__(self, analysis: Analysis, target: Target, outer: Scope | None = None) -> None:
-        self.analysis, self.target = analysis, target
+        self.analysis = analysis
+        self.target = replace(target, in_subgraph=True) if outer else target
         self.precautions: Precautions = outer.precautions if outer else Precautions()
         self.values: ChainMap[str, LazyTensor] = outer.values.new_child() if outer else ChainMap()
         self.dims: ChainMap[Dim, Size] = outer.dims.new_child() if outer else ChainMap()
@@ -109,7 +111,7 @@ class Scope:
         if tensor.name not in self.values:
             info = self.analysis.info(tensor)
             if self.computes(info) and info.value is not None:
-                flat = self.vector(info.elements() or [])
+                flat = self._checked_vector(info.elements() or [])
                 result = portable.cast(portable.reshape(flat, info.value.shape), self.target.working_dtype(info.dtype))
                 self.values[tensor.name] = LazyTensor(result)
             else:
@@ -162,6 +164,24 @@ class Scope:
         if key not in self._cache:
             self._cache[key] = None, sizes.vector([self.dim(dim) for dim in dims])
         return self._cache[key][1]
+
+    def _checked_vector(self, dims: Sequence[Dim]) -> tf.Tensor:
+        """Compute formulas of dims that are used as data. No tensor's size limits those, so they may overflow."""
+        formulas = dict.fromkeys([*dims, *(arg for dim in dims for atom in sorted(ex.atoms(dim)) for arg in atom.args)])
+        risky = [
+            (monomial, coefficient)
+            for formula in formulas
+            for monomial, coefficient in ex.ordered_terms(formula)
+            if len(monomial) > 2 or (monomial and abs(coefficient) >= _LARGE_FACTOR)
+        ]
+        if not risky:
+            return self.vector(dims)
+        terms = [
+            sizes.product([tf.cast(self._atom(atom), tf.float32) for atom in monomial]) * float(coefficient)
+            for monomial, coefficient in risky
+        ]
+        overflows = tf.abs(tf.stack(terms)) >= 2.0**31
+        return self.vector(dims) + portable.zero_unless_any(self.target, overflows, "formulas of sizes fit 32 bits")
 
     def forget_dims(self, symbols: dict[Dim, Size]) -> None:
         """Start again from new values for the input dims."""

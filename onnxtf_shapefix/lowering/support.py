@@ -12,10 +12,10 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from ..analysis.shapes import rules  # noqa: F401  (importing the rules registers them)
-from ..analysis.shapes.generic import schema_of
 from ..errors import ConversionError
 from ..ir.model import Model, all_nodes
 from ..ir.operators import MICROSOFT, operator_of
+from ..ir.schemas import schema_of
 from ..onnx_io.reading import CLASSICAL, CLASSICAL_ADVICE
 from ..passes.integer_operators import is_integer_operator
 

@@ -23,6 +23,7 @@ class Target:
     handler_options: dict[str, Any] = field(default_factory=dict)  # passed on to onnx2tf's handlers
     is_quantised: bool = False  # a quantiser will measure the range of each tensor
     sees_empty_tensors: bool = False  # the node at hand may have a tensor with no elements
+    in_subgraph: bool = False  # the node at hand is in a branch or a loop
 
     def can(self, capability: Can) -> bool:
         return capability in self.capabilities

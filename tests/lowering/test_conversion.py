@@ -122,6 +122,14 @@ GRAPHS = {
         y = Sub(p, q)""",
         {},
     ),
+    "one permutation inside a loop and after it": (
+        """count = Squeeze(length) f = Transpose<perm=[0, 2, 1]>(x)
+        r = Loop(count, yes, f) <body = b (int64 i, bool c, float[n, 4, seq] h) => (bool d, float[n, 4, seq] t) {
+            d = Identity(c) p = Transpose<perm=[0, 2, 1]>(h) z = Softmax(p) a = Add(z, x)
+            u = Transpose<perm=[0, 2, 1]>(a) t = Softmax(u) }>
+        m = Softmax(r) y = Transpose<perm=[0, 2, 1]>(m)""",
+        {},
+    ),
     "an operator defined as a function": ("y = Mish(x)", {}),
 }  # fmt: skip
 

@@ -121,6 +121,14 @@ def test_a_static_file_computes_in_64_bits_where_32_would_overflow(tmp_path):
         run(feed | {"b": np.array([3, 46341])})
 
 
+def test_a_formula_of_sizes_raises_where_it_overflows(tmp_path):
+    graph = "g (float[n] x) => (int64[1] y) { a = Shape(x) p = Mul(a, prime) y = Mod(p, buckets) }"
+    run = in_process(fixed(write(tmp_path, graph, **INTEGERS)), "tflite", tmp_path)
+    assert run({"x": np.zeros(2147, np.float32)})["y"] == 2147 * 1_000_003 % 97
+    with pytest.raises(RuntimeError, match="GATHER"):
+        run({"x": np.zeros(2148, np.float32)})
+
+
 def test_masks_and_positions_need_no_check_for_overflow(tmp_path):
     graph = """g (int64[n, seq] input_ids, int64[n, seq] attention_mask) => (float[] y) {
         counts = CumSum(attention_mask, axis) kept = Mul(counts, attention_mask) positions = Add(kept, axis)

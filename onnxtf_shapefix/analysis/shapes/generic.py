@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import warnings
-from functools import cache
-from typing import Any
 
 import numpy as np
 import onnx
@@ -13,6 +11,7 @@ import onnx_graphsurgeon as gs
 from ...errors import brief
 from ...ir.model import numpy_type, onnx_type, subgraphs
 from ...ir.operators import Trait, has
+from ...ir.schemas import dtype_source, schema_of
 from ...onnx_io.exporter import node_to_proto
 from .context import NodeContext
 from .info import MAX_SYMBOLIC_ELEMENTS, Info
@@ -22,32 +21,11 @@ _FLOAT_ONLY = {"Div", "Mod"}
 _REJECTIONS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError)
 
 
-@cache
-def schema_of(op: str, domain: str | None, opset: int) -> Any:
-    return onnx.defs.get_schema(op, opset) if not domain and onnx.defs.has(op, opset) else None
-
-
 def result_dtype(context: NodeContext, index: int) -> np.dtype | None:
-    source = _dtype_source(context.node.op, context.node.domain, context.opset, index)
+    source = dtype_source(context.node.op, context.node.domain, context.opset, index)
     if isinstance(source, int):
         return context.info(source).dtype if context.has(source) else None
     return source
-
-
-@cache
-def _dtype_source(op: str, domain: str | None, opset: int, index: int) -> int | np.dtype | None:
-    """The input whose type an output shares, or the one type that it can have."""
-    if (schema := schema_of(op, domain, opset)) is None:
-        return None
-    output = schema.outputs[min(index, len(schema.outputs) - 1)]
-    for position, formal in enumerate(schema.inputs):
-        if formal.type_str == output.type_str:
-            return position
-    allowed = {c.type_param_str: c.allowed_type_strs for c in schema.type_constraints}
-    name, *others = allowed.get(output.type_str, [output.type_str])
-    if not others and name.startswith("tensor("):
-        return numpy_type(onnx.TensorProto.DataType.Value(name[7:-1].upper()))
-    return None
 
 
 def _onnx_inference(context: NodeContext) -> dict[str, onnx.TypeProto]:
