@@ -33,12 +33,25 @@ def simulate(model: Model, stored: Mapping[ModelWeight, StoredWeight]) -> Callab
     The new weights are empty placeholders. The function that is returned gives each constant's values, for saving.
     """
     weights = {node.name: weight for weight in stored for node in weight.readers}
-    placeholders = {weight: model.constant(np.empty(0), name="simulated") for weight in stored}
+    readers: dict[str, Callable[[], np.ndarray]] = {}
+
+    def placeholder(read: Callable[[], np.ndarray]) -> gs.Constant:
+        constant = model.constant(np.empty(0), name="simulated")
+        readers[constant.name] = read
+        return constant
+
+    def real_values(builder: Builder, weight: ModelWeight) -> gs.Tensor:
+        integers, transform = stored[weight].integers, stored[weight].transform
+        is_plain = integers and integers.bits == 8 and integers.offsets is None and weight.matrix.values.ndim == 2
+        if integers and is_plain and weight.dtype == np.float32 and (not transform or transform.changes_weight):
+            # A quarter of the bytes to save.
+            return builder.op("DequantizeLinear", placeholder(integers.read_codes), integers.scales[:, 0], axis=0)
+        return placeholder(partial(_real_values, weight, stored[weight]))
 
     def rewrite(builder: Builder, node: gs.Node) -> None:
         if (weight := weights.get(node.name)) is None:
             return
-        matrix: gs.Tensor = placeholders[weight]
+        matrix = builder.once(weight, partial(real_values, builder, weight))
         if reads_transposed(node):
             matrix = builder.op("Transpose", matrix, perm=[1, 0])
         node.inputs[WEIGHT_OPERANDS[node.op]] = matrix
@@ -52,7 +65,6 @@ def simulate(model: Model, stored: Mapping[ModelWeight, StoredWeight]) -> Callab
 
     rewrite_nodes(model, rewrite, "simulated", reuse=True)
     fuse_transposes(model, stored)
-    readers = {placeholders[weight].name: partial(_real_values, weight, stored[weight]) for weight in stored}
     return lambda constant: readers[constant.name]() if constant.name in readers else constant.values
 
 

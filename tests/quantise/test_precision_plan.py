@@ -53,7 +53,7 @@ def test_the_loss_is_one_figure_with_its_limit_from_other_text_than_the_plan_saw
     assert check.verdict == "passed", check.reason
     assert (check.quality.metric, check.quality.limit) == ("KL divergence", 0.5) and 0 < check.quality.loss < 0.005
     outputs = [output for probe in check.probes for output in probe.outputs]
-    assert all(0 < output.relative_error < output.relative_limit for output in outputs)
+    assert 0.1 < max(output.relative_error / output.relative_limit for output in outputs) < 1
     seen, measured = ({str(item.feed) for item in choose_samples(outliers.baseline, use).items} for use in SampleUse)
     assert seen and measured and seen.isdisjoint(measured)
 

@@ -77,19 +77,25 @@ def choose_samples(baseline: Baseline, use: SampleUse, may_write: bool = True) -
             baseline.shared[_own_texts] = _own_texts(baseline, decoder)
         texts = baseline.shared[_own_texts]
         texts = texts[_MEASURED_TEXTS:] if use is SampleUse.CALIBRATION else texts[:_MEASURED_TEXTS]
-        items = [item for text in texts for item in _prefixes(decoder, text, ())]
+        feeds = [item.feed for text in texts for item in _prefixes(decoder, text, ())]
+        items = list(map(Sample, _in_batches(cases[0], feeds)))
         return Samples(f"{sum(map(len, texts))} tokens of its own text", items)
     return Samples()
 
 
 def calibration_feeds(baseline: Baseline) -> list[Tensors]:
-    """Return the feeds to plan quantisation from, in few batches. They are random if there are no real ones."""
+    """Return the feeds to plan quantisation from. They are random if there are no real ones."""
     scenario = baseline.scenarios[0]
     feeds = [item.feed for item in choose_samples(baseline, SampleUse.CALIBRATION).items]
     feeds = feeds or [feed for feed in baseline.samples if len(feed) == len(scenario.roles)][:_CALIBRATION_LINES]
     if not feeds:
         return _random_feeds(scenario)
-    if baseline.options.feeds or not (batched := _batched_inputs(scenario)):
+    return _in_batches(scenario, feeds) if baseline.options.text else feeds
+
+
+def _in_batches(scenario: Scenario, feeds: list[Tensors]) -> list[Tensors]:
+    """Stack the feeds that have the same shapes, since a large model's run is mostly the reading of its weights."""
+    if not (batched := _batched_inputs(scenario)):
         return feeds
     alike: dict[str, list[Tensors]] = {}
     for feed in feeds:
