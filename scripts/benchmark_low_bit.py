@@ -12,12 +12,14 @@ from __future__ import annotations
 import argparse
 import fnmatch
 import json
+import statistics
 import subprocess
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import psutil
 from measuring import OURS, measure
 from model_sources import obtain
 
@@ -43,6 +45,7 @@ CASES = {
 }
 TOPICS = ("objects", "execmodel", "exceptions")
 WINDOW, ANSWER_TOKENS, MEASURED_CHATS = 128, 32, slice(3, 7)
+TURNS, STEPS = 6, 16
 QUESTIONS = (
     "What is the capital of France?",
     "Who wrote Romeo and Juliet?",
@@ -123,6 +126,22 @@ def report_answers(source: Source, folder: Path) -> None:
         )
 
 
+def report_step(before: Path, now: Path) -> None:
+    """Time both in Chromium on one thread, by turns. It is processor time, so other load hardly shows."""
+    runners, times = [LiteRTjs(folder, Options(browser="wasm")) for folder in (before, now)], [[], []]
+
+    def spent() -> float:
+        return sum(sum(child.cpu_times()[:2]) for child in psutil.Process().children(recursive=True))
+
+    for _ in range(TURNS):
+        for runner, own in zip(runners, times, strict=True):
+            start = spent()
+            steps = len(runner.generate([500], {}, STEPS, None))
+            own.append((spent() - start) / steps * 1e3)
+    old, new = (statistics.median(own[1:]) for own in times)  # the first turn warms up
+    print(f"  a step: {new:.1f} ms against {old:.1f} ({new / old:.2f}x)", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
@@ -143,8 +162,7 @@ def main() -> None:
         if given.answers and source.answers:
             report_answers(source, folder)
         if given.before:
-            timing = ["node", HERE / "benchmark_browser.cjs", "decode", given.before / name / "litertjs", folder]
-            subprocess.run(timing, check=True)
+            report_step(given.before / name / "litertjs", folder)
 
 
 if __name__ == "__main__":
