@@ -98,6 +98,11 @@ LOOPS = {
     "a condition on a carried counter": """z, y = Loop(, yes, i0) <body = b (int64 i, bool c, int64 k)
         => (bool d, int64 next, float[] row) { row = Gather<axis=1>(x, k) next = Add(k, i2) d = Less(next, count) }>""",
     "a branch in the body": summing(branch("part", "keep", "u = Exp(row)", "v = Neg(row)", "float[]")),
+    "a counter that is a vector": """y = Loop(count, yes) <body = b (int64[1] i, bool c) => (bool d, float[] row)
+        { d = Identity(c) row = Gather<axis=1>(x, i) }>""",
+    "rows of integers and booleans": """k, m = Loop(count, yes) <body = b (int64 i, bool c) => (bool d, int64[] top,
+        bool[] high) { d = Identity(c) row = Gather<axis=1>(x, i) top = ArgMax<axis=1>(row) high = Less(level, row) }>
+        f = Cast<to=1>(k) y = Where(m, f, total)""",
     "a scan, backwards": _SCAN,
     "lists of a fixed length": SEQUENCES["reads what it appended"],
 }

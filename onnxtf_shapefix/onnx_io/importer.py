@@ -74,6 +74,8 @@ class _Importer:
                 continue
             operands = [self._find(scope, name) for name in node.input]
             attrs = {attribute.name: self._attribute(attribute, scope, depth) for attribute in node.attribute}
+            if node.op_type == "Loop" and isinstance(body := attrs.get("body"), gs.Graph) and body.inputs:
+                self._make_counter_scalar(body)
             results = [
                 self._define(scope, name, gs.Variable(reserved.get(name) or claim(name))) if name else gs.Variable("")
                 for name in node.output
@@ -94,6 +96,14 @@ class _Importer:
                 result.dtype, result.shape = _declared(info, depth, required=False)
             outputs[result.name] = result
         return gs.Graph(builder.nodes, inputs, list(outputs.values()), name=proto.name or "graph")
+
+    def _make_counter_scalar(self, body: gs.Graph) -> None:
+        """Paddle and PyTorch may declare a Loop's counter as a vector, and onnxruntime then passes it as one."""
+        if (declared := body.inputs[0]).shape and declared.outputs:
+            builder = Builder(self.model, declared.name)
+            body.inputs[0] = gs.Variable(self.model.tensor_names.claim(declared.name), declared.dtype, [])
+            builder.op("Reshape", body.inputs[0], [1], out=declared)
+            body.nodes = [*builder.nodes, *body.nodes]
 
     @staticmethod
     def _define(scope: _Scope, name: str, tensor: gs.Tensor) -> gs.Tensor:

@@ -82,6 +82,6 @@ def test_loops_and_recurrent_layers_reach_a_static_file(tmp_path):
         for op, gates, direction, count in (("GRU", 3, "bidirectional", 2), ("LSTM", 4, "reverse", 1))
         for source in ("Identity(x)", "Transpose<perm=[1, 0, 2]>(x)")
     ]
-    path = program(tmp_path, [*layers, LOOPS["stacked rows"], LOOPS["a scan, backwards"]], "2, 70, 4")
-    [check] = convert(path, tmp_path / "out", to="tflite_static").artifacts
-    assert check.verdict == "passed"
+    path = program(tmp_path, [*layers, LOOPS["rows of integers and booleans"], LOOPS["a scan, backwards"]], "2, 70, 4")
+    checks = convert(path, tmp_path / "out", to="tflite,litertjs", weights="float32").artifacts
+    assert [check.verdict for check in checks] == ["passed", "passed"]

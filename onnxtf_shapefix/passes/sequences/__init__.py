@@ -38,7 +38,7 @@ class _Elimination:
         self.returns: dict[str, Callable[[Builder, Form], object]] = {}
 
     def rewrite(self, builder: Builder, node: gs.Node) -> Change | None:
-        reads = any(tensor.name in self.forms for tensor in node.inputs)
+        reads = any(tensor.name in self.forms for tensor in node.inputs if tensor.name)
         if not reads and not any(self._info(tensor) for tensor in node.outputs):
             return None
         ctx, outputs, subject = RewriteContext(self.analysis, node, builder), list(node.outputs), describe(node)
@@ -130,7 +130,7 @@ class _Elimination:
             if (initial := self.forms.get(node.inputs[index].name)) is None:
                 continue
             formal, returned, final = body.inputs[index], body.outputs[index - 1], node.outputs[index - 2]
-            info = self._info(final) or SequenceInfo(item=Info())
+            info = self._info(formal) or SequenceInfo(item=Info())
             starts_empty = isinstance(initial, Items) and not initial.tensors
             if info.item and info.is_uniform and starts_empty and _appends_once(formal, returned):
                 del node.inputs[index], body.inputs[index], body.outputs[index - 1], node.outputs[index - 2]
