@@ -21,7 +21,9 @@ from .names import in_onnx_terms
 
 _BROWSER, _NATIVE = "litertjs", "tflite_static"
 _LARGE_FILE = 8 << 20
+_USABLE_HEAP = 0.85 * HEAP_BYTES
 _REPEATED = 3
+_SHORTEST_CHUNK = 4  # drivers read fewer tokens by single steps
 # Tokens times the file's bytes. It is a few seconds' work on wasm.
 _MOST_WORK = 3e10
 
@@ -34,20 +36,20 @@ def for_float_copies(context: Context) -> Context:
 
 
 def repeat_in_litertjs(context: Context) -> list[Result]:
-    """If a float copy was run natively, run its shortest probes, and one that takes a chunk, in LiteRT.js too."""
+    """If a float copy was run natively, run a few of its shortest probes in LiteRT.js too."""
     folder = context.artifact.path
     if context.format.name != _NATIVE or not (folder / MODULE_FILE).is_file():
         return []
     manifest = in_onnx_terms(context, read_manifest(folder))
-    if (folder / MODEL_FILE).stat().st_size * (1 + len(manifest.signatures)) > HEAP_BYTES * 0.8:
+    if (folder / MODEL_FILE).stat().st_size * (1 + len(manifest.signatures)) > _USABLE_HEAP:
         return [Result("under LiteRT.js (not run)", notes=["its float copy is too large for LiteRT.js"])]
     main = context.comparison
     usable = [probe for probe in main.expectations.probes if probe.expected and not probe.skipped]
     usable.sort(key=lambda probe: probe.volume)
-    in_chunks = [
-        probe for probe in usable[_REPEATED:] if _new_tokens(manifest, probe) > min(manifest.chunks, default=0)
-    ]
-    probes = [*usable[:_REPEATED], *in_chunks[:1]]
+    # For a decoder: a step after a cache, and a prompt that takes a chunk.
+    steps = [probe for probe in usable if _new_tokens(manifest, probe) == 1][1:2]
+    prompts = [probe for probe in usable if _new_tokens(manifest, probe) > _SHORTEST_CHUNK][:1]
+    probes = [*steps, *prompts] or usable[:_REPEATED]
     browser = format_named(_BROWSER)
     comparison = replace(
         main,
