@@ -22,7 +22,7 @@ _CHECKS: dict[tuple[str, str], Check] = {}
 def refused_form(analysis: Analysis, node: gs.Node, can: Can) -> str | None:
     """Name the node's form if the runtime cannot take it, as in "Einsum that takes a diagonal"."""
     if Can.FLOAT64 not in can and needs_float64(analysis, node):
-        return f"{node.op} at the precision of a float64 input"
+        return f"{node.op} at float64 precision"
     check = _CHECKS.get(key_of(node))
     form = check(analysis.context(node), can) if check else None
     return form and f"{node.op} {form}"

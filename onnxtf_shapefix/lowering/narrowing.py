@@ -52,8 +52,9 @@ _HARMLESS_OFFSET = 2.0**11  # float32 holds values up to here within 1e-4
 
 
 def needs_float64(analysis: Analysis, node: gs.Node) -> bool:
-    """Whether the node's result rests on digits of a float64 input that float32 would drop."""
-    from_input = [_keeps_a_float64_input(analysis, tensor) for tensor in node.inputs]
+    """Whether the node's result rests on digits of an input that float64 holds, and float32 would drop."""
+    subtracts = node.op in ("Add", "Sub") or has(node, Trait.COMPARES)
+    from_input = [_keeps_an_input(analysis, tensor, or_integers=subtracts) for tensor in node.inputs]
     if not any(from_input):
         return False
     constants = [values for tensor in node.inputs if (values := analysis.info(tensor).constant) is not None]
@@ -61,7 +62,7 @@ def needs_float64(analysis: Analysis, node: gs.Node) -> bool:
         return not is_float(dtype := analysis.info(node.outputs[0]).dtype) and dtype != np.bool_
     if has(node, Trait.CONTRACTS):  # with weights that take differences
         return any(values.ndim > 1 and abs(values.sum()) < 1e-9 * np.abs(values).sum() for values in constants)
-    if node.op not in ("Add", "Sub") and not has(node, Trait.COMPARES):
+    if not subtracts:
         return node.op in _CANCEL_AN_OFFSET
     if all(from_input):
         return node.op != "Add" or any(_is_negated(analysis, tensor) for tensor in node.inputs)
@@ -69,19 +70,43 @@ def needs_float64(analysis: Analysis, node: gs.Node) -> bool:
     return any(_largest(values) * _gain(analysis, node.outputs[0]) > _HARMLESS_OFFSET for values in offsets)
 
 
-def _keeps_a_float64_input(analysis: Analysis, tensor: gs.Tensor) -> bool:
-    def is_float64_data(other: gs.Tensor) -> bool:
-        return analysis.info(other).dtype == np.float64 and analysis.info(other).constant is None
+def must_cast_exactly(analysis: Analysis, cast: gs.Node) -> bool:
+    """Whether a Cast of integers to float64 leads to a node such as Mod or Sin.
+
+    Those are mostly positions or lengths, which float32 holds, so they are checked as the graph runs.
+    """
+
+    def results(tensor: gs.Tensor) -> list[gs.Tensor]:
+        kept = (node.outputs[0] for node in tensor.outputs if node.op in _KEEP_AN_OFFSET)
+        return [other for other in kept if analysis.info(other).dtype == np.float64]
+
+    if analysis.info(cast.outputs[0]).dtype != np.float64 or not _holds_integer_data(analysis, cast.inputs[0]):
+        return False
+    return any(node.op in _CANCEL_AN_OFFSET for tensor in _search(cast.outputs[0], results) for node in tensor.outputs)
+
+
+def _holds_integer_data(analysis: Analysis, tensor: gs.Tensor) -> bool:
+    info = analysis.info(tensor)
+    return info.dtype in (np.int32, np.int64, np.uint32, np.uint64) and info.value is None and info.span is None
+
+
+def _keeps_an_input(analysis: Analysis, tensor: gs.Tensor, or_integers: bool) -> bool:
+    """Whether a float64 tensor still has the offset of a float64 input or, if asked, of an integer one."""
+
+    def is_wide_data(other: gs.Tensor) -> bool:
+        is_float64 = analysis.info(other).dtype == np.float64 and analysis.info(other).constant is None
+        return is_float64 or (or_integers and _holds_integer_data(analysis, other))
 
     def sources(result: gs.Tensor) -> list[gs.Tensor]:
         node = producer(result, *_KEEP_AN_OFFSET)
-        return list(filter(is_float64_data, node.inputs)) if node else []
+        return list(filter(is_wide_data, node.inputs[:1] if "Gather" in node.op else node.inputs)) if node else []
 
     def is_origin(other: gs.Tensor) -> bool:
         node = producer(other)
         return node is None or bool(subgraphs(node))
 
-    return is_float64_data(tensor) and any(map(is_origin, _search(tensor, sources)))
+    is_float64_data = analysis.info(tensor).dtype == np.float64 and is_wide_data(tensor)
+    return is_float64_data and any(map(is_origin, _search(tensor, sources)))
 
 
 def _is_negated(analysis: Analysis, tensor: gs.Tensor) -> bool:

@@ -65,6 +65,8 @@ FLOAT64_NUMBERS = {
         ("first = Slice(t, zero, one, one) y = Sub(t, first)", "Sub"),
         ("m = ReduceMean(t, one) minus = Neg(m) y = Add(t, minus)", "Add"),
         ("y = Sub(t, epoch)", "Sub"),
+        ("seconds = Cast<to=11>(i) y = Sub(seconds, epoch)", "Sub"),
+        ("positions = Cast<to=11>(i) y = Sin(positions)", None),
         ("d = Sub(t, latitude) y = Div(d, spread)", "Sub"),
         ("y = Mod<fmod=1>(t, latitude)", "Mod"),
         ("turns = Mul(t, half) y = Sin(turns)", "Sin"),
@@ -74,9 +76,9 @@ FLOAT64_NUMBERS = {
     ],
 )
 def test_what_needs_float64_is_kept_out_of_runtimes_without_it(tmp_path, nodes, refused):
-    path = write(tmp_path, f"g (double[n, 2] t) => (double[] y) {{ {nodes} }}", **FLOAT64_NUMBERS)
+    path = write(tmp_path, f"g (double[n, 2] t, int64[n] i) => (double[] y) {{ {nodes} }}", **FLOAT64_NUMBERS)
     obstacles = inspect(path).obstacles
-    assert [o.operator for o in obstacles] == ([f"{refused} at the precision of a float64 input"] if refused else [])
+    assert [o.operator for o in obstacles] == ([f"{refused} at float64 precision"] if refused else [])
     assert all({"tflite", "tfjs"} <= set(o.formats) and "saved_model" not in o.formats for o in obstacles)
 
 
@@ -85,8 +87,16 @@ def test_timestamps_keep_their_differences_or_are_refused(tmp_path):
     path = write(tmp_path, graph, zero=[0], one=[1])
     run = in_process(fixed(path), "saved_model", tmp_path)
     assert run({"t": 1.7e9 + np.array([[0.0, 10]])})["y"].tolist() == [[0, 10]]
-    with pytest.raises(ConversionError, match="no Sub at the precision of a float64 input"):
+    with pytest.raises(ConversionError, match="no Sub at float64 precision"):
         in_process(fixed(path), "tflite", tmp_path)
+
+
+def test_integers_that_float32_cannot_hold_raise_before_a_sine(tmp_path):
+    path = write(tmp_path, "g (int64[n] i) => (double[n] y) { d = Cast<to=11>(i) y = Sin(d) }")
+    run = in_process(fixed(path), "tflite", tmp_path)
+    np.testing.assert_allclose(run({"i": np.array([3, 4095])})["y"], np.sin([3, 4095]), 1e-4)
+    with pytest.raises(RuntimeError, match="GATHER"):
+        run({"i": np.array([3, 1_700_000_001])})
 
 
 INTEGERS = {

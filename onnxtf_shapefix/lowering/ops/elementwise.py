@@ -14,6 +14,7 @@ from ...ir.capabilities import Can
 from ...ir.model import is_float, producer
 from .. import exact, integers, portable
 from ..handlers import lower_with_handler
+from ..narrowing import must_cast_exactly
 from ..op import Op, UnsupportedError, lowers
 from ..rounding import round_to
 
@@ -166,6 +167,10 @@ def cast(op: Op) -> Any:
         return round_to(op.target, x, dtype, bool(op.attr("saturate", 1)))
     if is_float(source) and op.target.working_dtype(source) == op.dtype and op.layout is None:
         return op.value()  # a float16 weight stays a weight
+    if not op.target.can(Can.FLOAT64) and must_cast_exactly(op.scope.analysis, op.node):
+        x = portable.cast(op.input(), op.dtype)
+        zero = portable.zero_unless_any(op.target, tf.abs(x) >= 2.0**24, "float32 holds these integers")
+        return x + tf.cast(zero, x.dtype)
     result = portable.wrap(portable.cast(op.input(), op.dtype), dtype)
     if (
         source == np.bool_
