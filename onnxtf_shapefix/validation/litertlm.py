@@ -23,7 +23,7 @@ from ..system.deferred import Deferred
 from .comparison import Result
 from .context import Context
 from .generation import Decoder
-from .gpu import LIMITS
+from .gpu import LIMITS, Precision
 from .metrics import FLOAT32, typical_magnitude
 from .quantised.rounding import read_precision
 from .verdict import failure
@@ -107,7 +107,7 @@ def check_engine(context: Context) -> list[Result]:
     manifest = read_manifest(folder)
     prompts = _prompts(manifest, np.random.default_rng(context.options.seed))
     results = [_check_backend(context, "LiteRT-LM", _CPU_ENGINE, prompts, 0)]
-    precision = "float16" if manifest.gpu == "float16" else "float32"
+    precision: Precision = "float16" if manifest.gpu == "float16" else "float32"
     if not results[0].objections and context.options.gpu != "off" and manifest.gpu != "unchecked":
         name = f"LiteRT-LM's GPU backend in {precision}"
         cheapest = [prompt for prompt in prompts if len(prompt.parts) > 1][:1] or prompts[:1]
@@ -123,7 +123,7 @@ def _prompts(manifest: Manifest, random: np.random.Generator) -> list[_Prompt]:
     """A prompt's last token takes a step, so a chunk is full at one token more than its size."""
     assert manifest.decoder
     longest, chunks = manifest.decoder.cache_length - _STEPS + 1, manifest.chunks
-    lengths = {(1,): "one token", (2,): "two tokens"}
+    lengths: dict[tuple[int, ...], str] = {(1,): "one token", (2,): "two tokens"}
     lengths |= {(chunk + more,): f"around prefill_{chunk}" for chunk in chunks for more in (0, 1, 2)}
     lengths[3, max(chunks, default=1) + 6] = "a padded chunk in the middle"
     lengths[longest - 3, 3] = "the cache's end"
