@@ -1,5 +1,6 @@
 """Static files are fit for LiteRT's GPU accelerator. scripts/test_gpu runs the tests that ask the real one."""
 
+import contextlib
 import json
 import os
 
@@ -13,7 +14,10 @@ from onnxtf_shapefix import ConversionError, convert, validate
 from onnxtf_shapefix.formats.tflite_static.gpu_usage import gpu_words
 from onnxtf_shapefix.formats.tflite_static.manifest import read_manifest
 from onnxtf_shapefix.formats.tflite_static.runner import LoadedFile
-from onnxtf_shapefix.runtime.accelerator import AcceleratedFile
+from onnxtf_shapefix.options import Options
+from onnxtf_shapefix.runtime.runner import RemoteRunner
+from onnxtf_shapefix.runtime.worker import Worker
+from onnxtf_shapefix.system.deferred import Deferred
 from onnxtf_shapefix.tflite.flatbuffer import LiteModel
 from onnxtf_shapefix.tflite.gpu_ranges import write_float16_simulation
 from onnxtf_shapefix.tflite.graph import Operator, Type
@@ -121,7 +125,7 @@ def _convert(folder, graph, weights, precision="float32", **options):
 
 
 def _call(file, **feed):
-    [key] = file.model.get_signature_list() if isinstance(file, AcceleratedFile) else file.runners
+    [key] = file.runners
     narrow = {
         name: values.astype(np.int32 if values.dtype.kind == "i" else np.float32) for name, values in feed.items()
     }
@@ -208,9 +212,13 @@ def test_the_report_names_a_refused_operator(tmp_path):
 @pytest.mark.parametrize("case", [*OVERFLOWS, *FORMS])
 def test_the_accelerator_runs_it_whole_in_float16(tmp_path, case):
     _, artifact = _convert(tmp_path, *(OVERFLOWS | FORMS)[case])
-    on_gpu = AcceleratedFile(artifact.files[0], in_float32=False)
-    assert on_gpu.placement.left_on_cpu == 0
-    actual, expected = (_call(file, ids=IDS, mask=MASK) for file in (on_gpu, LoadedFile(artifact.files[0])))
+    worker = Worker(tmp_path)  # the accelerator hangs in a process that has loaded TensorFlow
+    with contextlib.ExitStack() as stack:
+        stack.callback(worker.stop)
+        on_gpu = RemoteRunner(worker, Deferred("formats.tflite_static.gpu_runner:GpuRunner"), artifact.path, Options())
+        assert on_gpu.call("placement").left_on_cpu == 0
+        actual = on_gpu.run({"ids": IDS, "mask": MASK})["y"]
+    expected = _call(LoadedFile(artifact.files[0]), ids=IDS, mask=MASK)
     assert _error(actual, expected) <= (0.02 if expected.dtype.kind == "f" else 0)
 
 
