@@ -52,7 +52,7 @@ def latency_of(artifact: ArtifactCheck) -> Latency | None:
     if not (timed := settled or growing):
         return None
     if (usage := format_named(artifact.format).usage) and usage.language == "javascript":
-        return Latency(min(latency.seconds for latency in timed), None)
+        return Latency(min(latency.seconds for latency in (*settled, *growing)), None)
     median = statistics.median_low(latency.ratio for latency in timed)
     return next(latency for latency in timed if latency.ratio == median)
 
@@ -82,7 +82,8 @@ def describe_checks(artifacts: Sequence[ArtifactCheck]) -> list[str]:
         subject = _subject(group, artifacts)
         counts = {sum(probe.status == "match" for probe in artifact.probes) for artifact in group}
         inputs = f"{'at least ' if len(counts) > 1 else ''}{counted(min(counts), 'input')}"
-        sentences.append(f"{subject} matched onnxruntime on {inputs}{f', with {ranges}' if ranges else ''}.")
+        but = ", but for the loss shown," if any(artifact.quality for artifact in group) else ""
+        sentences.append(f"{subject} matched onnxruntime{but} on {inputs}{f', with {ranges}' if ranges else ''}.")
     if sources := dict.fromkeys(artifact.quality.measured_on for artifact in artifacts if artifact.quality):
         sentences.append(f"The loss was measured against the exact original, on {' and '.join(sources)}.")
     return sentences

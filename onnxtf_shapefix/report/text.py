@@ -127,7 +127,8 @@ def _result(report: Report, verbose: bool) -> list[str]:
     renamed = [f"{old!r} is {new!r}" for old, new in report.renamed.items()]
     if renamed:
         lines += wrapped(f"Renamed: {', '.join(renamed) if verbose else _first_of(renamed)}")
-    lines += format_assumptions(report.assumptions)
+    if verbose or report.verdict != "unverified":  # the reason says the same in fewer words
+        lines += format_assumptions(report.assumptions)
     for artifact in report.artifacts:
         if details := format_artifact(artifact) if verbose else format_failures(artifact):
             lines += ["", *details]

@@ -40,8 +40,9 @@ def text_usage_of(check: ArtifactCheck, inspection: Inspection, staged: Path) ->
     if not format.has_modules:
         source = "--feed features.npz" if features else shlex.quote(_QUESTION if settings.chat_template else _OPENING)
         return f"onnxtf-shapefix generate -m {shlex.quote(check.path)} {source}\n"
-    loop = f"for await (const piece of {_text_call(settings, features, is_pair)}) text += piece;"
-    return _javascript(check, "text", 'let text = "";', loop)
+    call = f"const pieces = {_text_call(settings, features, is_pair)};"
+    loop = "for await (const piece of pieces) text += piece;"
+    return _javascript(check, "text", call, 'let text = "";', loop, "console.log(text);")
 
 
 def _encoder_features(check: ArtifactCheck) -> dict[str, list[int]]:

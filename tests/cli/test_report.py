@@ -10,8 +10,9 @@ import subprocess
 import sys
 import time
 
+import numpy as np
 import pytest
-from support import ALBERT, COMMAND, command, write
+from support import ALBERT, COMMAND, GPT2_CACHE, command, session, write
 
 from onnxtf_shapefix import ValidationError, convert
 from onnxtf_shapefix.cli import console
@@ -102,6 +103,18 @@ def test_the_default_output_is_short_and_v_adds_every_check(tmp_path, capsys):
     assert "It matched onnxruntime on" in short and "atol" not in short
     assert main([*arguments, "-v"]) == 0
     assert re.search(r"(?s)atol.*against the original +float model.*compared 1 output\n", capsys.readouterr().out)
+
+
+def test_the_code_to_paste_for_a_decoder_generates(tmp_path):
+    [artifact] = convert(GPT2_CACHE, tmp_path, to="onnx", validate=False).artifacts
+    exec(artifact.usage, pasted := {})
+    ids = [1, 2, 3]
+    for _ in range(8):
+        feed = {"input_ids": np.array([ids]), "attention_mask": np.ones((1, len(ids)), np.int64)}
+        empty = {f"past_key_values.{n}.{part}": np.zeros((1, 4, 0, 8), "f4") for n in "01" for part in ("key", "value")}
+        outputs = session(GPT2_CACHE)(feed | empty | {"position_ids": np.arange(len(ids))[None]})
+        ids.append(int(outputs["logits"][0, -1].argmax()))
+    assert pasted["ids"] == ids[3:]
 
 
 def test_stale_artifacts_are_named_and_old_failures_cleared(tmp_path):
