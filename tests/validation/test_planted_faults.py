@@ -57,6 +57,15 @@ def test_large_values_reach_a_dynamically_quantised_model(tmp_path, monkeypatch)
         convert(write(tmp_path, graph("Identity(x)")), tmp_path / "out", to="onnx")
 
 
+def test_a_model_with_only_a_batch_is_probed_at_a_large_one(tmp_path, monkeypatch):
+    def graph(rows):
+        return f"g (float[n, 4] x) => (float[m, 4] y) {{ y = {rows} }}"
+
+    plant(monkeypatch, tmp_path, graph("Slice(x, start, end)"), start=np.array([0]), end=np.array([200]))
+    with pytest.raises(ValidationError, match=r"at n=257 \(large batch\): y: shape \[200, 4\]"):
+        convert(write(tmp_path, graph("Identity(x)")), tmp_path / "out", to="onnx")
+
+
 def test_an_empty_batch_is_probed(tmp_path, monkeypatch):
     def graph(size):
         return f"g (float[n, 4] x) => (float[m] y) {{ n = Shape<end=1>(x) size = {size} y = Expand(half, size) }}"

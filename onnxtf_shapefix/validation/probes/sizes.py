@@ -21,10 +21,11 @@ _SHORT = (2, 3, 7, 8, 13, 16, 31)
 _BATCHES = (2, 1, 3, 2, 1, 5)
 _COMPANIONS = (5, 3, 11, 6, 9)  # for the other dims, while one is long
 _LONG = 257
+_LARGE_BATCHES = (_LONG, 67, 17)
 _JOINT_LIMIT = 128  # up to here, all dims grow together
 _STATIC_LIMIT = 1024
 _LONGEST = 8192
-_SWING_BYTES = 1 << 29
+_CHEAP_BYTES = 1 << 29
 # A probe may compute this many values, which takes a second or two, or else so many times those of a long one.
 _CHEAP_WORK = 500_000_000
 _TIMES_A_LONG_PROBE = 16
@@ -131,17 +132,25 @@ class SizePlanner:
             ]
         found = [(self.nearest(sizes, [name]), label) for sizes, label, name in wanted]
         choices = [Choice(sizes, label) for sizes, label in found if sizes is not None]
-        return [*_distinct([*choices, *self._long(least), *self._far()]), *self._swings(least), *self.past_bounds()]
+        return [
+            *_distinct([*choices, *self._long(least), *self._far()]),
+            *self._large_batches(least),
+            *self.past_bounds(),
+        ]
 
-    def _swings(self, least: Sizes) -> list[Choice]:
-        """Runtimes keep memory plans between calls. One made at a length of 1 must not outlive it."""
+    def _large_batches(self, least: Sizes) -> list[Choice]:
+        """A large batch and then a usual one. Runtimes keep memory plans, and one for length 1 must not outlive it."""
         choices = []
+        if self.batches and not self.lengths:  # its only axis may be a sequence after all
+            large = (self.nearest(dict.fromkeys(self.batches, size)) for size in _LARGE_BATCHES)
+            cheap = (sizes for sizes in large if sizes and self.work_needed(sizes) < _CHEAP_WORK // 10)
+            return [Choice(sizes, "large batch") for sizes in itertools.islice(cheap, 1)]
         for turn, name in enumerate(self.lengths if self.batches else ()):
             wide = self.with_companions(**{name: least[name]}, **dict.fromkeys(self.batches, 67 + turn))
             usual = self.with_companions(**{name: least[name] + 3}, **dict.fromkeys(self.batches, 2))
             found = [(self.nearest(wide, [name]), "large batch"), (self.nearest(usual), "after a large batch")]
             choices += [
-                Choice(sizes, label) for sizes, label in found if sizes and self.memory_needed(sizes) < _SWING_BYTES
+                Choice(sizes, label) for sizes, label in found if sizes and self.memory_needed(sizes) < _CHEAP_BYTES
             ]
         return choices
 
@@ -231,7 +240,7 @@ class SizePlanner:
             return []
         far = {name: max(self._thresholds(name), default=0) for name in self.lengths}
         wanted = [self.with_companions(**{name: size}) for name, size in far.items() if size > _LONGEST]
-        cheap = [sizes for sizes in wanted if self.allowed(sizes) and self.memory_needed(sizes) < _SWING_BYTES]
+        cheap = [sizes for sizes in wanted if self.allowed(sizes) and self.memory_needed(sizes) < _CHEAP_BYTES]
         return [Choice(sizes, "past a distant threshold") for sizes in cheap]
 
     def past_bounds(self) -> list[Choice]:
