@@ -76,7 +76,7 @@ def from_floats(read_floats: Callable[[], np.ndarray], bits: int) -> IntegerWeig
 
 
 def _groups(matrix: np.ndarray, block: int) -> Iterator[np.ndarray]:
-    """A few rows at a time, with each block as a row."""
+    """Yield a few rows at a time, with each block as a row."""
     step = max(_CHUNK // matrix.shape[1], 1)
     for start in range(0, len(matrix), step):
         yield np.ascontiguousarray(matrix[start : start + step], np.float32).reshape(-1, block)
@@ -93,7 +93,7 @@ def _nearest(groups: np.ndarray, scales: np.ndarray, bits: int) -> np.ndarray:
 
 
 def best_scales(groups: np.ndarray, codes: np.ndarray) -> np.ndarray:
-    """By least squares, for each row. Zero where every code is."""
+    """Fit a scale to each row's codes by least squares. It is zero where every code is."""
     return np.asarray(_dot(groups, codes) / np.maximum(_dot(codes, codes), 1))
 
 
@@ -128,7 +128,7 @@ def _best_clipping(groups: np.ndarray, peaks: np.ndarray) -> np.ndarray:
 
 
 def _storable(scales: np.ndarray, bits: int) -> np.ndarray:
-    """A block's scale is a float16 in the file and a bfloat16 in XNNPACK, so it is made to be both."""
+    """Round scales to what is stored. A block's must be a float16 for the file, and a bfloat16 for XNNPACK."""
     if bits == 8:
         return np.maximum(scales, np.float32(1e-30))
     rounded = (scales.astype(np.float32).view(np.uint32) + np.uint32(0x8000)) & np.uint32(0xFFFF0000)
@@ -136,7 +136,7 @@ def _storable(scales: np.ndarray, bits: int) -> np.ndarray:
 
 
 def from_grid(matrix: np.ndarray) -> IntegerWeight | None:
-    """The int8 weight that these floats were made from, if there is one."""
+    """Return the int8 weight that these floats were made from, if there is one."""
     ordered = np.sort(np.abs(matrix), 1)
     gaps, peaks = np.diff(ordered, axis=1, prepend=np.float32(0)), ordered[:, -1:]
     steps = np.where(gaps > peaks / 256, gaps, np.inf).min(1, keepdims=True)
@@ -150,7 +150,7 @@ def from_grid(matrix: np.ndarray) -> IntegerWeight | None:
 
 
 def kept_block(weight: PackedWeight, bits: int) -> int | None:
-    """The size of block in which `bits` bits can hold this weight's own integers, if there is one."""
+    """Return the size of block in which `bits` bits can hold this weight's own integers, if there is one."""
     if weight.is_transposed or weight.bits > bits or weight.code_book is not None:
         return None
     whole_rows = weight.block >= weight.columns

@@ -22,13 +22,13 @@ _UNUSED = 1e-20  # weight decay leaves such values in channels that nothing uses
 
 
 def fingerprint(values: np.ndarray) -> Fingerprint:
-    """Depends on the elements' bits but not on their order."""
+    """Summarise the bits of an array's elements, whatever their order."""
     bits = values.ravel("K").view(f"u{values.itemsize}")
     return bits.size, int(np.add.reduce(bits, dtype=np.uint64)), int(np.bitwise_xor.reduce(bits))
 
 
 def is_reducible(values: np.ndarray) -> bool:
-    """Matrices and kernels only: biases are small, and masks hold values that would overflow."""
+    """Whether it is a matrix or a kernel that fewer bits can hold. Biases are small, and masks would overflow."""
     if not is_float(values.dtype) or sum(dim > 1 for dim in values.shape) < 2 or values.size < _FEWEST_ELEMENTS:
         return False
     return bool(-_FLOAT16_MAX <= values.min() and values.max() <= _FLOAT16_MAX)
@@ -44,7 +44,7 @@ def underflows_float16(values: np.ndarray) -> bool:
 
 
 def reducible_weights(model: Model) -> frozenset[Fingerprint]:
-    """Writers round only these, so that the validator can round the original in exactly the same way."""
+    """Find the weights that writers may round: those that the validator can round alike in the original."""
     found = set()
     for constant in all_constants(model.graph):
         if is_reducible(constant.values) and not _may_be_folded_in_part(constant):
@@ -66,7 +66,7 @@ def _may_be_folded_in_part(constant: gs.Constant) -> bool:
 
 
 def _readers(tensor: gs.Tensor) -> list[gs.Node]:
-    """Looking through transposes and the like."""
+    """List the nodes that read a tensor, looking through transposes and the like."""
     found, pending = [], list(tensor.outputs)
     while pending:
         if has(node := pending.pop(), Trait.REARRANGES):
@@ -77,7 +77,7 @@ def _readers(tensor: gs.Tensor) -> list[gs.Node]:
 
 
 def affine_range(values: np.ndarray) -> tuple[float, float]:
-    """The minimum and the step of TF.js's uint8 storage."""
+    """Return the minimum and the step of TF.js's uint8 storage."""
     low, high = float(values.min()), float(values.max())
     return low, (high - low) / 255 or 1.0
 
@@ -90,7 +90,7 @@ def encode(values: np.ndarray, storage: Storage) -> np.ndarray:
 
 
 def encode_by_channel(values: np.ndarray, channels: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
-    """uint8 codes, in which 128 is zero, and a scale for each position along the axes of the `channels`."""
+    """Return uint8 codes, in which 128 is zero, and a scale for each position along the axes of the `channels`."""
     values = values.astype(np.float32, copy=False)
     others = tuple(axis for axis in range(values.ndim) if axis not in channels)
     peaks = np.maximum(values.max(others, keepdims=True), -values.min(others, keepdims=True))
@@ -108,7 +108,7 @@ def decode(stored: np.ndarray, original: np.ndarray) -> np.ndarray:
 
 
 def contiguous(values: np.ndarray | PackedWeight) -> np.ndarray:
-    """In row order. A transposed matrix is copied in tiles, several times faster than numpy's strided copy."""
+    """Return it in row order. A transposed matrix is copied in tiles, several times faster than by numpy."""
     values = np.asarray(values)
     if values.ndim != 2 or values.flags.c_contiguous:
         return np.asarray(values, order="C")

@@ -32,7 +32,7 @@ from .widening import Sessions, widen
 
 _BLOCKS_OPSET = 21  # from which DequantizeLinear takes blocks
 _INPUT_ROWS, _WEIGHT_ROWS = 256, 96  # that each matmul is measured on
-_MARGIN = 0.7  # of the limit, which must hold on other inputs too
+_MARGIN = 0.6  # of the limit, which must hold on other inputs too
 _NEGLIGIBLE = 0.3  # of the limit: a model that loses less is left alone
 _USUAL_ERROR = 1e-4  # the squared relative error of a lookup or a convolution, which are not measured alone
 
@@ -83,7 +83,8 @@ class _Planner:
         # A decoder's step waits for memory, so a transform costs it little. Other models are spared them if possible.
         if not self.are_logits and self._loss(self.weights) <= _NEGLIGIBLE * min(limit, DEFAULT_LIMIT):
             return IntegerPlan()
-        self._choose_transforms(inputs)
+        with np.errstate(all="ignore"):  # a transform that overflows is never the best
+            self._choose_transforms(inputs)
         widened, storage = self._widen(_MARGIN * limit) if may_widen else ([], None)
         entries = {}
         for weight in self.weights:
@@ -95,13 +96,13 @@ class _Planner:
     def _record_inputs(self, feeds: Sequence[Tensors]) -> dict[str, np.ndarray]:
         """Run the exact model, and return some rows of each matmul's input."""
         model = clone(self.model)
-        tensors = {tensor.name: tensor for node in model.graph.nodes for tensor in (*node.inputs, *node.outputs)}
+        computed = {tensor.name: tensor for node in model.graph.nodes for tensor in node.outputs}
         dtypes = {name: weight.dtype for weight in self.weights for name in weight.matmul_inputs}
-        computed = {tensor.name for node in model.graph.nodes for tensor in node.outputs}
-        names = [name for name in dtypes if name in computed]
-        for name in names:
-            tensors[name].dtype = dtypes[name]
-        model.graph.outputs = [tensors[name] for name in dict.fromkeys([*filter(None, [self.output]), *names])]
+        outputs = {tensor.name: tensor for tensor in model.graph.outputs if tensor.name == self.output}
+        for name in filter(computed.__contains__, dtypes):
+            outputs[name] = computed[name]
+            outputs[name].dtype = dtypes[name]
+        model.graph.outputs = list(outputs.values())
         fuse_transposes(model, self.weights)
         run, random = self.sessions.open(model), np.random.default_rng(0)
         rows: dict[str, list[np.ndarray]] = {}

@@ -33,7 +33,7 @@ _VERSIONS = {
 
 
 def weight_operand(graph: Subgraph, operator: Op) -> int | None:
-    """Which operand the operator could take as integers, were it a constant."""
+    """Return the position of the operand that could be integers, were it a constant."""
     kind, shapes = operator.kind, [graph.tensors[index].shape for index in operator.inputs[:2]]
     if kind == Operator.FULLY_CONNECTED:
         return 1
@@ -45,7 +45,7 @@ def weight_operand(graph: Subgraph, operator: Op) -> int | None:
 
 
 def use_integer_kernels(lite: LiteModel, weights: Mapping[int, IntegerWeight]) -> dict[int, IntegerWeight]:
-    """`weights` is by float buffer, each read only through `weight_operand`. The result is by integer buffer."""
+    """Replace these float buffers, which only `weight_operand`s read. Return the weights by their new buffers."""
     stored = {index: _Stored(lite, weight) for index, weight in weights.items()}
     for graph in lite.subgraphs:
         _IntegerRewriter(lite, graph, stored).rewrite()
@@ -69,7 +69,7 @@ class _Stored:
 
 
 def _nibbles(codes: np.ndarray) -> np.ndarray:
-    """Two to a byte, the first in the low half."""
+    """Pack two codes to a byte, the first in the low half."""
     flat = codes.reshape(-1).view(np.uint8)
     return np.asarray((flat[::2] & 15) | (flat[1::2] << 4))
 

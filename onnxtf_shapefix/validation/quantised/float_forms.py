@@ -31,7 +31,7 @@ def is_quantised(tensor: Any) -> bool:
 
 
 def constant_values(lite: LiteModel, tensor: Any) -> tuple[np.ndarray, np.ndarray]:
-    """The real values of a constant, and the step between those that it could hold."""
+    """Return the real values of a constant, and the step between those that it could hold."""
     stored = lite.contents(tensor, STORED_AS[tensor.type])
     stored = stored.reshape(() if tensor.shape is None else tensor.shape)
     if not is_quantised(tensor):
@@ -43,7 +43,7 @@ def constant_values(lite: LiteModel, tensor: Any) -> tuple[np.ndarray, np.ndarra
 
 
 def in_floats(lite: LiteModel, restore: Restore = lambda values, step: values) -> LiteModel:
-    """The same operators, computing in float32."""
+    """Make the same operators compute in float32."""
 
     def contents(tensor: Any) -> np.ndarray:
         return restore(*constant_values(lite, tensor))
@@ -56,13 +56,13 @@ def in_floats(lite: LiteModel, restore: Restore = lambda values, step: values) -
             tensor.type, tensor.quantization = schema.TensorType.FLOAT32, None
         for operator in graph.operators:
             if operator.kind in (Operator.QUANTIZE, Operator.DEQUANTIZE):
-                operator.opcodeIndex = lite.opcode(Operator.CAST, 1)
-                operator.builtinOptionsType, operator.builtinOptions = 0, None
+                lite.set_kind(operator, Operator.CAST)
+                operator.set_options(None)
     return lite
 
 
 def write_unrounded(path: Path, float_model: Path, unrounded: Path) -> None:
-    """The file in float32, with each constant put back as it is in `float_model`, if it is that one rounded."""
+    """Write the file in float32, with each constant put back as it is in `float_model`, if it is that one rounded."""
     source, originals = read(float_model), defaultdict(list)
     for tensor in (tensor for graph in source.model.subgraphs for tensor in graph.tensors):
         if tensor.type == schema.TensorType.FLOAT32 and source.is_constant(tensor):
@@ -82,7 +82,7 @@ def write_unrounded(path: Path, float_model: Path, unrounded: Path) -> None:
 
 
 def expose_all(lite: LiteModel) -> LiteModel:
-    """Every tensor of the main graph that is not a constant becomes an output, named by `result_name`."""
+    """Make an output of every tensor of the main graph that is not a constant, named by `result_name`."""
     main = lite.model.subgraphs[0]
     inputs = [main.tensors[index].name.decode() for index in main.inputs]
     main.outputs = [*main.inputs, *(int(index) for operator in main.operators for index in operator.outputs)]
@@ -91,7 +91,7 @@ def expose_all(lite: LiteModel) -> LiteModel:
 
 
 def cut_apart(lite: LiteModel) -> LiteModel:
-    """No operator reads another's result: each takes it from an input of the same name, after "given_"."""
+    """Make each operator take the others' results from an input of the same name, after "given_"."""
     main, given = lite.model.subgraphs[0], dict[int, int]()
     results = [int(index) for operator in main.operators for index in operator.outputs]
     varying = {*main.inputs, *results}

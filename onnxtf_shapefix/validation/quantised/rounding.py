@@ -24,7 +24,7 @@ _UNROUNDED = "shapefix/unrounded/"  # starts the name of a constant that the ora
 
 
 def find_rounding(format: Format, path: Path) -> Rounding | None:
-    """None if the artifact keeps its weights whole, or cannot be read; its runner reports the latter."""
+    """Return a function that rounds a constant as the artifact does. None if it rounds none, or cannot be read."""
     stored: dict[Fingerprint, Storage] = {}
     try:
         for values in format.rounded_weights(path) if format.rounded_weights else ():
@@ -54,7 +54,7 @@ def find_rounding(format: Format, path: Path) -> Rounding | None:
 
 
 def _channel_axes(rank: int) -> list[tuple[int, ...]]:
-    """One axis; or the first or the last few, which a reshape may have made into one."""
+    """List each axis, and the first or the last few, which a reshape may have made into one."""
     axes = tuple(range(rank))
     return [*((axis,) for axis in axes), *(part for count in axes[2:] for part in (axes[:count], axes[-count:]))]
 
@@ -73,7 +73,7 @@ def as_folded(subject: Subject, analysis: Analysis) -> Subject:
 
 
 def _computes_from_weights(analysis: Analysis, node: gs.Node) -> bool:
-    """A transpose or the like does not count: its result is the same weight, and is rounded as such."""
+    """Whether a node folds weights into a new constant. A transpose or the like gives the same weight again."""
     results = [analysis.info(tensor).constant for tensor in node.outputs if tensor.name]
     if not results or all(result is None for result in results):
         return False
@@ -113,7 +113,7 @@ def _unrounded(builder: Builder, tensor: gs.Tensor, folded: set[str]) -> gs.Tens
 
 
 def read_precision(format: Format, path: Path) -> Precision:
-    """The precision of an artifact that this run did not write, as its file shows it."""
+    """Return the precision of an artifact that this run did not write, as its file shows it."""
     with contextlib.suppress(Exception):  # its runner reports a file that cannot be read
         if format.has_integer_kernels and format.has_integer_kernels(path):
             return Precision.UNKNOWN_INTEGERS
