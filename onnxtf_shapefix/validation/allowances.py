@@ -129,6 +129,7 @@ def _judge_again(
     probe: Probe, result: ProbeCheck, outputs: Tensors, known: Expectations, tolerance: Tolerance, with_ties: bool
 ) -> None:
     checks, unsettled = [], ""
+    follows_a_tie = False
     for first in result.outputs:
         name, check = first.name, first
         if first.problem:
@@ -141,6 +142,7 @@ def _judge_again(
             check = _compare(probe, name, outputs[name], known, tolerance, allowance)
             if with_ties and _rests_on_ties(probe, check, outputs[name]):
                 check, unsettled = OutputCheck(name), f"{name} depends on near ties in the original"
+                follows_a_tie = True
             elif check.ties > _most_ties(probe, name, outputs[name]):
                 check = first
             elif (
@@ -151,6 +153,8 @@ def _judge_again(
                 check, unsettled = OutputCheck(name), f"{name} is below the original's own noise floor here"
         checks.append(check)
         release_pages()
+    if follows_a_tie:  # other boxes have other scores and labels, so the probe says nothing of those either
+        checks = [OutputCheck(check.name) if check.problem and check.name in known.tied else check for check in checks]
     result.outputs = checks
     if wrong := next((check for check in checks if check.problem), None):
         result.message = f"{wrong.name}: {wrong.problem}"
