@@ -12,7 +12,10 @@ from support import GPT2_CACHE, GPT2_STATIC, write
 from onnxtf_shapefix import BadInputError, convert
 from onnxtf_shapefix.cli.main import main
 from onnxtf_shapefix.testing import assert_matches_golden, write_golden
+from onnxtf_shapefix.validation.golden.file import Case
+from onnxtf_shapefix.validation.golden.record import within_budget
 from onnxtf_shapefix.validation.golden.summaries import changed_slices, drawn_from, sample_of, summary_of
+from onnxtf_shapefix.validation.probes.plan import Probe
 
 RELU = "g (float[n, seq, 4] x) => (float[n, seq, 4] y) { y = Relu(x) }"
 DECODER = """g (int64[1, seq] ids) => (float[1, seq, 3000] logits) {
@@ -68,6 +71,12 @@ def test_the_random_draws_that_stored_files_depend_on_stay():
     assert sample_of(values)[:3].tolist() == [0, 1, 3]
     assert drawn_from(values[0], (4,)).tolist() == [4, 8, 10, 19]
     np.testing.assert_allclose(summary_of(values, 1)[0], [-0.1439, -2.6729, 19], 1e-3)
+
+
+def test_a_file_over_its_budget_loses_long_probes_but_not_the_longest():
+    lengths = [*range(1, 10), 500, 1023, 1024]
+    cases = [Case(Probe({"seq": n}, "", {}, expected={"y": np.zeros(n, np.int8)})) for n in lengths]
+    assert [case.probe.sizes["seq"] for case in within_budget(cases, 1600)] == [*range(1, 10), 500, 1024]
 
 
 def test_pytest_records_with_a_flag_and_then_checks(pytester):

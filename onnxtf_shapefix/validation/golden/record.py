@@ -31,6 +31,8 @@ _POOL = 256
 # Outputs are stored whole up to the first of these sizes at which they all fit the budget, of about 1 MB.
 _WHOLE_SIZES = (1 << 16, 1 << 14, 1 << 12, 1 << 10, 1 << 8)
 _BUDGET = 1 << 18
+_MOST_BYTES = 4_300_000  # of all probes together, before compression
+_FEWEST_KEPT = 8
 _STEPS = 16
 _LEAST_CASES = 2
 
@@ -63,7 +65,8 @@ def record_golden(baseline: Baseline, artifact: Guarded | None = None) -> Golden
         raise ValidationError("too few inputs could be run to record anything. Give some with --lengths or --feed.")
     largest_whole = _largest_whole(probes)
     logits = decoding.spec.logits if decoding else None
-    return Golden(known, [_case(p, pools, known, largest_whole, logits) for p in probes], source, decoding)
+    cases = [_case(probe, pools, known, largest_whole, logits) for probe in probes]
+    return Golden(known, within_budget(cases, _MOST_BYTES), source, decoding)
 
 
 def _probes(baseline: Baseline, pools: _Pools) -> list[Probe]:
@@ -194,6 +197,26 @@ def _case(probe: Probe, pools: _Pools, known: Expectations, largest_whole: int, 
     feed, draws = pools.split(probe.feed)
     ties = {name: moved for name, moved in ties.items() if name in expected}
     return Case(replace(probe, feed=feed, expected=probe.expected and expected, ties=ties, reaches=[]), draws, shapes)
+
+
+def within_budget(cases: Sequence[Case], most_bytes: int) -> list[Case]:
+    """Drop the largest cases until the rest fit. The user's feeds stay, and for each dim a case at its largest size."""
+
+    def bytes_of(case: Case) -> int:
+        return sum(values.nbytes for values in (*case.probe.feed.values(), *(case.probe.expected or {}).values()))
+
+    def is_spare(case: Case) -> bool:
+        others = [other.probe.sizes for other in kept if other is not case and other.probe.expected]
+        is_exceeded = all(any(sizes.get(dim, 0) >= size for sizes in others) for dim, size in case.probe.sizes.items())
+        return is_exceeded and not case.probe.is_given
+
+    kept = list(cases)
+    for case in sorted(cases, key=bytes_of, reverse=True):
+        if sum(bytes_of(own) for own in kept if not own.probe.is_given) <= most_bytes or len(kept) <= _FEWEST_KEPT:
+            break
+        if is_spare(case):
+            kept = [other for other in kept if other is not case]
+    return kept
 
 
 def summarised(name: str, values: np.ndarray, scale: float, undefined: Mapping[str, np.ndarray]) -> Tensors:
