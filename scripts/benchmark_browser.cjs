@@ -19,6 +19,8 @@ const { values: options, positionals } = parseArgs({
 });
 const [task, ...sources] = positionals;
 const threads = Number(options.threads);
+// One thread is timed by its processor time, in which other load on the machine hardly shows. More need an idle one.
+const CLOCK = threads === 1 ? "ThreadTime" : "Timestamp";
 
 /** Runs of 5 to 20 words of the licence. */
 function sentences() {
@@ -88,7 +90,12 @@ async function openTheirs({ mount, task, threads, file, config }) {
     globalThis.embed = async (texts) => (await extract(texts, { pooling: "mean", normalize: true })).tolist();
     return;
   }
-  const model = await AutoModelForCausalLM.from_pretrained(mount, { ...how, session_options: { externalData } });
+  // onnxruntime-genai's builder leaves the head size symbolic, which transformers.js would take for 0.
+  const freeDimensionOverrides = config ? { kv_cache_dim: config.head_size } : {};
+  const model = await AutoModelForCausalLM.from_pretrained(mount, {
+    ...how,
+    session_options: { externalData, freeDimensionOverrides },
+  });
   globalThis.generate = (ids, count, onToken) => {
     const row = (values) => new Tensor("int64", BigInt64Array.from(values, BigInt), [1, ids.length]);
     let calls = 0;
@@ -123,27 +130,42 @@ async function open(browser, url, source, mount) {
   await page.goto(url);
   await importInPage(page, "node_modules");
   if (fs.existsSync(path.join(source, "model.json"))) await loadTfjs(page, "node_modules", "wasm", threads);
-  const start = performance.now();
-  await page.evaluate(file ? openTheirs : openOurs, { mount, task, threads, file, config });
+  const timed = await stopwatch(page);
+  const { laps } = await timed(file ? openTheirs : openOurs, { mount, task, threads, file, config });
   const bytes = files.reduce((sum, name) => sum + fs.statSync(name).size, 0);
-  return { source, page, bytes, load: performance.now() - start, rounds: [] };
+  return { source, page, timed, bytes, load: laps[0], rounds: [] };
 }
 
-/** Each gives its times in milliseconds, and what the model answered. */
+/** Gives a function that runs another in the page, and times the laps between its calls of console.timeStamp. */
+async function stopwatch(page) {
+  const devtools = await page.context().newCDPSession(page);
+  await devtools.send("Performance.enable");
+  const clock = ({ metrics }) => 1000 * metrics.find(({ name }) => name === CLOCK).value;
+  let moments = [];
+  devtools.on("Performance.metrics", (event) => moments.push(clock(event)));
+  return async (work, argument) => {
+    moments = [clock(await devtools.send("Performance.getMetrics"))];
+    const answer = await page.evaluate(work, argument);
+    const end = clock(await devtools.send("Performance.getMetrics"));
+    return { answer, laps: [...moments.slice(1), end].map((moment, at) => moment - moments[at]) };
+  };
+}
+
+/** `inPage` gives what the model answered, and `times` makes the two figures of its laps. */
 const TASKS = {
   embed: {
     columns: [`${SENTENCES} sentences`, `in batches of ${BATCH}`, "least cosine to the first row"],
     argument: () => ({ texts: sentences(), batch: BATCH }),
     async inPage({ texts, batch }) {
-      const [times, answer] = [[], []];
+      const vectors = [];
       for (const size of [1, batch]) {
-        const start = performance.now();
         for (let at = 0; at < texts.length; at += size)
-          answer.push(...(await globalThis.embed(texts.slice(at, at + size))));
-        times.push(performance.now() - start);
+          vectors.push(...(await globalThis.embed(texts.slice(at, at + size))));
+        console.timeStamp();
       }
-      return { times, answer: answer.slice(0, texts.length).map((vector) => [...vector]) };
+      return vectors.slice(0, texts.length).map((vector) => [...vector]);
     },
+    times: (laps) => laps.slice(0, 2),
     compare: (own, first) =>
       Math.min(...own.map((vector, at) => vector.reduce((sum, value, i) => sum + value * first[at][i], 0))).toFixed(4),
   },
@@ -151,17 +173,20 @@ const TASKS = {
     columns: [`a prompt of ${PROMPT_TOKENS}`, "a step", "tokens equal to the first row's"],
     argument: () => ({ ids: Array.from({ length: PROMPT_TOKENS }, (_, at) => 500 + at), count: STEPS + 1 }),
     async inPage({ ids, count }) {
-      const [moments, answer] = [[performance.now()], []];
-      await globalThis.generate(ids, count, (id) => moments.push(performance.now()) && answer.push(id));
-      const [prompt, ...steps] = moments.slice(1).map((moment, at) => moment - moments[at]);
-      return { times: [prompt, steps.sort((a, b) => a - b)[steps.length >> 1]], answer };
+      const made = [];
+      await globalThis.generate(ids, count, (id) => {
+        console.timeStamp();
+        made.push(id);
+      });
+      return made;
     },
+    times: ([prompt, ...steps]) => [prompt, steps.slice(0, STEPS).sort((a, b) => a - b)[STEPS >> 1]],
     compare: (own, first) => `${own.filter((id, at) => id === first[at]).length} of ${own.length}`,
   },
 };
 
-async function report(all, { columns, compare }) {
-  const best = ({ rounds }) => [0, 1].map((at) => Math.min(...rounds.map(({ times }) => times[at])));
+async function report(all, { columns, times: timesOf, compare }) {
+  const best = ({ rounds }) => [0, 1].map((at) => Math.min(...rounds.map(({ laps }) => timesOf(laps)[at])));
   console.log(`| ${[`${threads} thread(s)`, "download", "wasm memory", "load", ...columns].join(" | ")} |`);
   for (const one of all) {
     const sizes = [one.bytes, await one.page.evaluate(() => globalThis.wasmBytes())].map(
@@ -186,7 +211,7 @@ async function main() {
     for (const [at, source] of sources.entries()) all.push(await open(page.context().browser(), url, source, `m${at}`));
     // The best round counts, so the first one only warms up.
     for (let round = 0; round < Number(options.rounds); round++) {
-      for (const one of all) one.rounds.push(await one.page.evaluate(TASKS[task].inPage, TASKS[task].argument()));
+      for (const one of all) one.rounds.push(await one.timed(TASKS[task].inPage, TASKS[task].argument()));
     }
     await report(all, TASKS[task]);
   } finally {

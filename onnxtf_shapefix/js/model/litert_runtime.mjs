@@ -76,7 +76,7 @@ async function loadBuild(litert, folder, accelerator, threads) {
   try {
     // LiteRT.js loads its script by a tag or by importScripts. Node and module workers have neither.
     if (!globalThis.document && !canImportScripts()) await provideImportScripts(script);
-    const printErr = (line) => /^INFO: /.test(line) || console.error(line);
+    const printErr = (line) => /^INFO: |NPU accelerator could not be loaded/.test(line) || console.error(line);
     globalThis.Module = { locateFile: () => binary.href, mainScriptUrlOrBlob: script.href, printErr };
     // It logs a stack trace wherever there is no WebGPU, wanted or not.
     console.warn = (...parts) => /default WebGPU device/.test(parts[0]) || original.warn(...parts);

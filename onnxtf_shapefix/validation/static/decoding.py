@@ -13,7 +13,7 @@ from ...generation.session import can_start
 from ...ir.decoder import Purpose
 from ...runtime.runner import RemoteRunner, Tensors
 from ...system.javascript import MODULE_FILE
-from ..comparison import Result
+from ..comparison import Result, Runnable
 from ..context import Context
 from ..generation import Decoder, Run, judge_tokens, result_of
 from ..verdict import failure, inconclusive
@@ -67,11 +67,11 @@ def _decode(context: Context, decoder: Decoder, prompt: list[int], given: Tensor
     context.say(f"decoding {steps} tokens after a prompt of {len(prompt)}")
     names = signature_in(context).inputs
     try:
-        runner = context.candidate.open(context.expectations).runner
-        assert isinstance(runner, RemoteRunner)
+        artifact = context.candidate.open(context.expectations)
+        assert isinstance(artifact.runner, RemoteRunner)
         renamed = {names[name]: values for name, values in given.items()}
-        tokens = runner.call("generate", prompt, renamed, steps, decoder.table)
-        with reference_of(context) as reference:
+        tokens = artifact.runner.call("generate", prompt, renamed, steps, decoder.table)
+        with reference_of(context, artifact) as reference:
             generation = judge_tokens(decoder.reader(reference, given), prompt, tokens, context.comparison.tolerance)
     except WorkerError as error:
         return Result(_NAME, [failure("decoding", f"it failed while decoding: {brief(error)}")])
@@ -82,11 +82,11 @@ def _decode(context: Context, decoder: Decoder, prompt: list[int], given: Tensor
 
 
 @contextlib.contextmanager
-def reference_of(context: Context) -> Iterator[Run]:
+def reference_of(context: Context, loaded: Runnable | None = None) -> Iterator[Run]:
     """The original. Integer kernels choose tokens of their own, so for them it is the artifact's checked calls."""
     if oracle := context.comparison.oracle:
         with contextlib.closing(oracle):
             yield lambda feed, sizes: oracle.run(feed, oracle.source_for(sizes))
     else:
-        runner = context.candidate.open(context.expectations)
+        runner = loaded or context.candidate.open(context.expectations)
         yield lambda feed, sizes: runner.run(feed)
