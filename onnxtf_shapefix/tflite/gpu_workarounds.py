@@ -17,6 +17,7 @@ from .graph import Op, Operator, Type, operators_named, record
 
 MOST_AXES = 4
 _LARGEST_COPY = 1 << 16  # in elements, of a constant that each signature then has for itself
+_MAY_READ_TWICE = operators_named("ADD MUL CONCATENATION IF WHILE")
 _MIRRORED = {
     Operator.LESS: Operator.GREATER,
     Operator.GREATER: Operator.LESS,
@@ -32,6 +33,7 @@ _BROADCASTING = operators_named(
 def replace_refused_forms(lite: LiteModel) -> None:
     for editor in editors(lite):
         for operator in editor.take_operators():
+            _separate_operands(editor, operator)
             _REWRITES.get(operator.kind, GraphEditor.keep)(editor, operator)
 
 
@@ -248,22 +250,23 @@ def _scan_by_doubling(editor: GraphEditor, operator: Op) -> None:
     return None
 
 
-def _order_operands(editor: GraphEditor, operator: Op) -> None:
-    """Rewrite a binary operator that reads one tensor twice, or has constant integers first.
+def _separate_operands(editor: GraphEditor, operator: Op) -> None:
+    """op(x, x), as in x times its transpose or a test for NaN, becomes op(x, NEG(NEG(x)))."""
+    for position, index in enumerate(operator.inputs if operator.kind not in _MAY_READ_TWICE else ()):
+        is_repeated = index >= 0 and index in operator.inputs[:position] and not editor.is_constant(index)
+        if is_repeated and editor.type(index) in (Type.FLOAT32, Type.INT32):
+            operator.inputs[position] = editor.elementwise(Operator.NEG, editor.elementwise(Operator.NEG, index))
 
-    Only ADD and MUL may do the former, as a test for NaN does. With the latter, the accelerator swaps the operands.
-    """
-    first, second = operator.inputs
-    if first == second and editor.type(first) in (Type.FLOAT32, Type.INT32):
-        operator.inputs[1] = editor.elementwise(Operator.NEG, editor.elementwise(Operator.NEG, first))
-    elif editor.type(first) == Type.INT32 and editor.is_constant(first) and math.prod(editor.shape(first)) > 1:
-        if operator.kind == Operator.SUB:
-            editor.op(Operator.ADD, [editor.elementwise(Operator.NEG, second), first], operator.outputs[0])
-            return
-        if operator.kind in _MIRRORED:
-            editor.op(_MIRRORED[operator.kind], [second, first], operator.outputs[0])
-            return
-    editor.keep(operator)
+
+def _integers_second(editor: GraphEditor, operator: Op) -> None:
+    """Move a constant of integers to the second place. In the first, the accelerator swaps the operands."""
+    (first, second), [result] = operator.inputs, operator.outputs
+    if editor.type(first) != Type.INT32 or not editor.is_constant(first) or math.prod(editor.shape(first)) == 1:
+        editor.keep(operator)
+    elif operator.kind == Operator.SUB:
+        editor.op(Operator.ADD, [editor.elementwise(Operator.NEG, second), first], result)
+    else:
+        editor.op(_MIRRORED[operator.kind], [second, first], result)
 
 
 def _integers(editor: GraphEditor, index: int) -> list[int]:
@@ -308,7 +311,7 @@ _DROPS_AXES: Mapping[int, Callable[[GraphEditor, Op], None]] = {
     Operator.TILE: _by_axis_on_fewer_axes,
 }
 _REWRITES: Mapping[int, Callable[[GraphEditor, Op], None]] = {
-    **dict.fromkeys(operators_named("EQUAL NOT_EQUAL MAXIMUM MINIMUM SUB DIV") | _MIRRORED.keys(), _order_operands),
+    **dict.fromkeys([Operator.SUB, *_MIRRORED], _integers_second),
     Operator.RESHAPE: _fold_reshape,
     Operator.FULLY_CONNECTED: _keep_leading_dims,
     Operator.BATCH_MATMUL: _constant_second,
