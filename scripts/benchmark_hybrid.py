@@ -1,21 +1,22 @@
 """Convert a hybrid decoder for LiteRT.js, and time its file natively beside onnxruntime.
 
-    python scripts/benchmark_hybrid.py FOLDER [--model MODEL.onnx]
+    python scripts/benchmark_hybrid.py FOLDER [--model MODEL.onnx] [--onnxruntime PACKAGES]
 
 The default model is LFM2-350M's architecture with random weights, in 4 bits by onnxruntime-genai's builder. A FOLDER
-that holds a conversion already is only timed. Times are processor time on one thread, by turns.
+that holds a conversion already is only timed. Times are processor time on one thread, by turns. The pinned onnxruntime
+cannot load the builder's file, so the rival is the one that scripts/test_newest_onnxruntime installs.
 """
 
 from __future__ import annotations
 
 import argparse
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 from ai_edge_litert.interpreter import Interpreter
 from measuring import OURS, measure
 from model_sources import obtain
@@ -28,6 +29,9 @@ TURNS, CALLS = 7, 4
 
 def in_onnxruntime(model: Path, new_tokens: int) -> Callable[[], object]:
     """Return one call of the original, with all of onnxruntime's optimisations."""
+    import onnxruntime
+
+    print("onnxruntime", onnxruntime.__version__)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     session, feed = onnxruntime.InferenceSession(str(model), options), {}
@@ -63,7 +67,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--model", type=Path)
+    parser.add_argument("--onnxruntime", default=str(Path(__file__).parents[1] / "build" / "newest-onnxruntime"))
     given = parser.parse_args()
+    sys.path.insert(0, given.onnxruntime)
     model, file = given.model or obtain("lfm2-random-int4/model.onnx"), given.folder / "litertjs" / "model.tflite"
     if not file.exists():
         run = measure(*OURS, "-i", model, "-o", given.folder, "--to", "litertjs", log=given.folder.with_suffix(".log"))

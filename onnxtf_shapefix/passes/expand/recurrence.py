@@ -162,7 +162,7 @@ def linear_attention(
 class _Chunk:
     """The recurrence over `size` tokens at once. Tensors are [batch, heads, size, depth].
 
-    No elementwise result is transposed: in a loop's body, that crashes the MoveTransposes pass of LiteRT's converter.
+    No matmul takes one tensor twice, on which LiteRT's GPU accelerator ends the process.
     """
 
     def __init__(self, e: Expansion, batch: Value, heads: int, size: Value, decay_depth: int) -> None:
@@ -196,7 +196,7 @@ class _Chunk:
         updates = value
         if beta is not None:
             # Each token's update depends on those before it, which makes a triangular system.
-            inverse = self._invert(self._overlaps(key, key, between) * beta)
+            inverse = self._invert(self._overlaps(key * beta, key, between))
             updates = e.call("MatMul", inverse, (value - read_state(key)) * beta)
         outputs = [
             read_state(q) + e.call("MatMul", self._overlaps(q, key, between) * self.up_to, updates) for q in queries
