@@ -218,7 +218,7 @@ def table(results: dict[tuple[str, str], Outcome], operators: dict[str, str], ru
     reasons: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for (name, runtime), (outcome, reason) in results.items():
         if outcome != "passed":
-            general = re.sub(r"(?<!\w)'[^']*'|float\d\w+|u?int[24]\b", "…", reason)
+            general = re.sub(r"(?<!\w)'[^']*'|float[48]\w+|u?int[24]\b", "…", reason)
             listed_as = general if outcome in ("refused", "differs") else f"{outcome.upper()}: {reason}"
             reasons[listed_as][name.removeprefix("test_")].append(runtime)
     lines += [

@@ -27,9 +27,9 @@ def guard(scope: Scope, graph: gs.Graph, facts: Facts | None) -> tf.Tensor | Non
     """Check a graph's own requirements, and that the inputs it reads agree on the dims that they share."""
     dims = scope.analysis.dims
     read = [t.name for node in graph.nodes if node.op != "Shape" for t in node.inputs if t.name in dims.shapes]
-    fresh = [name for name in dict.fromkeys(read) if name not in scope.guarded]
-    scope.guarded.update(fresh)
-    violations = _unmet_requirements(scope, facts) | _disagreeing_inputs(scope, fresh)
+    unchecked = [name for name in dict.fromkeys(read) if name not in scope.guarded]
+    scope.guarded.update(unchecked)
+    violations = _unmet_requirements(scope, facts) | _disagreeing_inputs(scope, unchecked)
     if not violations:
         return None
     zero = portable.checked_zero(scope.target, portable.total(list(violations.values())), "; ".join(violations))

@@ -31,9 +31,9 @@ def _search(start: gs.Tensor, neighbours: Callable[[gs.Tensor], list[gs.Tensor]]
     pending, seen = [start], {start.name}
     while pending and len(seen) < _SEARCHED_NODES:
         yield (tensor := pending.pop())
-        fresh = [other for other in neighbours(tensor) if other.name not in seen]
-        seen.update(other.name for other in fresh)
-        pending += fresh
+        unseen = [other for other in neighbours(tensor) if other.name not in seen]
+        seen.update(other.name for other in unseen)
+        pending += unseen
 
 
 def _largest(values: np.ndarray) -> float:

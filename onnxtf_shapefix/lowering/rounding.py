@@ -32,7 +32,7 @@ def round_to(target: Target, x: tf.Tensor, dtype: np.dtype, saturate: bool = Tru
         exponent = tf.cast(tf.math.log(size) * (1 / math.log(2)) - lowest_exponent, tf.int32)
         step = portable.gather(target, tf.constant(steps), tf.maximum(tf.minimum(exponent, len(steps) - 1), 0), 0)
         nearest = tf.round(values / step) * step
-        beyond = largest if saturate and dtype.itemsize == 1 else overflowed
+        beyond = tf.constant(largest if saturate and dtype.itemsize == 1 else overflowed, values.dtype)
         return tf.where(nearest > largest, beyond, tf.where(nearest < -largest, -beyond, nearest))
 
     return portable.elementwise(target, rounded, x)

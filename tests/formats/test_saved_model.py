@@ -1,10 +1,15 @@
 """A SavedModel as its users load it: from Keras 3, under XLA, and from any folder."""
 
+import json
+from string import Template
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 from support import assert_same, fixed, in_process, normal, session, write
+
+from onnxtf_shapefix.formats.saved_model import FORMAT
 
 GRAPH = """g (int64[n, seq] ids, float[n, seq, 1] "scale/0") => (float[n, seq, 64] y) {
     rows = Add(ids, one) e = Gather(table, rows) y = Mul(e, "scale/0") }"""
@@ -44,3 +49,7 @@ def test_a_folder_whose_name_looks_like_a_pattern(tmp_path):
     path = write(tmp_path, "g (float[n, 300] x) => (float[n, 64] y) { y = MatMul(x, w) }", w=(300, 64))
     run = in_process(fixed(path), "saved_model", tmp_path / "model [1]" / "out*")
     assert_same(run(feed := {"x": normal(2, 300)}), session(path)(feed))
+    usage, folder = FORMAT.usage, tmp_path / "model [1]" / "out*"
+    words = {"path": json.dumps(str(folder)), "inputs": '"x": tf.ones([3, 300])'}
+    exec(Template(usage.template).substitute(usage.fill(folder), **words), pasted := {})
+    assert pasted["outputs"]["y"].shape == (3, 64)

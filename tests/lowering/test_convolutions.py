@@ -27,5 +27,5 @@ def test_unequal_strides_leave_a_depthwise_convolution_whole(tmp_path, runtime, 
         assert_same(run({"x": normal(*size)}), session(path)({"x": normal(*size)}))
     if runtime == "tflite":
         lite = LiteModel.read(next(tmp_path.glob("*.tflite")))
-        kinds = [lite.kind(operator) for operator in lite.model.subgraphs[0].operators]
+        kinds = [operator.kind for operator in lite.model.subgraphs[0].operators]
         assert (kinds.count(Operator.DEPTHWISE_CONV_2D), kinds.count(Operator.CONV_2D)) == (1, 0)

@@ -19,7 +19,9 @@ def test_casts_and_quantisers_round_as_their_type_does(tmp_path, runtime):
     nodes = [f"c{name} = Cast<to={onnx_type(t)}>(x) {name}_ = Cast<to=1>(c{name})" for name, t in types.items()]
     nodes += ["o = Cast<to=17, saturate=0>(x) unsaturated = Cast<to=1>(o)"]
     nodes += ["q = QuantizeLinear(x, scale, zero) quantised = DequantizeLinear(q, scale, zero)"]
-    outputs = ", ".join(f"float[n] {name}" for name in (*(f"{name}_" for name in types), "unsaturated", "quantised"))
+    nodes += ["d = Cast<to=11>(x) h = Cast<to=10>(d) from_float64 = Cast<to=1>(h)"]
+    names = [*(f"{name}_" for name in types), "unsaturated", "quantised", "from_float64"]
+    outputs = ", ".join(f"float[n] {name}" for name in names)
     e4m3 = types["float8_e4m3fn"]
     graph = f"g (float[n] x) => ({outputs}) {{ {' '.join(nodes)} }}"
     path = write(tmp_path, graph, 23, scale=np.float32(0.25), zero=np.zeros((), e4m3))
@@ -34,6 +36,7 @@ def test_casts_and_quantisers_round_as_their_type_does(tmp_path, runtime):
             largest = float(ml_dtypes.finfo(dtype).max) if dtype.itemsize == 1 else np.inf
             expected = np.clip(x, -largest, largest).astype(dtype).astype(np.float32)
             np.testing.assert_array_equal(results[f"{name}_"][:-1], expected[:-1], name)
+        np.testing.assert_array_equal(results["from_float64"], results["float16_"])
         np.testing.assert_array_equal(results["unsaturated"], x.astype(e4m3).astype(np.float32))
         np.testing.assert_array_equal(results["quantised"], np.clip(x * 4, -448, 448).astype(e4m3).astype("f") / 4)
 
