@@ -38,11 +38,10 @@ def restore_block_lookups(lite: LiteModel) -> None:
         for lookup in [operator for operator in graph.operators if operator.kind == Operator.EMBEDDING_LOOKUP]:
             table = graph.tensors[lookup.inputs[1]]
             if table.buffer in in_blocks and not _has_blocks(table):
-                last = lookup
-                for _ in (Operator.RESHAPE, Operator.MUL, Operator.RESHAPE):
-                    [last] = consumers[last.outputs[0]]
+                [into_blocks] = consumers[lookup.outputs[0]]
+                [scaling] = consumers[into_blocks.outputs[0]]
                 lookup.inputs[1] = in_blocks[table.buffer]
-                lookup.outputs, last.outputs = last.outputs, []
+                into_blocks.outputs, scaling.outputs = scaling.outputs, []
                 table.type, table.buffer, table.quantization = Type.FLOAT32, 0, None
                 drop_unused_operators(editor)
 

@@ -19,6 +19,7 @@ from onnxtf_shapefix.runtime.runner import RemoteRunner
 from onnxtf_shapefix.runtime.worker import Worker
 from onnxtf_shapefix.system.deferred import Deferred
 from onnxtf_shapefix.tflite.flatbuffer import LiteModel
+from onnxtf_shapefix.tflite.gpu_lookups import restore_block_lookups
 from onnxtf_shapefix.tflite.gpu_ranges import write_float16_simulation
 from onnxtf_shapefix.tflite.graph import Operator, Type
 
@@ -162,6 +163,16 @@ def test_a_replaced_form_keeps_its_values(tmp_path, case):
     tables = [main.tensors[op.inputs[1]] for op in main.operators if op.kind == Operator.EMBEDDING_LOOKUP]
     assert not any(table.quantization.details for table in tables)
     assert any(table.type == Type.INT4 for table in tables) == (case == "a 4-bit table")
+
+
+def test_validation_can_put_a_table_back_into_blocks(tmp_path):
+    _, artifact = _convert(tmp_path, *FORMS["a 4-bit table"])
+    restore_block_lookups(lite := LiteModel.read(artifact.files[0]))
+    lite.write(tmp_path / "restored.tflite")
+    stored, restored = (
+        _call(LoadedFile(path), ids=IDS, mask=MASK) for path in (artifact.files[0], tmp_path / "restored.tflite")
+    )
+    np.testing.assert_allclose(restored, stored, 1e-6, strict=True)
 
 
 def test_masks_stay_strong_where_scores_grow_with_the_input(tmp_path):
