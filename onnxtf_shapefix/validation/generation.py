@@ -30,7 +30,7 @@ _TABLE_ROWS = 61
 _TIE_FACTOR, _LOGITS_FACTOR = 2, 4
 
 
-class _PastTheBoundError(Exception):
+class PastTheBoundError(Exception):
     """The sequence has become as long as the model allows."""
 
 
@@ -81,13 +81,13 @@ class Decoder:
         return [str(dim)] if str(dim) in self.later.planner.free else []
 
     def reader(self, run: Run, given: Tensors) -> Read:
-        """Begin a sequence. `given` has an encoder's states. Reading raises _PastTheBoundError at a bound."""
+        """Begin a sequence. `given` has an encoder's states. Reading raises PastTheBoundError at a bound."""
 
         def run_within_bounds(feed: Tensors) -> Tensors:
             sizes = sizes_of(self.later.analysis, {name: values.shape for name, values in feed.items()})
             rules = (self.later if session.cached else self.first).planner.rules
             if any(rule.is_upper_bound and not rule.holds(sizes) for rule in rules):
-                raise _PastTheBoundError
+                raise PastTheBoundError("the sequence is longer than the original allows")
             return run(feed, sizes)
 
         fixed = {name: values for name, values in given.items() if self.plan.purposes[name] is not Purpose.STATE}
@@ -103,7 +103,7 @@ class Decoder:
             tokens.append(int(logits.argmax()))
             return tokens[-1]
 
-        with contextlib.suppress(_PastTheBoundError):
+        with contextlib.suppress(PastTheBoundError):
             list(generate_tokens(self.reader(run, given), prompt, steps, record))
         return tokens, rows
 

@@ -147,6 +147,32 @@ def test_a_decoder_without_a_cache_reads_its_text_again(tmp_path):
         assert under_node(tmp_path / format, body) == expected
 
 
+def test_replaced_state_and_a_callers_embeddings(tmp_path):
+    graph = """g (float[1, n, 4] inputs_embeds, float[1, 1, 4] past_state)
+      => (float[1, n, 30] logits, float[1, 1, 4] present_state) <int64 along = {1}, int64[1] axes = {1}> {
+        sums = CumSum(inputs_embeds, along) hidden = Add(sums, past_state) logits = MatMul(hidden, head)
+        total = ReduceSum(inputs_embeds, axes) present_state = Add(total, past_state) }"""
+    path, table, own = write(tmp_path, graph, head=(4, 30)), normal(30, 4), normal(1, 4)
+    written(path, tmp_path, static_lengths=[4])
+    prompt, expected = [3, -1, 4, 1, 5, 9, 2], []
+    rows = [own[0] if token < 0 else table[token] for token in prompt]
+    for _ in range(5):
+        feed = {"inputs_embeds": np.array([rows]), "past_state": np.zeros((1, 1, 4), np.float32)}
+        expected.append(session(path)(feed)["logits"][0, -1].argmax())
+        rows.append(table[expected[-1]])
+    assert list(Generator(tmp_path).generate(prompt, 5, embeddings=own, embed=table.__getitem__)) == expected
+    for format in FORMATS:
+        given = f"const [prompt, table, own] = {[prompt, table.tolist(), own[0].tolist()]};"
+        first, again, refusal = under_node(tmp_path / format, given + """
+          const session = await (await load(runtime)).start();
+          const options = { maxTokens: 5, embeddings: Float32Array.from(own), embed: (id) => table[id] };
+          const first = await all(session.generate(prompt, options));
+          const again = await all(session.generate(await session.keepPrefix(prompt), options));
+          return [first, again, await failure(session.feed([3]))];
+        """)  # fmt: skip
+        assert first == again == expected and "takes embeddings, and no token ids" in refusal
+
+
 def test_embed_pools_and_truncates_as_the_folder_says(tmp_path):
     path = write(tmp_path, ENCODER, table=(256, 4), types=(2, 4))
     path = tmp_path / model_with_tokenizer(tmp_path / "source", path)

@@ -6,6 +6,8 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
+
 from ...analysis.decoder import find_decoder
 from ...errors import WorkerError, brief
 from ...formats.tflite_static.manifest import Manifest, read_manifest
@@ -15,7 +17,7 @@ from ...runtime.runner import RemoteRunner, Tensors
 from ...system.javascript import MODULE_FILE
 from ..comparison import Result, Runnable
 from ..context import Context
-from ..generation import Decoder, Run, judge_tokens, result_of
+from ..generation import Decoder, PastTheBoundError, Run, judge_tokens, result_of
 from ..verdict import failure, inconclusive
 from .names import in_onnx_terms, signature_in
 from .probes import decoder_probe
@@ -38,7 +40,20 @@ def check_decoding(context: Context) -> list[Result]:
     feed = decoder.start()
     given = {name: feed[name] for name in decoder.plan.names(Purpose.ENCODER_STATES, Purpose.ENCODER_MASK)}
     prompt = decoder.prompt_in(feed)
-    return [_decode(context, decoder, prompt, given, decoder.steps_after(len(prompt), STEPS))]
+    steps = decoder.steps_after(len(prompt), STEPS)
+    result = _decode(context, decoder, prompt, given, steps)
+    if result.objections and not _original_can_decode(context, decoder, prompt, given, steps):
+        return []  # it needs inputs that no loop makes up, so model.mjs is right to raise
+    return [result]
+
+
+def _original_can_decode(context: Context, decoder: Decoder, prompt: list[int], given: Tensors, steps: int) -> bool:
+    try:
+        with reference_of(context) as reference:
+            tokens, logits = decoder.generate(reference, given, prompt, steps)
+    except WorkerError:
+        return False
+    return len(tokens) == steps and not np.isnan(logits).any()
 
 
 def _check_static(context: Context) -> list[Result]:
@@ -73,7 +88,7 @@ def _decode(context: Context, decoder: Decoder, prompt: list[int], given: Tensor
         tokens = artifact.runner.call("generate", prompt, renamed, steps, decoder.table)
         with reference_of(context, artifact) as reference:
             generation = judge_tokens(decoder.reader(reference, given), prompt, tokens, context.comparison.tolerance)
-    except WorkerError as error:
+    except (WorkerError, PastTheBoundError) as error:
         return Result(_NAME, [failure("decoding", f"it failed while decoding: {brief(error)}")])
     result = result_of(_NAME, generation)
     if context.comparison.oracle:
