@@ -121,4 +121,4 @@ STRATEGIES = (
     Strategy("float model", _always, [end_to_end.tightly], _ILL_CONDITIONED),
 )
 
-FIXED_SHAPE_PROBES = OwnProbes(probes.plan, expected_outputs.as_served)
+FIXED_SHAPE_PROBES = OwnProbes(probes.plan, expected_outputs.restrict_expected_outputs)

@@ -11,7 +11,7 @@ from .names import in_onnx_terms
 from .probes import is_requested, is_supported
 
 
-def as_served(context: Context, expectations: Expectations) -> None:
+def restrict_expected_outputs(context: Context, expectations: Expectations) -> None:
     manifest = in_onnx_terms(context, read_manifest(context.artifact.path))
     for probe in expectations.probes:
         if probe.skipped or (probe.expected is None and probe.past_bound):
