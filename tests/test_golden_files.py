@@ -46,7 +46,7 @@ def test_a_golden_file_is_small_and_passes_its_model(decoder):
         ("a 1% gain at one position", r"at lengths 1023, 1024; it is unchanged at .* only index 300 of axis 1"),
         (
             "a 1% gain past length 512",
-            r"at lengths 1023, 1024; it is unchanged at .* only index 512 to 102[23] of axis 1",
+            r"at lengths 1023, 1024; it is unchanged at .* only index 512 to 1023 of axis 1",
         ),
     ],
 )

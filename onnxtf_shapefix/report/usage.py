@@ -7,6 +7,7 @@ from pathlib import Path
 from string import Template
 
 from ..formats import format_named
+from ..formats.tflite_static.gpu_usage import GPU_USAGE, gpu_words
 from ..inference.artifacts import find_pair
 from ..ir.signature import Signature, keyword, to_channels_last
 from ..results import ArtifactCheck, Inspection, ProbeCheck
@@ -20,7 +21,7 @@ def usage_of(check: ArtifactCheck, inspection: Inspection, signature: Signature,
     format = format_named(check.format)
     matched = [probe for probe in check.probes if probe.status == "match"]
     if staged and (code := text_usage_of(check, inspection, staged)):
-        return code
+        return code + _gpu_lines(check, staged)
     if format.usage is None or not matched:
         return ""
     if staged and find_pair(staged):  # without a tokenizer there is no short way to call the two together
@@ -40,6 +41,13 @@ def usage_of(check: ArtifactCheck, inspection: Inspection, signature: Signature,
         lines.append("    " + Template(format.usage.input_line).substitute(words))
     further = format.usage.fill(staged) if staged else {}
     return Template(format.usage.template).substitute(further, path=quoted(check.path), inputs="\n".join(lines))
+
+
+def _gpu_lines(check: ArtifactCheck, staged: Path) -> str:
+    """They are all comments, so they may follow Python or a shell command."""
+    if check.format != "tflite_static" or find_pair(staged):
+        return ""
+    return Template(GPU_USAGE).substitute(gpu_words(staged), path=quoted(check.path))
 
 
 def _unsuitability(probe: ProbeCheck) -> tuple[bool, int]:

@@ -198,7 +198,9 @@ def _describe_output(name: str, changes: Sequence[_Change], compared: Sequence[P
         sentence = f"{name} has other values {where}"
     if same := sorted(set(map(_length_of, compared)) - set(map(_length_of, changed))):
         sentence += f"; it is unchanged at {_listed(same)}"
-    if located := max((c for c in changes if c.slices), key=lambda change: change.check.error, default=None):
+    # A short or a padded input hides part of a change, so the longest says best where it lies.
+    located = max(changes, key=lambda change: (_length_of(change.probe), change.check.name.endswith(SUMMARY)))
+    if located.slices:
         places = [f"{a if a == b else f'{a} to {b}'} of axis {axis}" for axis, (a, b) in located.slices.items()]
         sentence += f". At {describe_probe(located.probe)}, only index {' and '.join(places)} changed"
     return sentence + "."
