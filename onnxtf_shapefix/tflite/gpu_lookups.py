@@ -1,7 +1,10 @@
-"""Look up 4-bit tables in a form that LiteRT's GPU accelerator takes. It aborts on a table that has blocks.
+"""Look up narrow tables in forms that LiteRT's GPU accelerator takes. It aborts on one and refuses the other.
 
     before   EMBEDDING_LOOKUP(ids, table with a scale for each block)
     after    EMBEDDING_LOOKUP(ids, the same bytes with a scale of 1) * GATHER(scales, ids)
+
+    before   GATHER(DEQUANTIZE(float16 table), ids)
+    after    CAST(GATHER(float16 table, ids))
 
 The bytes stay shared with the matmul that gives the logits.
 """
@@ -29,8 +32,20 @@ def scale_blocks_after_lookups(lite: LiteModel) -> None:
                 editor.keep(operator)
 
 
+def widen_after_gathers(lite: LiteModel) -> None:
+    for editor in editors(lite):
+        producers = editor.graph.producers()
+        for operator in editor.take_operators():
+            editor.keep(operator)
+            widening = producers.get(operator.inputs[0]) if operator.kind == Operator.GATHER else None
+            if widening and widening.kind == Operator.DEQUANTIZE and editor.type(widening.inputs[0]) == Type.FLOAT16:
+                [result], operator.inputs[0] = operator.outputs, widening.inputs[0]
+                operator.outputs = [editor.tensor(editor.shape(result), Type.FLOAT16)]
+                editor.op(Operator.CAST, operator.outputs, result)
+
+
 def restore_block_lookups(lite: LiteModel) -> None:
-    """Undo `scale_blocks_after_lookups`, so that each integer tensor says again what its values are."""
+    """Undo both rewrites, so that each narrow tensor says again what its values are, and may be given another type."""
     for editor in editors(lite):
         graph = editor.graph
         in_blocks = {tensor.buffer: index for index, tensor in enumerate(graph.tensors) if _has_blocks(tensor)}
@@ -44,6 +59,12 @@ def restore_block_lookups(lite: LiteModel) -> None:
                 into_blocks.outputs, scaling.outputs = scaling.outputs, []
                 table.type, table.buffer, table.quantization = Type.FLOAT32, 0, None
                 drop_unused_operators(editor)
+        for operator in editor.take_operators():
+            if operator.kind == Operator.GATHER and editor.type(narrow := operator.inputs[0]) == Type.FLOAT16:
+                wide = editor.tensor(editor.shape(narrow))
+                operator.inputs[0] = editor.op(Operator.DEQUANTIZE, [narrow], wide, version=3)
+                graph.tensors[operator.outputs[0]].type = Type.FLOAT32
+            editor.keep(operator)
 
 
 def _has_blocks(tensor: Tensor) -> bool:

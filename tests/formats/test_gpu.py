@@ -76,6 +76,7 @@ OVERFLOWS = {
 # The accelerator refused each of these, died on it, or miscomputed it. The last item is --weights.
 FORMS = {
     "a 4-bit table": (_model("y = Gather(table, ids)"), {"table": (96, 64)}, "int4"),
+    "a float16 table": (_model("y = Gather(table, ids)"), {"table": (2048, 64)}, "float16"),
     "an integer matmul that drops an axis": (
         _model("h = Gather(table, ids)\nrows = Reshape(h, flat)\ny = Gemm(rows, weight, bias)", "[8, 64]"),
         {"table": (64, 64), "weight": (64, 64), "bias": (64,)},
@@ -165,8 +166,9 @@ def test_a_replaced_form_keeps_its_values(tmp_path, case):
     assert any(table.type == Type.INT4 for table in tables) == (case == "a 4-bit table")
 
 
-def test_validation_can_put_a_table_back_into_blocks(tmp_path):
-    _, artifact = _convert(tmp_path, *FORMS["a 4-bit table"])
+@pytest.mark.parametrize("case", ["a 4-bit table", "a float16 table"])
+def test_validation_can_restore_a_lookup(tmp_path, case):
+    _, artifact = _convert(tmp_path, *FORMS[case])
     restore_block_lookups(lite := LiteModel.read(artifact.files[0]))
     lite.write(tmp_path / "restored.tflite")
     stored, restored = (

@@ -14,7 +14,7 @@ from ...options import Options
 from ...quantise.calibration import for_artifact
 from ...runtime.runner import Tensors
 from ...tflite.flatbuffer import LiteModel, SharedQuantization
-from ...tflite.gpu_lookups import scale_blocks_after_lookups
+from ...tflite.gpu_lookups import scale_blocks_after_lookups, widen_after_gathers
 from ...tflite.gpu_masks import LARGEST_SCORE, find_masks, soften_masks
 from ...tflite.gpu_norms import rescale_norms
 from ...tflite.gpu_ranges import FLOAT16_MAX
@@ -25,6 +25,7 @@ from .gpu_calibration import Calibration, Ranges
 from .gpu_report import gpu_notes
 from .manifest import Manifest
 
+_REWRITES = (replace_refused_forms, scale_blocks_after_lookups, widen_after_gathers, equalise_ranks, drop_unit_axes)
 _MOST_CALIBRATION_SAMPLES = 4
 _HEADROOM = 2  # for inputs other than the samples
 # Of an output in the simulation. It is half of what validation allows, since a GPU rounds inside its sums too.
@@ -53,7 +54,7 @@ def fit_for_gpu(
     if problem:
         notes.append(f"warning: on a GPU it must run in float32, as the manifest says, and not in float16: {problem}")
     manifest.gpu = "float32" if problem else options.gpu or "float16"
-    for rewrite in (replace_refused_forms, scale_blocks_after_lookups, equalise_ranks, drop_unit_axes):
+    for rewrite in _REWRITES:
         rewrite(lite)
     lite.drop_unused_buffers()
     lite.write(rewritten := path.with_suffix(".gpu"))  # the weights are still read from `path`
