@@ -67,7 +67,7 @@ def test_a_decoders_file_is_static_and_holds_its_weights_once(tmp_path):
     assert [entry.signatureKey for entry in lite.model.signatureDefs] == [b"decode", b"prefill_4", b"prefill_16"]
     tensors = [tensor for graph in lite.subgraphs for tensor in graph.tensors]
     assert all(len(t.dims) <= 4 and -1 not in t.dims and t.type != 4 for t in tensors)  # int64
-    kinds = {lite.kind(operator) for graph in lite.subgraphs for operator in graph.operators}
+    kinds = {operator.kind for graph in lite.subgraphs for operator in graph.operators}
     assert Operator.DYNAMIC_UPDATE_SLICE in kinds and not kinds & {Operator.SHAPE, Operator.RANGE, Operator.TILE}
     assert len({tensor.buffer for tensor in tensors if tensor.dims == [256, 32]}) == 1
 

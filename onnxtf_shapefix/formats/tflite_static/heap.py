@@ -15,7 +15,7 @@ from ...ir.operators import Trait, has
 
 HEAP_BYTES = 2**31
 _RUNTIME_BYTES = 64 << 20  # the runtime itself, and what it loses to fragmentation
-# For each weight: in the file, and in the copy that XNNPACK makes for each signature.
+# For each weight: in the file, and in the copy that XNNPACK makes for each signature. It widens float16 first.
 _BYTES = {"float32": (4, 4), "float16": (2, 8), "int8": (1, 1), "int4": (0.57, 0.57)}
 _LIVE_TENSORS = 3  # how many of the largest tensors a signature holds at once
 
@@ -41,7 +41,7 @@ def count_weights(analysis: Analysis) -> Weights:
 
 
 def heap_needed(analysis: Analysis, weights: Weights, precision: str, signatures: Sequence[Mapping[str, int]]) -> float:
-    """The bytes for the file, and for each signature its packed weights, its inputs and outputs, and its arena."""
+    """The bytes for the file, each signature's packed weights and arena, and the inputs and outputs of one call."""
     graph, dependent = analysis.model.graph, analysis.dependent_dims()
     shapes = {analysis.info(tensor).shape or () for node in graph.nodes for tensor in node.outputs}
     # A constant has the same shape at every size, and is counted among the weights.
@@ -51,9 +51,8 @@ def heap_needed(analysis: Analysis, weights: Weights, precision: str, signatures
     ]
     total = _RUNTIME_BYTES + weights.stored * _BYTES[precision][0]
     for sizes in signatures:
-        total += weights.copy_bytes(precision) + 4 * sum(_elements(shape, sizes) for shape in ends)
+        total += weights.copy_bytes(precision)
         total += 4 * _LIVE_TENSORS * max((_elements(shape, sizes) for shape in inner), default=0)
-    # The caller holds the inputs and outputs of one call too.
     return total + 4 * max(sum(_elements(shape, sizes) for shape in ends) for sizes in signatures)
 
 
