@@ -99,7 +99,7 @@ def test_a_masked_encoder_is_padded_and_cut_back(tmp_path):
             for name in read_manifest(tmp_path / "static").inputs
         }
         assert_same(run(tmp_path / "static", feed), session(ALBERT)(feed))
-    with pytest.raises(RuntimeError, match="no signature serves"):
+    with pytest.raises(RuntimeError, match="no signature takes"):
         run(tmp_path / "static", {name: np.ones((1, 17), np.int32) for name in feed})
 
 
@@ -156,7 +156,7 @@ def test_indices_that_are_computed_keep_shapes_fixed(tmp_path):
         at = ArgMax<axis = 2>(x) best = GatherElements<axis = 2>(x, at) less = Neg(best)
         cleared = ScatterElements<axis = 2>(x, at, less) }"""
     path = write(tmp_path, graph)
-    assert convert(path, tmp_path, to="tflite_static", static_lengths=[8]).passed
+    written(path, tmp_path, static_lengths=[8])
     assert_same(run(tmp_path / "static", feed := {"x": normal(2, 5, 4)}), session(path)(feed))
 
 
@@ -171,13 +171,13 @@ def test_only_what_padding_leaves_unchanged_is_padded(tmp_path):
             high = Greater(shares, half)
         }""",
     )
-    [check] = convert(path, tmp_path, to="tflite_static", static_lengths=[4, 6]).artifacts
+    notes = written(path, tmp_path, static_lengths=[4, 6]).notes
     manifest = read_manifest(tmp_path / "static")
     assert (manifest.padded, manifest.batch) == (["b"], None)
-    assert any("only the exact sizes a = 4, 6" in note for note in check.notes)
+    assert any("only the exact sizes a = 4, 6, as ReduceMean node" in note for note in notes)
     feed = {"x": normal(1, 6, 3), "z": normal(1, 2)}
     assert_same(run(tmp_path / "static", feed), session(path)(feed))
-    with pytest.raises(RuntimeError, match="no signature serves"):
+    with pytest.raises(RuntimeError, match="no signature takes"):
         run(tmp_path / "static", feed | {"x": normal(1, 5, 3)})
 
 
