@@ -21,6 +21,7 @@ from onnxtf_shapefix.onnx_io.exporter import to_proto
 from onnxtf_shapefix.onnx_io.reading import load
 from onnxtf_shapefix.options import make_options
 from onnxtf_shapefix.passes.join_embeddings import join_embeddings
+from onnxtf_shapefix.passes.specialise.check_value import add_check_value
 from onnxtf_shapefix.passes.specialise.convention import Convention
 from onnxtf_shapefix.pipeline import make_baseline
 from onnxtf_shapefix.preparing import prepare
@@ -152,3 +153,13 @@ def test_a_manifest_with_added_fields_opens(tmp_path):
         record["added_later"] = [1]
     (tmp_path / "manifest.json").write_text(json.dumps(stored))
     assert read_manifest(tmp_path) == manifest
+
+
+def test_the_check_value_waits_for_the_logits_and_for_no_cache_before_them(tmp_path):
+    found = specialised(write_decoder(tmp_path, "blocks"), Convention(returns_whole_caches=False), static_lengths=[4])
+    awaited = {}
+    for key, model in found.signatures:
+        count = len(model.graph.nodes)
+        add_check_value(model, "check_in", "check_out")
+        awaited[key] = {node.inputs[0].name for node in model.graph.nodes[count:] if node.op == "Slice"}
+    assert awaited == {"decode": {"y"}, "prefill_4": {"d0", "d1"}}

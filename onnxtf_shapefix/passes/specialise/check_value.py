@@ -1,8 +1,8 @@
 """Let a caller see that a call ran to its end, in a runtime that reports no failure.
 
-    check_out = check_in + Cast(Abs(the first element of each output) < -1)
+    check_out = check_in + Cast(Abs(the first element of each final output) < -1)
 
-The added term is 0 for any value, NaN too. It only makes the runtime compute the check after all the outputs.
+The added term is 0 for any value, NaN too. It only makes the runtime compute the check after all else.
 """
 
 from __future__ import annotations
@@ -10,25 +10,35 @@ from __future__ import annotations
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from ...analysis.dataflow import Flow
-from ...analysis.shapes.analysis import analyse
 from ...ir.builder import Builder
-from ...ir.model import Model
+from ...ir.model import Model, producer
+
+# A GPU fuses a chain of additions into one shader, which may read only 16 tensors. A reduction ends the fusing.
+_TERMS_PER_SUM = 6
 
 
 def add_check_value(model: Model, input_name: str, output_name: str) -> None:
-    """Add the input and the output to a model of fixed shapes."""
-    analysis, graph, builder = analyse(model), model.graph, Builder(model, "check")
+    """Add the input and the output to a model whose outputs are declared with fixed shapes."""
+    graph, builder = model.graph, Builder(model, "check")
     given, result = (gs.Variable(name, np.dtype(np.float32), [1]) for name in (input_name, output_name))
-    computed = [t for t in graph.outputs if t.inputs and 0 not in (analysis.info(t).shape or ())]
-    earlier = Flow(analysis).upstream([operand for tensor in computed for operand in tensor.inputs[0].inputs])
-    total = builder.value(given, np.float32)
-    for tensor in (tensor for tensor in computed if tensor.name not in earlier):
-        rank = len(analysis.info(tensor).shape or ())
+    terms = []
+    for tensor in list(filter(_is_final, graph.outputs)):
+        rank = len(tensor.shape or ())
         corner = builder.op("Slice", tensor, [0] * rank, [1] * rank) if rank else tensor
         size = builder.call("Abs", builder.cast(builder.reshape(corner, [1]), np.float32))
-        total = total + builder.cast(size < -1.0, np.float32)
+        terms.append(builder.cast(size < -1.0, np.float32))
+    total = builder.value(given, np.float32)
+    for start in range(0, len(terms), _TERMS_PER_SUM):
+        joined = builder.call("Concat", total, *terms[start : start + _TERMS_PER_SUM], axis=0)
+        total = builder.reduce("ReduceSum", joined, [0])
     builder.op("Identity", total, out=result)
     graph.nodes = [*graph.nodes, *builder.nodes]
     graph.inputs = [*graph.inputs, given]
     graph.outputs = [*graph.outputs, result]
+
+
+def _is_final(output: gs.Tensor) -> bool:
+    """Whether the output is computed, has elements, and is not used, nor a copy of what is used, for another."""
+    source = copy.inputs[0] if (copy := producer(output, "Identity")) else output
+    is_used = any(node.op != "Identity" for node in (*source.outputs, *output.outputs))
+    return bool(source.inputs) and not is_used and 0 not in (output.shape or ())
