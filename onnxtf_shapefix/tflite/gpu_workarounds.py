@@ -16,6 +16,7 @@ from .flatbuffer import LiteModel
 from .graph import Op, Operator, Type, operators_named, record
 
 MOST_AXES = 4
+_MOST_FUSED_TERMS = 7  # two such chains together stay within the 16 textures that WebGPU promises
 _LARGEST_COPY = 1 << 16  # in elements, of a constant that each signature then has for itself
 _MAY_READ_TWICE = operators_named("ADD MUL CONCATENATION IF WHILE")
 _MIRRORED = {
@@ -51,6 +52,26 @@ def drop_unit_axes(lite: LiteModel) -> None:
             if earlier and earlier.kind == Operator.RESHAPE:
                 operator.inputs[0] = earlier.inputs[0]
         drop_unused_operators(editor)
+
+
+def break_long_sums(lite: LiteModel) -> None:
+    """Put a reduction over one element into each long chain of additions.
+
+    The accelerator fuses such a chain into one shader, and a shader that reads too many tensors never runs.
+    """
+    for editor in editors(lite):
+        consumers, terms = editor.graph.consumers(), dict[int, int]()
+        for operator in editor.take_operators():
+            editor.keep(operator)
+            result = operator.outputs[0]
+            if operator.kind != Operator.ADD or editor.type(result) != Type.FLOAT32 or len(consumers[result]) != 1:
+                continue
+            terms[result] = sum(terms.get(index, 1) for index in operator.inputs if not editor.is_constant(index))
+            if terms[result] >= _MOST_FUSED_TERMS:
+                operator.outputs, terms[result] = [editor.like(result)], 1
+                column = editor.reshape(operator.outputs[0], [math.prod(editor.shape(result)), 1])
+                same = editor.reduce(Operator.SUM, column, [1], keep=True)
+                editor.op(Operator.RESHAPE, [same, editor.constant(editor.shape(result))], result)
 
 
 def equalise_ranks(lite: LiteModel) -> None:

@@ -92,6 +92,16 @@ FORMS = {
         {"table": (64, 64), "mixing": (4, 8)},
         "float32",
     ),
+    "a sum of many tensors": (
+        _model(
+            "h = Gather(table, ids)\ns0 = Gather<axis = 2>(h, i0)\n"
+            + "".join(f"t{n} = Gather<axis = 2>(h, i{n})\ns{n} = Add(s{n - 1}, t{n})\n" for n in range(1, 56))
+            + "y = Neg(s55)",
+            "[1, 8, 2]",
+        ),
+        {"table": (64, 64)} | {f"i{n}": np.array([n + 2, n]) for n in range(56)},
+        "float32",
+    ),
     "five axes": (
         _model(
             """h = Gather(table, ids)

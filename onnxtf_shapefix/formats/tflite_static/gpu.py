@@ -18,14 +18,21 @@ from ...tflite.gpu_lookups import scale_blocks_after_lookups, widen_after_gather
 from ...tflite.gpu_masks import LARGEST_SCORE, find_masks, soften_masks
 from ...tflite.gpu_norms import rescale_norms
 from ...tflite.gpu_ranges import FLOAT16_MAX
-from ...tflite.gpu_workarounds import drop_unit_axes, equalise_ranks, replace_refused_forms
+from ...tflite.gpu_workarounds import break_long_sums, drop_unit_axes, equalise_ranks, replace_refused_forms
 from ...tflite.graph import record
 from ..job import Job
 from .gpu_calibration import Calibration, Ranges
 from .gpu_report import gpu_notes
 from .manifest import Manifest
 
-_REWRITES = (replace_refused_forms, scale_blocks_after_lookups, widen_after_gathers, equalise_ranks, drop_unit_axes)
+_REWRITES = (
+    replace_refused_forms,
+    scale_blocks_after_lookups,
+    widen_after_gathers,
+    break_long_sums,
+    equalise_ranks,
+    drop_unit_axes,
+)
 _MOST_CALIBRATION_SAMPLES = 4
 _HEADROOM = 2  # for inputs other than the samples
 # Of an output in the simulation. It is half of what validation allows, since a GPU rounds inside its sums too.
