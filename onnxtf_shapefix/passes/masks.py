@@ -19,6 +19,7 @@ def soften_masks(model: Model) -> None:
     """Only where every path from the constant ends in a softmax, so that the change cannot be seen."""
     results = {tensor.name for graph in all_graphs(model.graph) for tensor in graph.outputs}
     only_masks: dict[str, bool] = {}
+    tensor: gs.Tensor
 
     def masks(node: gs.Node) -> bool:
         if has(node, Trait.ATTENDS) or node.op in ("Shape", "IsInf"):
