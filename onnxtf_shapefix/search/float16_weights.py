@@ -8,8 +8,9 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from ..analysis.dataflow import ORDERS
 from ..errors import BadInputError, WorkerError
-from ..ir.model import Model, all_constants
+from ..ir.model import Model, all_constants, all_nodes
 from ..ir.operators import Trait, has
 from ..ir.weights import release_pages
 from ..onnx_io.exporter import clone
@@ -45,12 +46,22 @@ def find_harmed_weights(fixed: Model, sessions: Sessions) -> dict[str, Fingerpri
             elements += values.size
             release_pages()
     if others:
-        sessions.baseline.options.say("checking its weights in float16")
         with contextlib.suppress(WorkerError, BadInputError):  # validation reports a model that cannot be run
             measure = _Float16Error(fixed, sessions, others, elements)
-            widened = widen(dict.fromkeys(others.values(), 1.0), elements, measure.largest_error, _TARGET)
+            sessions.baseline.options.say("checking its weights in float16")
+            if _chooses_in_a_loop(fixed):
+                return harmed | others if measure.largest_error(frozenset(others.values())) > _TARGET else harmed
+            widened = widen(
+                dict.fromkeys(others.values(), 1.0), elements, measure.largest_error, _TARGET, measure.error_on_failing
+            )
             harmed |= {name: key for name, key in others.items() if key in widened}
     return harmed
+
+
+def _chooses_in_a_loop(model: Model) -> bool:
+    """Whether a loop picks tokens. Any weight may tip a choice that changes all later steps, so none can be ranked."""
+    bodies = (node.attrs["body"] for node in all_nodes(model.graph) if node.op in ("Loop", "Scan"))
+    return any(node.op in ORDERS for body in bodies for node in all_nodes(body))
 
 
 def _gives_angles(weight: gs.Constant) -> bool:
@@ -79,15 +90,22 @@ class _Float16Error:
         cheap = max(int((work <= _CHEAP_WORK).sum()), _FEWEST_PROBES)
         self.answered = self._answer(probes[:cheap])
         self.costly = probes[cheap:]
+        self.failing: list[tuple[Probe, Tensors]] = []  # the smallest probes that float16 puts off
         self.scales = _usual_magnitudes([answer for probe, answer in self.answered if not probe.edge_inputs])
 
     def largest_error(self, narrowed: frozenset[Fingerprint]) -> float:
-        errors = self._errors(narrowed)
+        errors = self._errors(narrowed, self.answered)
         if self.costly and (_NEAR_TARGET < max(errors, default=0) <= _TARGET or _grows(errors)):
             self.answered += self._answer(self.costly)
             self.costly = []
-            errors = self._errors(narrowed)
+            errors = self._errors(narrowed, self.answered)
+        if not self.failing:
+            missed = [pair for pair, error in zip(self.answered, errors, strict=True) if error > _TARGET]
+            self.failing = missed[:_FEWEST_PROBES]
         return max(errors, default=0.0)
+
+    def error_on_failing(self, narrowed: frozenset[Fingerprint]) -> float:
+        return max(self._errors(narrowed, self.failing), default=0.0)
 
     def _answer(self, probes: list[Probe]) -> list[tuple[Probe, Tensors]]:
         """Pair each probe with the exact outputs, unless the model refuses it."""
@@ -99,7 +117,7 @@ class _Float16Error:
                     answered.append((probe, run(probe.feed)))
         return answered
 
-    def _errors(self, narrowed: frozenset[Fingerprint]) -> list[float]:
+    def _errors(self, narrowed: frozenset[Fingerprint], answered: list[tuple[Probe, Tensors]]) -> list[float]:
         def rounded(constant: gs.Constant) -> np.ndarray:
             values = constant.values
             return (
@@ -108,10 +126,10 @@ class _Float16Error:
                 else values
             )
 
-        run, errors = self.sessions.open(clone(self.fixed), rounded), []
-        for probe, expected in self.answered:
+        run, errors = self.sessions.open(clone(self.fixed), rounded), [0.0] * len(answered)
+        for index, (probe, expected) in enumerate(answered):
             with contextlib.suppress(WorkerError):
-                errors.append(max(relative_errors(probe, run(probe.feed), expected, self.scales).values(), default=0))
+                errors[index] = max(relative_errors(probe, run(probe.feed), expected, self.scales).values(), default=0)
         return errors
 
 

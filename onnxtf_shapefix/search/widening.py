@@ -53,12 +53,17 @@ class Sessions:
 
 
 def widen(
-    estimates: Mapping[Weight, float], elements: int, loss_of: Callable[[frozenset[Weight]], float], limit: float
+    estimates: Mapping[Weight, float],
+    elements: int,
+    loss_of: Callable[[frozenset[Weight]], float],
+    limit: float,
+    rank_by: Callable[[frozenset[Weight]], float] | None = None,
 ) -> list[Weight]:
     """Return the worst weights, as few as will bring the loss of the others within the limit; or else all of them.
 
     `loss_of` measures the model, of so many `elements`, with the given weights narrowed. Each weight is measured alone
     if that is cheap. If not, neighbours are measured together, and share their loss as their `estimates` say.
+    `rank_by` is a cheaper measure, for that ranking alone.
     """
     loss_of, weights = cache(loss_of), list(estimates)
     if loss_of(frozenset(weights)) <= limit:
@@ -70,7 +75,8 @@ def widen(
     for number in range(count):
         group = weights[len(weights) * number // count : len(weights) * (number + 1) // count]
         total = sum(estimates[weight] for weight in group) + 1e-60
-        harm |= {weight: min(loss_of(frozenset(group)), 1e30) * estimates[weight] / total for weight in group}
+        loss = min((rank_by or loss_of)(frozenset(group)), 1e30)
+        harm |= {weight: loss * estimates[weight] / total for weight in group}
     ranked: Sequence[Weight] = sorted(weights, key=lambda weight: -harm[weight])
     enough = bisect.bisect_left(range(len(ranked)), True, 1, key=lambda n: loss_of(frozenset(ranked[n:])) <= limit)
     return list(ranked[:enough])
