@@ -13,7 +13,8 @@ class Padding:
     batch: str | None = None  # the dim whose rows may be run one by one
     dims: tuple[str, ...] = ()  # the dims that may be padded
     values: Mapping[str, float] = field(default_factory=dict)  # what each input is padded with
-    # Conditions on the masks of a row that is to be padded: a value that every element must have, or at least one.
+    # Conditions on a row that is to be padded: a value that every element of a mask must have, and the least and the
+    # greatest value that hide a token, of which not all along the last axis may be.
     required: Mapping[str, int] = field(default_factory=dict)
-    required_once: Mapping[str, int] = field(default_factory=dict)
+    hiding: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     reasons: Mapping[str, str] = field(default_factory=dict)  # for each dim that is not allowed, why

@@ -44,6 +44,8 @@ from ..validation.reference.padding import mark_undefined
 
 Values = Mapping[str, float]  # what each input is padded with
 _HIDING_BIAS = -1e9
+_LOWEST_BIAS = float(np.finfo(np.float32).min)
+_ALL = slice(None)
 _NEGLIGIBLE = 1e-12
 _NEGLIGIBLE_SCORE = -28  # its logarithm
 _SHORT = 32  # the operands of all reductions are held at once, so they are taken at a short length
@@ -99,7 +101,7 @@ class _Search:
                 dims = tuple(dim for dim, reason in reasons.items() if not reason)
                 if not found.values or len(dims) > len(found.dims):
                     found = Padding(None, dims, values, reasons={dim: why for dim, why in reasons.items() if why})
-            found = self._with_conditions_on_masks(found)
+            found = self._with_conditions_on_others(self._with_conditions_on_masks(found))
         if (batch := self.encoder.batch) and (reason := self._why_rows_interact(batch)):
             return replace(found, reasons={**found.reasons, batch: reason})
         return replace(found, batch=batch)
@@ -224,7 +226,25 @@ class _Search:
             return replace(found, required=shown)
         hidden = self._masked_trials(found, self._short, slice(0))
         is_reached = reaches_a_reduction(slice(0)) or self._first_difference(hidden, found.values)
-        return replace(found, required_once=shown) if is_reached else found
+        return replace(found, hiding={name: (found.values[name],) * 2 for name in shown}) if is_reached else found
+
+    def _with_conditions_on_others(self, found: Padding) -> Padding:
+        """Likewise for the other inputs that can hide a whole row: additive masks, padding ids, and lengths."""
+        hiding = dict(found.hiding)
+        for name, role in self.roles.items() if found.dims else ():
+            if role.kind in ("bias", "ids", "count"):
+                value = _LOWEST_BIAS if role.kind == "bias" else max(found.values[name], 0)
+                trials = [self._filled(trial, name, value) for trial in self._masked_trials(found, self._short, _ALL)]
+                is_reached = any(self._first_reduction_reached(dim, trials, found.values) for dim in found.dims)
+                if is_reached or self._first_difference(iter(trials), found.values):
+                    hiding[name] = (_LOWEST_BIAS, _HIDING_BIAS / 2) if role.kind == "bias" else (value, value)
+        return replace(found, hiding=hiding)
+
+    def _filled(self, trial: _Trial, name: str, value: float) -> _Trial:
+        feed = trial.probe.feed
+        with np.errstate(over="ignore"):
+            filled = np.full(feed[name].shape, value).astype(feed[name].dtype)
+        return replace(trial, probe=trial.probe.variation("hidden", feed | {name: filled}))
 
     def _masked_trials(self, found: Padding, signature: Sizes, *shown_parts: slice) -> Iterator[_Trial]:
         """Inputs that fill three quarters of the signature, and whose masks show only these parts."""

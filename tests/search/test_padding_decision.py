@@ -7,6 +7,7 @@ import pytest
 from onnxruntime.quantization import quantize_dynamic
 from support import write
 
+from onnxtf_shapefix.formats.tflite_static.manifest import Port
 from onnxtf_shapefix.options import make_options
 from onnxtf_shapefix.preparing import prepare
 from onnxtf_shapefix.search.padding import decide_padding
@@ -67,7 +68,26 @@ def test_a_dim_is_padded_only_where_no_value_lets_the_padding_through(padding, n
 
 
 def test_a_row_that_shows_no_token_is_not_padded(padding):
-    assert padding.required == {} and padding.required_once["mask_attention"] == 1
+    assert padding.required == {} and padding.hiding["mask_attention"] == (0, 0)
+
+
+@pytest.mark.parametrize(
+    ("second", "masked", "hidden", "shown"),
+    [
+        ("float[1, 1, s] mask", "masked = Add(scores, mask)", [[[-3e38, -np.inf]]], [[[-1e4, -1e4]]]),
+        ("", "pad = Equal(ids, zero) p = Unsqueeze(pad, one) masked = Where(p, lowest, scores)", [[0, 0]], [[0, 3]]),
+    ],
+    ids=["an additive mask", "padding ids"],
+)
+def test_nor_is_a_row_that_another_input_hides(tmp_path, second, masked, hidden, shown):
+    inputs = ", ".join(filter(None, ["int64[1, s] ids", second]))
+    graph = f"""g ({inputs}) => (float[1, s, 4] y) <{CONSTANTS}, int64 zero = {{0}}> {{
+        x = Gather(table, ids) keys = Transpose<perm = [0, 2, 1]>(x) scores = MatMul(x, keys)
+        {masked} w = Softmax(masked) y = MatMul(w, x) }}"""
+    padding = decided(write(tmp_path, graph, table=(20, 4)), static_lengths=[16])
+    assert padding.dims == ("s",) and list(padding.hiding) == ["mask" if second else "ids"]
+    port = Port("float32", None, hiding=next(iter(padding.hiding.values())))
+    assert port.rules_out_padding(np.float32(hidden)) and not port.rules_out_padding(np.float32(shown))
 
 
 def test_a_quantised_model_is_judged_without_its_rounding(tmp_path):

@@ -50,7 +50,8 @@ class StaticDecoder:
         self._require_room(sizes["past"])
         for name, port in manifest.inputs.items():
             if port.purpose == Purpose.ENCODER_MASK and "context" in sizes:
-                given.setdefault(name, np.ones((1, sizes["context"]), port.dtype))
+                if not given.setdefault(name, np.ones((1, sizes["context"]), port.dtype)).any():
+                    raise BadInputError(f"{name!r} hides all of the encoder's states. Show at least one.")
         given = {name: values for name, values in given.items() if name not in self._token_inputs()}
         if not plan.encoder_caches.keys() <= given.keys():
             fitted = fit_inputs(manifest, given, self.signatures.input_shapes("start"))

@@ -102,16 +102,6 @@ def choose_signature(manifest: Manifest, sizes: Sizes) -> str | None:
     return next((key for key, own in manifest.signatures.items() if serves(own)), None)
 
 
-def has_own_padding(manifest: Manifest, feed: Tensors) -> bool:
-    """Whether a mask hides tokens in such a way that more padding would change the results."""
-
-    def rules_out_padding(port: Port, values: np.ndarray) -> bool:
-        is_unusual = port.usual is not None and (values != port.usual).any()
-        return bool(is_unusual or (port.shown is not None and not (values == port.shown).any()))
-
-    return any(rules_out_padding(manifest.inputs[name], values) for name, values in feed.items())
-
-
 def run_encoder(manifest: Manifest, signatures: Signatures, feed: Tensors) -> Tensors:
     if missing := [name for name in manifest.inputs if name not in feed]:
         raise BadInputError(f"the input {missing[0]!r} is missing.")
@@ -122,7 +112,8 @@ def run_encoder(manifest: Manifest, signatures: Signatures, feed: Tensors) -> Te
                 f"no signature takes {sizes}: they have {list(manifest.signatures.values())}, and "
                 f"{', '.join(manifest.padded) or 'no dim'} may be padded. Convert again with --static-lengths."
             )
-        if has_own_padding(manifest, row) and any(sizes[d] != size for d, size in manifest.signatures[key].items()):
+        has_own_padding = any(manifest.inputs[name].rules_out_padding(values) for name, values in row.items())
+        if has_own_padding and any(sizes[d] != size for d, size in manifest.signatures[key].items()):
             raise BadInputError(
                 f"this model takes a padded text only at the sizes {list(manifest.signatures.values())}. "
                 "Give each text alone, without padding."

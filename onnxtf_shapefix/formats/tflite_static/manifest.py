@@ -5,10 +5,12 @@ from __future__ import annotations
 import inspect
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
+
+import numpy as np
 
 from ...analysis.shapes import expr as ex
 from ...errors import BadInputError, brief
@@ -33,8 +35,18 @@ class Port:
     purpose: str = Purpose.OTHER
     padding: float = 0  # what an input is padded with
     usual: int | None = None  # the value that every element must have: in a decoder, or in an encoder's padded row
-    shown: int | None = None  # the value that at least one element must have, in an encoder's padded row
+    hiding: Sequence[float] | None = None  # the least and the greatest value that hide a token
     limit: int | None = None  # for an encoder's ids: how many rows their table has
+
+    def rules_out_padding(self, values: np.ndarray) -> bool:
+        """Whether these values hide tokens in such a way that more padding would change an encoder's results."""
+        if self.usual is not None and (values != self.usual).any():
+            return True
+        if self.hiding is None or not values.size:
+            return False
+        low, high = self.hiding
+        raised = np.maximum(np.atleast_1d(values).astype(np.float64), np.finfo(np.float32).min)  # -inf hides too
+        return bool(((low <= raised) & (raised <= high)).all(-1).any())
 
 
 @dataclass

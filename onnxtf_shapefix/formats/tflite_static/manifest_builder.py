@@ -35,7 +35,7 @@ def describe_encoder(encoder: Encoder, sizes: dict[str, Sizes], padding: Padding
             tensor.dtype, encoder.shapes[name], name in signature.channels_last
         )
         port.padding, port.limit = padding.values.get(name, 0), encoder.limits[name]
-        port.usual, port.shown = padding.required.get(name), padding.required_once.get(name)
+        port.usual, port.hiding = padding.required.get(name), padding.hiding.get(name)
     for tensor in encoder.model.graph.outputs:
         dtype, shape = encoder.analysis.info(tensor).dtype, encoder.output_shapes[tensor.name]
         outputs[signature.outputs[tensor.name]] = _port(dtype, shape, tensor.name in signature.channels_last)

@@ -39,6 +39,16 @@ export function readSizes(manifest, feed) {
   return sizes;
 }
 
+/** Whether all values along the last axis are in this range, at some place. Minus infinity counts as the lowest float. */
+function hidesARow({ data, shape }, [low, high]) {
+  const width = shape.at(-1) ?? 1;
+  const hides = (value) => value <= high && (value >= low || value === -Infinity);
+  for (let start = 0; start < data.length; start += width) {
+    if (data.slice(start, start + width).every(hides)) return true;
+  }
+  return false;
+}
+
 /** The key of the first signature that takes these inputs, as they are or padded. */
 export function chooseSignature({ signatures, padded, inputs }, feed, sizes) {
   const takes = ([dim, size]) => sizes[dim] === size || (sizes[dim] < size && padded.includes(dim));
@@ -50,9 +60,10 @@ export function chooseSignature({ signatures, padded, inputs }, feed, sizes) {
         `and ${padded.join(", ") || "no dim"} may be padded. Convert again with --static-lengths`,
     );
   }
-  const rulesOutPadding = ([name, { data }]) => {
-    const { usual = null, shown = null } = inputs[name];
-    return (usual !== null && data.some((value) => value !== usual)) || (shown !== null && !data.includes(shown));
+  const rulesOutPadding = ([name, tensor]) => {
+    const { usual = null, hiding = null } = inputs[name];
+    if (usual !== null && tensor.data.some((value) => value !== usual)) return true;
+    return hiding !== null && hidesARow(tensor, hiding);
   };
   const isExact = Object.entries(signatures[key]).every(([dim, size]) => sizes[dim] === size);
   if (!isExact && Object.entries(feed).some(rulesOutPadding)) {

@@ -48,6 +48,9 @@ export class StaticDecoder {
     for (const [name, { purpose }] of Object.entries(file.manifest.inputs)) {
       if (purpose !== "encoder_mask" || !sizes.context) continue;
       feed[name] ??= { data: new Int32Array(sizes.context).fill(1), shape: [1, sizes.context] };
+      if (!feed[name].data.some((value) => Number(value))) {
+        throw new RangeError(`${name} hides all of the encoder's states. Show at least one`);
+      }
     }
     if (Object.keys(plan.encoder_caches).some((name) => !feed[name])) {
       await file.call("start", {}, feed, (outputs) => carryOver(plan.encoder_caches, held, outputs));

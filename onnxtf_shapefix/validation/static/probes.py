@@ -61,12 +61,8 @@ def is_supported(manifest: Manifest, probe: Probe) -> bool:
     sizes = probe.sizes | ({manifest.batch: 1} if manifest.batch else {})
     if any(own.items() <= sizes.items() for own in manifest.signatures.values()):
         return True
-    for name, port in manifest.inputs.items() if probe.feed else ():
-        values = probe.feed[name]
-        if port.usual is not None and (values != port.usual).any():
-            return False
-        if port.shown is not None and values.size and not (values == port.shown).reshape(len(values), -1).any(1).all():
-            return False
+    if probe.feed and any(port.rules_out_padding(probe.feed[name]) for name, port in manifest.inputs.items()):
+        return False
     return any(
         all(sizes[dim] == size or (sizes[dim] < size and dim in manifest.padded) for dim, size in own.items())
         for own in manifest.signatures.values()
