@@ -75,7 +75,7 @@ def _encoded(samples: Iterable[Any], encode: Callable[[Any], list[int]]) -> Enco
 
 def _in_node(folder: Path, modules: Path, request: Mapping[str, Any], timeout: float) -> Any:
     with tempfile.TemporaryDirectory() as scratch:
-        command = [find_node(), SCRIPTS / TEXT.script, folder, scratch]
+        command = [find_node(), str(SCRIPTS / TEXT.script), str(folder), scratch]
         environment = os.environ | {"NODE_PATH": str(modules)}
         output = subprocess.check_output(command, input=json.dumps(request).encode(), env=environment, timeout=timeout)
     return json.loads(output.splitlines()[-1])
