@@ -18,7 +18,6 @@ interpreter = Interpreter($path + "/model.tflite")
 for key in interpreter.get_signature_list():  # manifest.json says which sizes each serves
     run = interpreter.get_signature_runner(key)
     outputs = run(**{name: np.ones(port["shape"], port["dtype"]) for name, port in run.get_input_details().items()})
-# For a decoder with a cache: onnxtf_shapefix.Generator($path).generate(prompt_ids)
 """
 
 FORMAT = Format(
