@@ -8,7 +8,8 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from ..analysis.dataflow import ORDERS
+from ..analysis.dataflow import ORDERS, Flow
+from ..analysis.shapes.analysis import analyse
 from ..errors import BadInputError, WorkerError
 from ..ir.model import Model, all_constants, all_nodes
 from ..ir.operators import Trait, has
@@ -20,6 +21,7 @@ from ..validation.baseline import Baseline
 from ..validation.magnitudes import typical_magnitude
 from ..validation.probes.plan import Probe, plan_probes
 from ..validation.quantised.float16_file import FLOAT16_LIMIT, relative_errors
+from ..validation.reference.routers import find_routers
 from .widening import Sessions, widen
 
 _TARGET = FLOAT16_LIMIT / 2  # leaves room for other inputs than these
@@ -39,9 +41,10 @@ def find_harmed_weights(fixed: Model, sessions: Sessions) -> dict[str, Fingerpri
     harmed: dict[str, Fingerprint] = {}
     others: dict[str, Fingerprint] = {}
     elements = 0
+    routing = _reaching_a_router(fixed)
     for constant in all_constants(fixed.graph):
         if constant.values.dtype in (np.float32, np.float64) and is_reducible(values := constant.values):
-            is_harmed = underflows_float16(values) or _gives_angles(constant)
+            is_harmed = constant.name in routing or underflows_float16(values) or _gives_angles(constant)
             (harmed if is_harmed else others)[constant.name] = _fingerprint(values)
             elements += values.size
             release_pages()
@@ -62,6 +65,14 @@ def _chooses_in_a_loop(model: Model) -> bool:
     """Whether a loop picks tokens. Any weight may tip a choice that changes all later steps, so none can be ranked."""
     bodies = (node.attrs["body"] for node in all_nodes(model.graph) if node.op in ("Loop", "Scan"))
     return any(node.op in ORDERS for body in bodies for node in all_nodes(body))
+
+
+def _reaching_a_router(fixed: Model) -> set[str]:
+    """Name the tensors that decide which experts run. Any rounding of them sends some token to another."""
+    if not any(node.op == "TopK" for node in all_nodes(fixed.graph)):
+        return set()
+    flow = Flow(analyse(fixed))
+    return set(flow.upstream(router.node.inputs[0] for router in find_routers(flow)))
 
 
 def _gives_angles(weight: gs.Constant) -> bool:

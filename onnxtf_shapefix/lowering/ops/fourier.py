@@ -1,6 +1,6 @@
 """Fourier transforms as matrix products: neither LiteRT nor TF.js has kernels for any length.
 
-A short transform of fixed length is one product with its basis. Any other is Bluestein's algorithm: a convolution,
+A short transform is one product with its basis. Any other is Bluestein's algorithm: a convolution,
 done by transforms of a square length, each of which is two products (the four-step FFT).
 """
 
@@ -20,6 +20,7 @@ from ..sizes import Size, dims_of
 from ..target import Target
 
 _LONGEST_DIRECT = 2048  # its basis takes 32 MB
+_LONGEST_EXACT = 64  # of a length that is known only at run time
 _RESIDUE = 2.0**-44
 
 
@@ -62,19 +63,31 @@ def _transform(op: Op, rows: tf.Tensor, length: Size, onesided: bool, sign: int)
     if not isinstance(parts, int):
         raise UnsupportedError("whether its input is real or complex is known only at run time")
     bins = length // 2 + 1 if onesided else length
-    is_short = isinstance(length, int) and length <= _LONGEST_DIRECT
-    return portable.reshape(
-        (_direct if is_short else _bluestein)(op.target, rows, length, bins, sign), [count, bins, 2]
-    )
+    if not isinstance(length, int):
+        method = _by_length
+    else:
+        method = _direct if length <= _LONGEST_DIRECT else _bluestein
+    return portable.reshape(method(op.target, rows, length, bins, sign), [count, bins, 2])
 
 
-def _direct(target: Target, rows: tf.Tensor, length: int, bins: int, sign: int) -> tf.Tensor:
+def _by_length(target: Target, rows: tf.Tensor, length: Any, bins: Any, sign: int) -> tf.Tensor:
+    """Choose at run time. Bluestein's algorithm would leave noise in the bins of a short signal that are exactly 0."""
+    count, samples, _ = dims_of(rows)
+    head, first_bins = sizes.minimum(samples, _LONGEST_EXACT), sizes.minimum(bins, _LONGEST_EXACT)
+    short = _direct(target, portable.slice_axis(target, rows, 1, 0, head), length, first_bins, sign)
+    short = portable.pad(target, short, [(0, 0), (0, 2 * (bins - first_bins))], may_be_empty=True)
+    long = portable.reshape(_bluestein(target, rows, length, bins, sign), [count, 2 * bins])
+    is_long = tf.cast(tf.minimum(tf.maximum(length - _LONGEST_EXACT, 0), 1), rows.dtype)
+    return long * is_long + short * (1 - is_long)
+
+
+def _direct(target: Target, rows: tf.Tensor, length: Any, bins: Any, sign: int) -> tf.Tensor:
     count, samples, parts = dims_of(rows)
     roots = _roots_of_unity(_index_products(samples, bins) % length, length, sign, rows.dtype)
     from_parts = [tf.stack([roots.real, roots.imaginary], 2), tf.stack([-roots.imaginary, roots.real], 2)][:parts]
     basis = portable.reshape(tf.stack(from_parts, 1), [samples * parts, bins * 2])
     product = portable.matmul(target, portable.reshape(rows, [count, samples * parts]), basis)
-    return product + _rounding_residue(rows) if length.bit_count() > 1 else product
+    return product + _rounding_residue(rows) if isinstance(length, int) and length.bit_count() > 1 else product
 
 
 def _rounding_residue(rows: tf.Tensor) -> tf.Tensor:
