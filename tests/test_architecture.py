@@ -88,7 +88,8 @@ def test_every_deferred_function_exists():
 
 def test_what_is_imported_is_declared():
     setup = (ROOT / "setup.cfg").read_text().replace("-", "_")
-    declared = {*re.findall(r"^    (\w+)", setup, re.M), "google", *sys.stdlib_module_names}  # google is protobuf
+    # protobuf is imported as google, and litert-lm-api as litert_lm.
+    declared = {*re.findall(r"^    (\w+)", setup, re.M), *sys.stdlib_module_names, "google", "litert_lm"}
     for path in PACKAGE.rglob("*.py"):
         assert {name for is_ours, name in imports_of(path.relative_to(PACKAGE)) if not is_ours} <= declared, path
 

@@ -69,6 +69,7 @@ assert not {"onnxtf_shapefix", "onnx2tf"} & set(sys.modules)"""
     assert_same(np.load(tmp_path / "out.npz"), session(GPT2)(tokens(1, 21)))
 
 
+@pytest.mark.heavy
 def test_a_cache_with_generation_and_last_token_logits(tmp_path):
     result = convert(GPT2_CACHE, tmp_path, generate=12, last_token_logits=True)
     assert [(a.generation.outcome, a.generation.steps) for a in result.artifacts] == [("same", 12)] * 3
@@ -113,6 +114,7 @@ def test_help_version_and_verbosity(tmp_path, image):
     assert (quiet.stdout, quiet.stderr, terse.stderr) == ("", "", "") and "PASSED" in terse.stdout
 
 
+@pytest.mark.heavy
 def test_shapes_hints_tolerances_and_cuts(tmp_path, image):
     flags = "--to onnx -ois image:1,3,-1,6 -sh image:1,3,45,6 -vh *:0.5 -cotor 0.02 -cotoa 0.03 -onimc c".split()
     run("-i", image, "-o", tmp_path / "a", *flags)
@@ -163,6 +165,7 @@ def test_inputs_can_keep_their_layout(image, flag):
     assert Pipeline(image, options).signature.channels_last == {"features"}
 
 
+@pytest.mark.heavy
 def test_pseudo_operators(tmp_path):
     path = write(tmp_path, "g (float[n, 4] x) => (float[n, 4] y) { l = LeakyRelu(x) y = Erf(l) }")
     run("-i", path, "-o", tmp_path, "--to", "saved_model", "-rtpo", "Erf", "LeakyReLU")
@@ -172,6 +175,7 @@ def test_pseudo_operators(tmp_path):
     )
 
 
+@pytest.mark.heavy
 def test_a_float16_model(tmp_path):
     graph = "g (float16[n, seq, 16] x) => (float16[n, seq, 16] y) { h = MatMul(x, w) s = Softmax(h) y = Add(s, x) }"
     assert convert(write(tmp_path, graph, w=np.float16(normal(16, 16))), tmp_path / "out").passed

@@ -127,7 +127,7 @@ def test_stale_artifacts_are_named_and_old_failures_cleared(tmp_path):
     assert (out / "shapefix_failed/model_fixed.onnx").exists()
     report = convert(path, out, to="onnx")
     assert report.stale == [str(out), str(out / "albert-tiny_fixed.onnx"), str(out / "old_float32.tflite")]
-    assert "old_float32.tflite is from an earlier run" in format_report(report)
+    assert "old_float32.tflite is from an earlier run" in " ".join(format_report(report).split())
     assert (out / "old_float32.tflite").exists() and not (out / "shapefix_failed").exists()
 
 

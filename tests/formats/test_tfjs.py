@@ -83,6 +83,7 @@ def test_the_pinned_versions_agree():
 
 
 @pytest.mark.browser
+@pytest.mark.heavy
 def test_more_shards_than_the_browser_has_connections(tmp_path):
     path = write(tmp_path, "g (int64[n] ids) => (float[n, 64] y) { y = Gather(table, ids) }", table=(200_000, 64))
     assert convert(path, tmp_path, to="tfjs", browser="wasm").passed

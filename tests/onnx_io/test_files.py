@@ -45,6 +45,7 @@ def test_external_data_linked_as_in_a_hugging_face_cache(tmp_path, one_file):
     assert sorted(snapshot.iterdir()) == before
 
 
+@pytest.mark.heavy
 def test_an_awkward_graph(tmp_path):
     """Odd and colliding names, unused and initialised inputs, outputs that are inputs or constants, a new IR."""
     tensor, node = onnx.helper.make_tensor_value_info, onnx.helper.make_node

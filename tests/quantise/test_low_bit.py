@@ -277,16 +277,17 @@ def test_the_loss_is_measured_on_the_users_text(tmp_path):
     words = "the quick brown fox jumps over a lazy dog".split()
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(words)}, "a"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    tokenizer.save(str(tmp_path / "words.json"))  # a tokenizer.json beside the model would be found
     (tmp_path / "story.txt").write_text(" ".join(words * 3))
     path = write(tmp_path, TIED, **TIED_WEIGHTS)
     options = {"to": "tflite", "weights": "int8", "text": tmp_path / "story.txt"}
     with pytest.raises(BadInputError, match="--tokenizer"):
         convert(path, tmp_path / "out", **options)
-    [check] = convert(path, tmp_path / "out", tokenizer=tmp_path / "tokenizer.json", **options).artifacts
+    [check] = convert(path, tmp_path / "out", tokenizer=tmp_path / "words.json", **options).artifacts
     assert check.quality.measured_on == "story.txt" and check.quality.metric == "KL divergence"
     assert 0 < abs(check.quality.perplexity / check.quality.reference_perplexity - 1) < 0.1
     assert sorted(file.name for file in (tmp_path / "out").glob("[!.]*")) == [
         "model_int8.tflite",
         "shapefix_report.json",
+        "text",
     ]

@@ -101,6 +101,7 @@ with staging_in(folder) as staging:
     }
 
 
+@pytest.mark.heavy
 def test_two_runs_into_one_folder_do_not_mix(earlier):
     for process in [start(earlier, model) for model in (GPT2, ALBERT)]:
         assert process.communicate() and process.returncode == 0

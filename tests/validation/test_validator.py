@@ -227,6 +227,7 @@ def test_the_command_rejects_a_fault_and_says_what_would_pass(decoder, tmp_path)
     assert done.returncode == 1 and "would pass" in done.stderr and "Traceback" not in done.stderr
 
 
+@pytest.mark.heavy
 def test_an_artifact_that_hangs_fails(decoder, tmp_path):
     def forever(run, f, d):
         [never] = tf.while_loop(lambda i: i > 0, lambda i: [tf.maximum(i, 1)], [d.seq])
@@ -323,7 +324,7 @@ def test_a_feed_may_hold_the_true_answers(relu, tmp_path):
     np.savez(tmp_path / "right.npz", x=x, y=np.maximum(x, 0))
     np.savez(tmp_path / "other.npz", x=x, y=np.abs(x))
     [check] = validate(relu, relu, feeds=[tmp_path / "right.npz"]).artifacts
-    assert check.verdict == "passed" and check.probes[-1].evidence == "given answers"
+    assert check.verdict == "passed" and [p.status for p in check.probes if p.evidence == "given answers"] == ["match"]
     [check] = validate(relu, relu, feeds=[tmp_path / "other.npz"]).artifacts
     assert check.verdict == "failed" and "against the given answers" in check.reason
 

@@ -74,6 +74,7 @@ def test_known_forms_are_rebuilt(tmp_path, constant, expected):
         )
 
 
+@pytest.mark.heavy
 def test_a_folded_table_is_sliced_and_bounds_every_format(tmp_path):
     path = write(tmp_path, "g (float[1, 6, 3] x) => (float[1, 6, 3] y) { y = Add(x, table) }", table=(1, 6, 3))
     report = convert(path, tmp_path / "out", to="onnx,saved_model,tflite", dynamic=FREE, assume=True)
