@@ -113,6 +113,11 @@ MODELS = {
             f"g (float[n,4,m] x) => {Y3} {{ y = Conv<group=4, pads=[2,0], strides=[2]>(x, w) }}", w=(8, 1, 3)
         ),
     },
+    "empty inputs": {
+        "a batch before a convolution": case(
+            "g (float[n,4,m] x) => (float[n,4,?] y) { y = Conv<group=2, pads=[4,4]>(x, w) }", w=(4, 2, 8)
+        ),
+    },
     "convolutions": {
         "residual": case(
             f"{IMAGE}{Y4} {{ a = Conv<pads=[1,1,1,1]>(x, w, b) r = Relu(a) c = Conv<pads=[1,1,1,1]>(r, w) "

@@ -7,11 +7,11 @@ from collections.abc import Collection, Mapping, Sequence
 
 import onnx_graphsurgeon as gs
 
+from ..analysis.empty_inputs import nonempty_dims
 from ..analysis.shapes.analysis import Analysis
 from ..errors import ConversionError
 from ..ir.capabilities import Can
 from ..ir.model import Model, all_nodes
-from ..lowering.empty_inputs import nonempty_dims
 from ..lowering.forms import refused_form
 from ..lowering.narrowing import overflowing_nodes
 from ..lowering.support import advice_for, full_name, is_supported

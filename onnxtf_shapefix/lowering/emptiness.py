@@ -13,10 +13,10 @@ from dataclasses import replace
 
 import onnx_graphsurgeon as gs
 
+from ..analysis.empty_inputs import slides_a_window
 from ..analysis.shapes import expr as ex
 from ..analysis.shapes.analysis import Analysis
 from ..analysis.shapes.facts import Facts
-from .empty_inputs import slides_a_window
 from .scope import LazyTensor, Scope
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import onnx_graphsurgeon as gs
 import tensorflow as tf
 
+from ..analysis.empty_inputs import nonempty_dims
 from ..analysis.shapes import expr as ex
 from ..analysis.shapes.analysis import analyse
 from ..ir.capabilities import Can
@@ -17,7 +18,6 @@ from ..ir.signature import Signature, to_channels_last
 from ..passes.masks import soften_masks
 from . import ops, overflow, portable, sizes  # noqa: F401  (importing the lowerings registers them)
 from .dispatch import lower_graph
-from .empty_inputs import nonempty_dims
 from .functions import expand_functions
 from .narrowing import casts_that_round, overflowing_nodes
 from .scope import LazyTensor, Precautions, Scope, inverse

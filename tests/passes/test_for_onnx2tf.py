@@ -102,7 +102,7 @@ def test_the_rewrite_is_standard_onnx_with_the_same_meaning(tmp_path, group, nam
 
 
 @needs_onnx2tf_2
-@pytest.mark.parametrize("group", PASSES)
+@pytest.mark.parametrize("group", [group for group in PASSES if group != "empty inputs"])
 def test_onnx2tf_is_right_with_the_pass_and_not_without(tmp_path, group):
     name, to_litert = next(iter(MODELS[group])), group in passes.FOR_LITERT_ONLY
     sizes = {"LiteRT's broadcasts": REPLANNING, "LiteRT's copies": GROWING}.get(group, SIZES)
@@ -118,6 +118,17 @@ def test_onnx2tf_is_right_with_the_pass_and_not_without(tmp_path, group):
         return True
 
     assert is_right(without=[]) and not is_right(without=[group])
+
+
+@needs_onnx2tf_2
+def test_an_empty_batch_raises_before_a_convolution(tmp_path):
+    import tensorflow as tf
+
+    original, model = rewritten(tmp_path, "empty inputs", "a batch before a convolution")
+    run = through_onnx2tf(tmp_path, model, to_litert=False)
+    assert_same_as(original, run)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="tensor with 0 values"):
+        run({"x": np.zeros((0, 4, 5), np.float32)})
 
 
 @needs_onnx2tf_2

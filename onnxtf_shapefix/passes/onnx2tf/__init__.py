@@ -16,6 +16,7 @@ from ..shape_fix import fix_model
 from . import control_flow, core_forms, indexing, layers, litert, numbers, quantised, recurrent, windows
 from .constants import fence_constants
 from .convolutions import mark_convolutions
+from .empty_inputs import refuse_empty_inputs
 from .keras_config import forgo_keras_config
 from .value_info import declare_types, forget_shapes, use_plain_names
 
@@ -30,6 +31,7 @@ DECOMPOSITIONS = (
 )
 # Each runs once, and writes only what the later ones take.
 FORMS = (
+    Pass("empty inputs", refuse_empty_inputs),
     Pass("float32", numbers.compute_in_float32),
     Pass("LiteRT's outputs", litert.copy_outputs),
     control_flow.RULES.as_pass(),

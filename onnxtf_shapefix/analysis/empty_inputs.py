@@ -1,4 +1,4 @@
-"""Find the input dims that must not reach a convolution or a pooling at 0. This needs no TensorFlow.
+"""Find the input dims that must not reach a convolution or a pooling at 0.
 
 Those kernels give an empty batch a wrong shape in every runtime, and in LiteRT they can crash the process. Padding
 each one's operand would slow every call, so the inputs are dealt with once, at the start of the graph.
@@ -10,10 +10,10 @@ import contextlib
 
 import onnx_graphsurgeon as gs
 
-from ..analysis.shapes import expr as ex
-from ..analysis.shapes.analysis import Analysis
 from ..ir.capabilities import Can
 from ..ir.operators import Trait, has
+from .shapes import expr as ex
+from .shapes.analysis import Analysis
 
 _POOLS = ("AveragePool", "LpPool", "MaxPool", "QLinearAveragePool")
 
