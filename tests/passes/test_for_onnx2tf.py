@@ -108,7 +108,9 @@ def test_onnx2tf_is_right_with_the_pass_and_not_without(tmp_path, group):
     sizes = {"LiteRT's broadcasts": REPLANNING, "LiteRT's copies": GROWING}.get(group, SIZES)
 
     def is_right(without):
-        original, model = rewritten(tmp_path, group, name, without)
+        # The check for empty inputs hides the shapes that the converter would fold the transposes by.
+        hiding = ["empty inputs"] if group == "LiteRT's transposes" else []
+        original, model = rewritten(tmp_path, group, name, [*without, *hiding])
         try:
             assert_same_as(original, through_onnx2tf(tmp_path, model, to_litert), sizes)
         except (Exception, SystemExit):
@@ -157,7 +159,7 @@ def test_keras_gives_up_its_configuration_before_the_first_weight(tmp_path):
 
 
 def test_convolutions_stay_and_are_not_transposed_in_between(tmp_path):
-    _, model = rewritten(tmp_path, "convolutions", "residual")
+    _, model = rewritten(tmp_path, "convolutions", "residual", without=["empty inputs"])  # which has Reshapes too
     kinds = [node.op for node in model.graph.nodes]
     assert (kinds.count("Conv"), kinds.count("Reshape"), kinds.count("Transpose")) == (2, 1, 1)
 

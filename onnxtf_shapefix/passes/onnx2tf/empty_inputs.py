@@ -28,7 +28,8 @@ def refuse_empty_inputs(analysis: Analysis) -> list[Change]:
     builder, checked = Builder(model, "must_not_be_empty"), dict[str, gs.Tensor]()
     for tensor in (tensor for tensor in model.graph.inputs if tensor.name in axes):
         least = [int(axis in axes[tensor.name]) for axis in range(len(tensor.shape))]
-        checked[tensor.name] = builder.op("Reshape", tensor, builder.op("Max", builder.op("Shape", tensor), least))
+        shape = builder.op("Max", builder.op("Shape", tensor), least)
+        checked[tensor.name] = builder.op("Reshape", tensor, shape)
     redirect(model, checked)
     model.graph.nodes = [*builder.nodes, *model.graph.nodes]
     return [Change("empty inputs", name, "raises when it is empty") for name in checked]
