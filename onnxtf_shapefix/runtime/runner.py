@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -29,6 +30,13 @@ class Interface:
     outputs: dict[str, Port]
     _: KW_ONLY
     notes: tuple[str, ...] = ()  # for the report: what the runner corrected in its copy of the model
+
+
+def repeat_to(values: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    """Cut or repeat an array along each axis, to this shape."""
+    for axis, (old, new) in enumerate(zip(values.shape, shape, strict=True)):
+        values = values if old == new else values.take(np.arange(new), axis, mode="wrap")
+    return values
 
 
 class NotInstalledError(ShapefixError):

@@ -9,6 +9,9 @@ like do not, and the first shape that waits puts off all that follow. CompiledMo
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Hashable
+
 from ai_edge_litert import schema_py_generated as schema
 
 from .builder import GraphEditor
@@ -19,6 +22,7 @@ from .size_arithmetic import Difference, SizeArithmetic
 _PICK_FROM_THE_FIRST = operators_named("GATHER RESHAPE STRIDED_SLICE")
 _COMPUTED_EARLY = _PICK_FROM_THE_FIRST | operators_named("CONCATENATION MUL")
 _ARITHMETIC = operators_named("ADD SUB NEG MUL MAXIMUM MINIMUM FLOOR_DIV FLOOR_MOD")
+_MULTIPLYING = operators_named("MUL FLOOR_DIV FLOOR_MOD")  # a difference is divided by way of a product
 _SIZED_LATE = operators_named(
     "NON_MAX_SUPPRESSION_V4 NON_MAX_SUPPRESSION_V5 RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR SLICE UNIQUE WHERE"
 )
@@ -52,7 +56,7 @@ class _SizeRewriter(GraphEditor):
         self.lengths = set(filter(self._is_small_length, self.early))  # early, and never negative
         self.differences: dict[int, Difference] = {}  # for an early scalar that may be negative
         self.packed: dict[int, list[int]] = {}  # for an early vector, its scalars
-        self.deciding = self._deciding_shapes()
+        self.deciding = self._deciding_shapes() - self._nonlinear_sizes()
 
     def run(self) -> None:
         for operator in self.take_operators():
@@ -71,6 +75,28 @@ class _SizeRewriter(GraphEditor):
             makes_data = operator.kind != Operator.GATHER and not all(map(self._holds_sizes, operator.outputs))
             if makes_data or operator.kind == Operator.RANGE or found.intersection(operator.outputs):
                 found.update(index for index in operator.inputs if index >= 0 and self._holds_sizes(index))
+        return found
+
+    def _nonlinear_sizes(self) -> set[int]:
+        """Find the sizes that hold a dim times itself, such as `seq * (seq + 1)`.
+
+        Early arithmetic allocates as many elements as a size counts, which for these would dwarf every real tensor.
+        """
+        shapes: dict[int, int] = {}  # for a result of Shape, its operand
+        dims = defaultdict[int, set[Hashable]](set)  # those that each size depends on
+        found: set[int] = set()
+        for operator in self.graph.operators:
+            if len(operator.outputs) != 1 or not self._holds_sizes(result := operator.outputs[0]):
+                continue
+            if operator.kind == Operator.SHAPE:
+                shapes[result] = operator.inputs[0]
+            elif operator.kind in _PICK_FROM_THE_FIRST and operator.inputs[0] in shapes:
+                dims[result] = {(shapes[operator.inputs[0]], *(self.sizes.numbers(operator.inputs[1]) or ()))}
+            else:
+                each = [dims[index] for index in operator.inputs]
+                dims[result] = set().union(*each)
+                if found.intersection(operator.inputs) or (operator.kind in _MULTIPLYING and each[0] & each[1]):
+                    found.add(result)
         return found
 
     def _compute(self, operator: Op) -> None:

@@ -102,6 +102,22 @@ def test_outputs_have_their_shapes_before_anything_runs(tmp_path, name):
         assert shapes == {name: values.shape for name, values in expected.items()}
 
 
+def test_a_dim_times_itself_is_not_counted_out(tmp_path):
+    """A start of unknown sign gives sizes with such products. Counting to one of them here would take gigabytes."""
+    graph = """g (float[1, total] mask, float[1, fresh] x) => (float[] y) {
+        end = Shape<start=1>(mask) count = Shape<start=1>(x) start = Sub(end, count)
+        last = Slice(mask, start, end, one) length = Shape<start=1>(last) rest = Sub(end, length)
+        first = Slice(mask, zero, rest, one) y = Concat<axis=1>(last, first) }"""
+    path = write(tmp_path, graph, zero=[0], one=[1])
+    in_process(fixed(path), "tflite", tmp_path)
+    interpreter, feed = (
+        Interpreter(str(tmp_path / "model_float32.tflite")),
+        {"mask": normal(1, 900), "x": normal(1, 700)},
+    )
+    assert_same(interpreter.get_signature_runner()(**feed), session(path)(feed))
+    assert max(np.prod(detail["shape"]) for detail in interpreter.get_tensor_details()) <= 2 * (900 + 700)
+
+
 @pytest.fixture(scope="module")
 def can_resize(tmp_path_factory):
     compiled(converted("cnn", tmp_path_factory.mktemp("cnn"))[0])

@@ -13,7 +13,7 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
 from ...ir.decoder import Purpose
-from ...runtime.runner import Tensors
+from ...runtime.runner import Tensors, repeat_to
 from ...system.resources import usable_cpus
 from ...tflite.builder import GraphEditor
 from ...tflite.flatbuffer import LiteModel
@@ -167,9 +167,7 @@ class _Caller:
             shape, values = tuple(details["shape"]), given.get(name)
             if values is None or values.ndim != len(shape) or not values.size:
                 values = _made_up(self.manifest.inputs.get(name), shape, random)
-            elif values.shape != shape:
-                values = values[np.ix_(*(np.arange(new) % old for old, new in zip(values.shape, shape, strict=True)))]
-            feed[name] = np.asarray(values, details["dtype"])
+            feed[name] = np.asarray(repeat_to(values, shape), details["dtype"])
         return feed
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from ...analysis.shapes import expr as ex
 from ...analysis.shapes.facts import Constraint
+from ...formats.job import Precision
 from ...formats.tflite_static.dispatch import Sizes
 from ...formats.tflite_static.manifest import Manifest, evaluate, read_manifest
 from ...ir.decoder import Purpose
@@ -18,6 +19,7 @@ from ..context import Context
 from ..probes.feeds import Padding, sizes_of
 from ..probes.plan import Probe, Scenario
 from ..probes.sizes import Choice
+from ..quantised.real_states import with_real_states
 from .names import in_onnx_terms
 
 _PADDINGS: tuple[Padding, ...] = ("none", "right", "left")
@@ -30,6 +32,8 @@ def plan(context: Context) -> list[Probe]:
     if manifest.decoder:
         scenarios, lengths = context.baseline.scenarios, context.options.lengths
         probes = [probe for scenario in scenarios for probe in decoder_probes(scenario, manifest, lengths)]
+        if context.artifact.precision is Precision.INTEGER_WEIGHTS:
+            probes = with_real_states(context.baseline, probes)
         return probes + _given_probes(context)
     if not any(manifest.signatures.values()):
         return context.baseline.probes
