@@ -78,7 +78,7 @@ def test_the_command_keeps_a_failed_artifact_apart_and_names_the_node(tmp_path):
         tmp_path / "r.html",
     )
     assert done.returncode == 1 and "The first node that goes wrong is Softmax" in done.stdout
-    assert sorted(path.name for path in out.iterdir()) == ["shapefix_failed", "shapefix_report.json"]
+    assert {path.name for path in out.iterdir()} == {".shapefix_files.json", "shapefix_failed", "shapefix_report.json"}
     assert "The first node that goes wrong" in (tmp_path / "r.html").read_text()
     fault = json.loads((out / "shapefix_report.json").read_text())["artifacts"][0]["fault"]
     feed = dict(np.load(out / "shapefix_failed/saved_model_fault/node_inputs.npz"))

@@ -35,7 +35,7 @@ def test_quantised_files_keep_their_dynamic_dims_and_are_probed_in_the_calibrate
     """onnx2tf's recipe: pixels, with a mean of 0 and a deviation of 255."""
     np.save(tmp_path / "samples.npy", np.random.default_rng(0).uniform(0, 255, (30, 12, 12, 3)))
     calibration = ["-cind", "image", tmp_path / "samples.npy", "[[[[0,0,0]]]]", "255"]
-    done = command("-i", network, "-o", tmp_path, "--to", "onnx", "-oiqt", *calibration)
+    done = command("-i", network, "-o", tmp_path, "--to", "onnx", "-oiqt", *calibration, "-v")
     assert done.returncode == 0, done.stderr
     assert "--channels-last gives" in done.stdout and done.stdout.count("operator by operator") == 4
     assert not (tmp_path / "unquantised").exists()

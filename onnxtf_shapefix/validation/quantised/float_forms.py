@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from ...tflite.flatbuffer import LiteModel, Operator
+from ...tflite.flatbuffer import LiteModel
+from ...tflite.graph import Op, Operator, Subgraph
 
 STORED_AS: dict[int, Any] = {
     getattr(schema.TensorType, name.upper()): np.dtype(name) for name in ("int8", "int16", "int32", "int64", "float32")
@@ -85,7 +86,7 @@ def expose_all(lite: LiteModel) -> LiteModel:
     """Make an output of every tensor of the main graph that is not a constant, named by `result_name`."""
     main = lite.model.subgraphs[0]
     inputs = [main.tensors[index].name.decode() for index in main.inputs]
-    main.outputs = [*main.inputs, *(int(index) for operator in main.operators for index in operator.outputs)]
+    main.outputs = [*main.inputs, *_readable_results(main)]
     lite.set_signature(inputs, list(map(result_name, main.outputs)))
     return lite
 
@@ -93,7 +94,7 @@ def expose_all(lite: LiteModel) -> LiteModel:
 def cut_apart(lite: LiteModel) -> LiteModel:
     """Make each operator take the others' results from an input of the same name, after "given_"."""
     main, given = lite.model.subgraphs[0], dict[int, int]()
-    results = [int(index) for operator in main.operators for index in operator.outputs]
+    results = _readable_results(main)
     varying = {*main.inputs, *results}
     for operator in main.operators:
         for index in varying.intersection(operator.inputs) - given.keys():
@@ -103,6 +104,17 @@ def cut_apart(lite: LiteModel) -> LiteModel:
     main.inputs, main.outputs = list(given.values()), results
     lite.set_signature([f"given_{result_name(index)}" for index in given], list(map(result_name, results)))
     return lite
+
+
+def _readable_results(graph: Subgraph) -> list[int]:
+    """Leave out the vectors that size arithmetic counts with. LiteRT cannot read one of those when it is empty."""
+
+    def counts(operator: Op, index: int) -> bool:
+        tensor = graph.tensors[index]
+        is_vector = tensor.type == schema.TensorType.INT32 and tensor.dims == [-1]
+        return is_vector and operator.kind in (Operator.RANGE, Operator.STRIDED_SLICE)
+
+    return [index for operator in graph.operators for index in operator.outputs if not counts(operator, index)]
 
 
 def result_name(index: int) -> str:

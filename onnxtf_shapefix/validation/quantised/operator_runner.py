@@ -37,6 +37,8 @@ class Runner:
         for number, operator in enumerate(self.main.operators):
             for index in operator.outputs:
                 name, tensor = float_forms.result_name(index), self.main.tensors[index]
+                if name not in expected:
+                    continue
                 if float_forms.is_quantised(tensor):
                     step, zero = float(tensor.quantization.scale[0]), int(tensor.quantization.zeroPoint[0])
                     # An integer has no NaN to match.
