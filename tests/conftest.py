@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 
@@ -7,6 +8,7 @@ from onnxtf_shapefix.system.javascript import require_javascript
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 pytest_plugins = ["pytester"]
+collect_ignore = ["formats/test_litertlm.py"] if sys.version_info < (3, 12) else []  # Google's builder is not installed
 
 
 def pytest_configure(config):

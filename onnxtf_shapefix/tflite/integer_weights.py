@@ -21,14 +21,14 @@ from .builder import GraphEditor
 from .flatbuffer import LiteModel, SharedQuantization
 from .graph import Op, Operator, Subgraph, Type, record
 
-# By operator and bits. Runtimes check nothing else, and those before LiteRT 2.1.2 misread scales in blocks. No version
-# stands for such scales, so 4 bits declare the newest that 2.1.2 knows, which the older ones refuse.
+# By operator and bits. Runtimes check nothing else, and those before LiteRT 2.1 misread scales in blocks. No version
+# stands for such scales, so 4 bits declare a matmul of the newest version that 2.1 knows, which the older ones refuse.
 _VERSIONS = {
     (Operator.CONV_2D, 8): 5,
     (Operator.FULLY_CONNECTED, 8): 12,
     (Operator.FULLY_CONNECTED, 4): 14,
     (Operator.EMBEDDING_LOOKUP, 8): 4,
-    (Operator.EMBEDDING_LOOKUP, 4): 5,
+    (Operator.EMBEDDING_LOOKUP, 4): 4,
 }
 
 
@@ -49,6 +49,8 @@ def use_integer_kernels(lite: LiteModel, weights: Mapping[int, IntegerWeight]) -
     stored = {index: _Stored(lite, weight) for index, weight in weights.items()}
     for graph in lite.subgraphs:
         _IntegerRewriter(lite, graph, stored).rewrite()
+    if any(weight.bits == 4 for weight in weights.values()):  # a file may have lookups alone
+        lite.opcode(Operator.FULLY_CONNECTED, _VERSIONS[Operator.FULLY_CONNECTED, 4])
     return {entry.codes: entry.weight for entry in stored.values()}
 
 

@@ -138,12 +138,15 @@ def test_blocks_keep_their_integers_with_negative_scales_and_zero_points(tmp_pat
     assert np.linalg.norm(actual - expected) < 0.01 * np.linalg.norm(expected)
 
 
-def test_a_runtime_that_would_misread_int4_refuses_the_file(tmp_path):
-    """scripts/test_newest_litert installs such a runtime, and names its folder."""
-    converted = Converted(blocks(tmp_path, 32, False), weights="int4")
-    lite = converted.read()
-    versions = {(operator.kind, lite.version(operator)) for operator in lite.main.operators}
-    assert {(Operator.FULLY_CONNECTED, 14), (Operator.EMBEDDING_LOOKUP, 5)} <= versions
+@pytest.mark.parametrize("has_matmul", [True, False])
+def test_a_runtime_that_would_misread_int4_refuses_the_file(tmp_path, has_matmul):
+    """scripts/test_older_litert installs such a runtime, and names its folder."""
+    lookup = "g (int64[n] ids) => (float[n, 128] rows) { rows = Gather(table, ids) }"
+    path = blocks(tmp_path, 32, False) if has_matmul else write(tmp_path, lookup, table=(80, 128))
+    converted = Converted(path, weights="int4")
+    assert converted.stored(Type.INT4) == [(80, 128)]
+    codes = converted.read().model.operatorCodes
+    assert (Operator.FULLY_CONNECTED, 14) in {(code.builtinCode, code.version) for code in codes}
     if older := os.environ.get("SHAPEFIX_OLDER_LITERT"):
         code = "import sys; from ai_edge_litert.interpreter import Interpreter; Interpreter(sys.argv[1])"
         arguments, environment = [sys.executable, "-c", code, converted.artifact.path], {"PYTHONPATH": older}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import json
 import shlex
+import sys
 from pathlib import Path
 
 from ...errors import BadInputError
@@ -26,6 +27,11 @@ with litert_lm.Engine($path, backend=litert_lm.Backend.CPU()) as engine:
 
 
 def require_extra(options: Options | None = None) -> None:
+    if sys.version_info < (3, 12):
+        raise BadInputError(
+            "a LiteRT-LM bundle needs Python 3.12 or later: on 3.11, onnx2tf pins a protobuf that is too old for "
+            "Google's builder. Install this tool with a newer Python."
+        )
     if not all(map(importlib.util.find_spec, ("litert_lm", "litert_lm_builder", "jinja2", "tokenizers"))):
         raise BadInputError(
             "a LiteRT-LM bundle needs the extra `litertlm`. Run: pip install 'onnxtf-shapefix[litertlm]'"
