@@ -84,8 +84,10 @@ class Pipeline:
         self.formats = list({format.name: format for format, _ in self.writers}.values())
         self.converter = converter_for(options, self.writers)
         self.in_tensorflow = self.converter.in_tensorflow
-        for format in self.formats if options.validate else ():
-            format.require_runtime(options)
+        for format in self.formats:
+            format.require_writer()
+            if options.validate:
+                format.require_runtime(options)
         with clear_errors(), self._stage("analysis", f"Reading {path}"):
             self.prepared = prepared = prepare(path, options, sizes)
         self.text = _text_settings(prepared, options)

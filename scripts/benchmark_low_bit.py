@@ -23,7 +23,7 @@ import psutil
 from measuring import OURS, measure
 from model_sources import obtain
 
-from onnxtf_shapefix.formats.litertjs.runner import Runner as LiteRTjs
+from onnxtf_shapefix.formats.litertjs.runner import LitertJsRunner
 from onnxtf_shapefix.generation.loop import generate_tokens
 from onnxtf_shapefix.generation.session import GrowingSession
 from onnxtf_shapefix.generation.settings import find_text_settings
@@ -31,8 +31,8 @@ from onnxtf_shapefix.generation.text import TextTokenizer, render_chat
 from onnxtf_shapefix.ir.signature import artifact_names
 from onnxtf_shapefix.options import Options
 from onnxtf_shapefix.preparing import prepare
-from onnxtf_shapefix.runtime.onnxruntime.runner import OptimisingRunner, Runner
-from onnxtf_shapefix.validation.generation import Decoder
+from onnxtf_shapefix.runtime.onnxruntime.runner import OnnxRunner, OptimisingRunner
+from onnxtf_shapefix.validation.generation import ProbedDecoder
 from onnxtf_shapefix.validation.probes.plan import scenarios
 from onnxtf_shapefix.validation.quantised.quality import OutputPair, measure_quality
 
@@ -62,8 +62,8 @@ class Source:
     """A decoder's ONNX file, with its texts."""
 
     def __init__(self, path: Path) -> None:
-        self.decoder = Decoder(scenarios(prepare(path, Options()).analysis, Options()))
-        self.exact = Runner(path, Options())
+        self.decoder = ProbedDecoder(scenarios(prepare(path, Options()).analysis, Options()))
+        self.exact = OnnxRunner(path, Options())
         settings = find_text_settings(path)
         self.tokenizer = TextTokenizer(settings.tokenizer)
         prose = [self.tokenizer.encode(" ".join(topics[topic].split()))[: WINDOW + 1] for topic in TOPICS]
@@ -81,7 +81,7 @@ class Source:
     def session(self, run=None) -> GrowingSession:
         return GrowingSession(self.decoder.plan, self.decoder.ports, run, {})
 
-    def compare(self, runner: LiteRTjs, ids: Sequence[int], counted: int) -> OutputPair:
+    def compare(self, runner: LitertJsRunner, ids: Sequence[int], counted: int) -> OutputPair:
         """Return both models' logits for the last `counted` tokens."""
         feed, logits = self.session().feed(ids[:-1]), self.decoder.plan.logits
         names, ports = artifact_names(list(feed)), runner.interface.inputs
@@ -98,7 +98,7 @@ def convert(model: Path, folder: Path, flags: list[str]) -> None:
 
 
 def report_loss(source: Source, folder: Path) -> None:
-    runner = LiteRTjs(folder, Options())
+    runner = LitertJsRunner(folder, Options())
     runner.give_every_position()
     for kind, texts in source.texts.items():
         counts = [len(ids) - 1 for ids in texts]
@@ -128,7 +128,7 @@ def report_answers(source: Source, folder: Path) -> None:
 
 def report_step(before: Path, now: Path) -> None:
     """Time both in Chromium on one thread, by turns. It is processor time, so other load hardly shows."""
-    runners, times = [LiteRTjs(folder, Options(browser="wasm")) for folder in (before, now)], [[], []]
+    runners, times = [LitertJsRunner(folder, Options(browser="wasm")) for folder in (before, now)], [[], []]
 
     def spent() -> float:
         return sum(sum(child.cpu_times()[:2]) for child in psutil.Process().children(recursive=True))

@@ -4,6 +4,7 @@ import ast
 import graphlib
 import re
 import sys
+from collections import Counter
 
 import pytest
 from support import ROOT
@@ -96,3 +97,9 @@ def test_what_is_imported_is_declared():
 
 def test_every_module_has_a_place():
     assert {path.stem for path in PACKAGE.iterdir()} - {"__init__", "__pycache__", "js", "py"} == set(ORDER)
+
+
+def test_no_two_classes_share_a_name():
+    files = PACKAGE.rglob("*.py")
+    names = Counter(name for file in files for name in re.findall(r"^class (\w+)", file.read_text(), re.M))
+    assert [name for name, count in names.items() if count > 1] == []

@@ -42,6 +42,7 @@ class Format:
     detect: Callable[[Path], Path | None]  # what to load, if the path holds this format
     capabilities: Can | None  # None if it is not made through TensorFlow
     require_runtime: Callable[[Options], None] = lambda options: None  # raises unless it can be run here
+    require_writer: Callable[[], None] = lambda: None  # raises unless it can be written here
     usage: Usage | None = None
     runs_in_tensorflow: bool = False
     exact_writer: Deferred | None = None  # writes one artifact at full precision, where the first writer does more

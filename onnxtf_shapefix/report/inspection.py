@@ -19,6 +19,8 @@ from ..passes.shape_operands import SHAPE_OPS
 from ..passes.unfreeze.repair import Repair
 from ..results import Finding, Inspection, TensorSpec
 
+_LONGEST_FORMULA = 200  # in characters. A longer one tells its reader nothing
+
 
 def describe_model(path: Path, nodes: int, analysis: Analysis, repair: Repair) -> Inspection:
     graph, dependent = analysis.model.graph, analysis.dependent_dims()
@@ -31,7 +33,9 @@ def describe_model(path: Path, nodes: int, analysis: Analysis, repair: Repair) -
             dim = ex.substitute(dim, dependent)
         except ZeroDivisionError:
             return "?"
-        return dim if isinstance(dim, int) else str(dim) if ex.is_known(dim) else "?"
+        if isinstance(dim, int):
+            return dim
+        return str(dim) if ex.is_known(dim) and len(str(dim)) <= _LONGEST_FORMULA else "?"
 
     def spec(tensor: gs.Tensor) -> TensorSpec:
         info = analysis.info(tensor)

@@ -67,7 +67,7 @@ def repair_with_search(
     analysis, repair = repair_with(Selection())
     if repair.traced and (repair.ambiguities or not repair.problem) and all(_fits(file, analysis) for file in files):
         with tempfile.TemporaryDirectory() as scratch:
-            search = _Search(repair_with, analysis, repair.traced, files, options, Worker(Path(scratch)))
+            search = _CandidateSearch(repair_with, analysis, repair.traced, files, options, Worker(Path(scratch)))
             try:
                 analysis, repair = search.conclude()
             finally:
@@ -80,7 +80,7 @@ def _fits(file: FeedFile, analysis: Analysis) -> bool:
     return all(file.inputs[name].ndim == len(shape) for name, shape in analysis.dims.shapes.items())
 
 
-class _Search:
+class _CandidateSearch:
     def __init__(
         self,
         repair_with: Callable[[Selection | None], tuple[Analysis, Repair]],

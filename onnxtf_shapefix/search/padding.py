@@ -65,7 +65,7 @@ def decide_padding(fixed: Model, options: Options, scratch: Path) -> Padding:
     options.say("finding out whether inputs may be padded")
     with contextlib.closing(Oracle(Subject(None, model, model, {}), scratch, options)) as oracle:
         try:
-            return _Search(encoder, oracle, options).decide()
+            return _PaddingSearch(encoder, oracle, options).decide()
         except NoOracleError as error:
             return Padding(reasons=dict.fromkeys(encoder.analysis.dims.places, str(error)))
 
@@ -81,7 +81,7 @@ class _Trial:
         return {name: fit(given, self.shapes[name], values[name]) for name, given in self.probe.feed.items()}
 
 
-class _Search:
+class _PaddingSearch:
     def __init__(self, encoder: Encoder, oracle: Oracle, options: Options) -> None:
         self.encoder, self.oracle, self.options = encoder, oracle, options
         self.scenarios = scenarios(encoder.analysis, options)

@@ -20,7 +20,7 @@ from ..validation.baseline import Baseline
 from ..validation.noise.fixed_noise import fix_noise
 
 Weight = TypeVar("Weight", bound=Hashable)
-_RUNNER = Deferred("runtime.onnxruntime.runner:Runner")
+_RUNNER = Deferred("runtime.onnxruntime.runner:OnnxRunner")
 _READABLE_IR_VERSION = 10
 # Ranking loads the model once for each group of weights. It may load about this many elements in all.
 _RANKING_ELEMENTS = 1 << 29

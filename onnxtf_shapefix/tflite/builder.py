@@ -11,7 +11,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from .flatbuffer import LiteModel
-from .graph import Op, Operator, Subgraph, Tensor, record
+from .graph import LiteOp, Operator, Subgraph, Tensor, record
 from .graph import Type as Type
 
 
@@ -24,13 +24,13 @@ class GraphEditor:
         self._prefix = prefix  # starts the names of new tensors
         self._constants: dict[tuple[str, tuple[int, ...], bytes], int] = {}
 
-    def take_operators(self) -> list[Op]:
+    def take_operators(self) -> list[LiteOp]:
         """Empty the graph, for the caller to fill again in order with `keep` and `op`."""
         operators = self.graph.operators
         self.graph.operators = []
         return operators
 
-    def keep(self, operator: Op) -> None:
+    def keep(self, operator: LiteOp) -> None:
         self.graph.operators.append(operator)
 
     def shape(self, index: int) -> list[int]:
@@ -63,7 +63,7 @@ class GraphEditor:
         return self._constants[key]
 
     def op(self, kind: int, inputs: Sequence[int], result: int, options: Any = None, version: int = 1) -> int:
-        operator = record(Op, inputs=list(inputs), outputs=[result])
+        operator = record(LiteOp, inputs=list(inputs), outputs=[result])
         self.lite.set_kind(operator, kind, version)
         operator.set_options(options)
         self.keep(operator)
@@ -124,7 +124,7 @@ class GraphEditor:
         options = record(schema.ReducerOptionsT, keepDims=keep)
         return self.op(kind, [index, self.constant(axes)], self.tensor(shape), options)
 
-    def add_after(self, operator: Op, term: int, partial_sum: int) -> None:
+    def add_after(self, operator: LiteOp, term: int, partial_sum: int) -> None:
         """Make a kept matmul or convolution write to `partial_sum`, and add `term` before its fused activation."""
         [result], options = operator.outputs, operator.builtinOptions
         adding = record(schema.AddOptionsT, fusedActivationFunction=options.fusedActivationFunction)

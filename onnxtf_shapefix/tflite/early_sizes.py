@@ -16,7 +16,7 @@ from ai_edge_litert import schema_py_generated as schema
 
 from .builder import GraphEditor
 from .flatbuffer import LiteModel
-from .graph import Op, Operator, Type, operators_named, record
+from .graph import LiteOp, Operator, Type, operators_named, record
 from .size_arithmetic import Difference, SizeArithmetic
 
 _PICK_FROM_THE_FIRST = operators_named("GATHER RESHAPE STRIDED_SLICE")
@@ -40,7 +40,7 @@ def has_late_sizes(lite: LiteModel) -> bool:
     """Whether some shape may still be worked out only as the file runs, after `compute_sizes_early`."""
     main = lite.main
 
-    def is_late(operator: Op) -> bool:
+    def is_late(operator: LiteOp) -> bool:
         if operator.kind == Operator.PACK:
             return main.tensors[operator.outputs[0]].type == Type.INT32
         return operator.kind in _SIZED_LATE and any(-1 in main.tensors[index].dims for index in operator.outputs)
@@ -99,7 +99,7 @@ class _SizeRewriter(GraphEditor):
                     found.add(result)
         return found
 
-    def _compute(self, operator: Op) -> None:
+    def _compute(self, operator: LiteOp) -> None:
         kind, operands, [result] = operator.kind, operator.inputs, operator.outputs
         if kind == Operator.PACK and self.early.issuperset(operands):
             self.sizes.join(list(map(self.sizes.vector, operands)), result)
@@ -120,7 +120,7 @@ class _SizeRewriter(GraphEditor):
         if kind == Operator.SHAPE or self.lengths.issuperset(sources):
             self.lengths.add(result)
 
-    def _arithmetic(self, operator: Op) -> Difference | None:
+    def _arithmetic(self, operator: LiteOp) -> Difference | None:
         """Compute a scalar early, if its operator and its operands allow it."""
         kind, [result], sizes = operator.kind, operator.outputs, self.sizes
         if kind not in _ARITHMETIC or self.shape(result) or result not in self.deciding:
@@ -152,7 +152,7 @@ class _SizeRewriter(GraphEditor):
             return self.sizes.number(numbers[0]) if abs(numbers[0]) <= _LARGEST_TERM else None
         return self.differences.get(scalar) or (self.sizes.length(scalar) if scalar in self.lengths else None)
 
-    def _slice(self, operator: Op) -> None:
+    def _slice(self, operator: LiteOp) -> None:
         """Replace a Slice, which is sized late whenever its input has a dynamic dim, with a StridedSlice."""
         source, begin, size = operator.inputs
         starts, counts = self._scalars(begin), self._scalars(size)

@@ -16,7 +16,7 @@ from ..ir.limits import WEIGHT_BYTES
 from ..ir.weights import map_file, release_pages
 from ..quantise.precision import contiguous
 from .graph import OPERATOR_NAMES as OPERATOR_NAMES
-from .graph import Op, Subgraph, Tensor, record, typed_subgraph
+from .graph import LiteOp, Subgraph, Tensor, record, typed_subgraph
 from .graph import Operator as Operator
 from .versions import OFFSET_BUFFERS, RUNTIME_VERSION_KEY, least_runtime
 
@@ -116,13 +116,13 @@ class LiteModel:
         self.model.buffers.append(record(schema.BufferT, data=np.frombuffer(array.tobytes(), np.uint8)))
         return len(self.model.buffers) - 1
 
-    def kind(self, operator: Op) -> int:
+    def kind(self, operator: LiteOp) -> int:
         return operator.kind
 
-    def version(self, operator: Op) -> int:
+    def version(self, operator: LiteOp) -> int:
         return int(self.model.operatorCodes[operator.opcodeIndex].version)
 
-    def set_kind(self, operator: Op, kind: int, version: int = 1) -> None:
+    def set_kind(self, operator: LiteOp, kind: int, version: int = 1) -> None:
         operator.kind = kind
         operator.opcodeIndex = self.opcode(kind, version)
 

@@ -19,7 +19,7 @@ from ..ir.packed import PackedWeight
 from ..quantise.precision import encode
 from .builder import GraphEditor, editors
 from .flatbuffer import LiteModel
-from .graph import Op, Operator, Tensor, Type
+from .graph import LiteOp, Operator, Tensor, Type
 
 Wanted = Callable[[int, Any], bool]  # takes a buffer and its values
 _WITH_BIAS = (Operator.FULLY_CONNECTED, Operator.CONV_2D, Operator.DEPTHWISE_CONV_2D)
@@ -77,7 +77,7 @@ class _Float16Store:
         tensors[result].buffer = 0
         return editor.op(Operator.DEQUANTIZE, [len(tensors) - 1], result, version=3)
 
-    def _add_bias_after(self, editor: GraphEditor, operator: Op) -> None:
+    def _add_bias_after(self, editor: GraphEditor, operator: LiteOp) -> None:
         bias = operator.inputs[2]
         if operator.kind == Operator.FULLY_CONNECTED:
             operator.inputs[2] = -1
@@ -88,5 +88,5 @@ class _Float16Store:
         editor.add_after(operator, bias, editor.like(operator.outputs[0]))
 
 
-def _has_bias(operator: Op) -> bool:
+def _has_bias(operator: LiteOp) -> bool:
     return len(operator.inputs) > 2 and operator.inputs[2] >= 0

@@ -17,7 +17,7 @@ from ai_edge_litert import schema_py_generated as schema
 from .builder import GraphEditor, editors
 from .flatbuffer import LiteModel, SharedQuantization
 from .gpu_workarounds import drop_unused_operators
-from .graph import Op, Operator, Tensor, Type, record
+from .graph import LiteOp, Operator, Tensor, Type, record
 
 
 def scale_blocks_after_lookups(lite: LiteModel) -> None:
@@ -71,7 +71,7 @@ def _has_blocks(tensor: Tensor) -> bool:
     return tensor.type == Type.INT4 and tensor.quantization.details is not None
 
 
-def _look_up(editor: GraphEditor, operator: Op, unit_scales: SharedQuantization) -> None:
+def _look_up(editor: GraphEditor, operator: LiteOp, unit_scales: SharedQuantization) -> None:
     (ids, index), [result] = operator.inputs, operator.outputs
     table = editor.graph.tensors[index]
     blocks, (count, columns) = table.quantization.details, editor.shape(result)

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from .builder import GraphEditor
-from .graph import Op, Operator, Type, operators_named
+from .graph import LiteOp, Operator, Type, operators_named
 
 _HIDDEN = -30000.0  # the sum of two is finite in float16
 _CLAMP = _HIDDEN / 2
@@ -28,7 +28,7 @@ MOVES_VALUES = operators_named(
 _COMBINES = operators_named("ADD SELECT SELECT_V2 MAXIMUM MINIMUM")
 _EQUALITIES = operators_named("EQUAL NOT_EQUAL")
 _COMPARISONS = _EQUALITIES | operators_named("LESS LESS_EQUAL GREATER GREATER_EQUAL")
-Use = tuple[Op, int]  # an operator, and the position of one of its operands
+Use = tuple[LiteOp, int]  # an operator, and the position of one of its operands
 
 
 @dataclass
@@ -86,7 +86,7 @@ def _lowest(editor: GraphEditor, index: int) -> float:
 
 
 def _follow(
-    editor: GraphEditor, first: Op, consumers: Mapping[int, list[Op]], peaks: Mapping[int, float]
+    editor: GraphEditor, first: LiteOp, consumers: Mapping[int, list[LiteOp]], peaks: Mapping[int, float]
 ) -> Masks | None:
     """Follow a constant from the operator that reads it. None if it is no mask."""
     found, waiting = Masks(), list(first.outputs)
@@ -116,7 +116,7 @@ def _follow(
     return found if found.softmaxes or first.kind == Operator.SELECT_V2 else None
 
 
-def _is_switched(editor: GraphEditor, operator: Op, others: list[int], peaks: Mapping[int, float]) -> bool:
+def _is_switched(editor: GraphEditor, operator: LiteOp, others: list[int], peaks: Mapping[int, float]) -> bool:
     """Whether the operator multiplies a mask by zeros and ones, which leaves it as strong as it was."""
     if operator.kind != Operator.MUL or len(others) != 1:
         return False

@@ -20,7 +20,7 @@ import numpy as np
 
 from .builder import GraphEditor
 from .gpu_workarounds import drop_unused_operators
-from .graph import Op, Operator, Type, operators_named
+from .graph import LiteOp, Operator, Type, operators_named
 
 _SMALLEST_NORMAL = 2.0**-14  # of float16. GPUs may take anything smaller for zero
 # A stream is scaled to stay under this. That leaves room for other inputs, and keeps 1 / s a normal number.
@@ -37,9 +37,9 @@ _PRODUCTS = operators_named("MUL BATCH_MATMUL")
 class _Norm:
     """root(factor * reduction(square) + epsilon)"""
 
-    root: Op
-    reduction: Op
-    square: Op
+    root: LiteOp
+    reduction: LiteOp
+    square: LiteOp
     factor: float
     epsilon: float
 
@@ -62,14 +62,14 @@ def rescale_norms(editor: GraphEditor, peaks: Mapping[int, float]) -> float:
     return rewriter.scale
 
 
-def _match(editor: GraphEditor, producers: Mapping[int, Op], root: Op) -> _Norm | None:
-    def producer(index: int) -> Op | None:
+def _match(editor: GraphEditor, producers: Mapping[int, LiteOp], root: LiteOp) -> _Norm | None:
+    def producer(index: int) -> LiteOp | None:
         operator = producers.get(index)
         if operator and operator.kind == Operator.RESHAPE:
             return producer(operator.inputs[0])
         return None if operator is None or _has_activation(operator) else operator
 
-    def without_number(operator: Op | None, kind: int, neutral: float) -> tuple[Op | None, float]:
+    def without_number(operator: LiteOp | None, kind: int, neutral: float) -> tuple[LiteOp | None, float]:
         if operator and operator.kind == kind:
             for one, other in (operator.inputs, reversed(operator.inputs)):
                 if (number := _number(editor, other)) is not None:
@@ -99,7 +99,7 @@ def _number(editor: GraphEditor, index: int) -> float | None:
     return float(editor.lite.contents(tensor, np.float32)[0]) if is_number else None
 
 
-def _has_activation(operator: Op) -> bool:
+def _has_activation(operator: LiteOp) -> bool:
     return bool(getattr(operator.builtinOptions, "fusedActivationFunction", 0))
 
 
@@ -110,7 +110,7 @@ class _Rewriter:
         self._scaled: dict[int, int] = {}  # from x to k * x
         self._parts: dict[int, tuple[_Norm, int, int]] = {}  # by a norm's result: the norm, y, and the root for y
 
-    def keep(self, operator: Op) -> None:
+    def keep(self, operator: LiteOp) -> None:
         """Keep an operator. If it divides x by its norm, it divides y by that of y."""
         for position, index in enumerate(operator.inputs):
             if index in self._parts and self._applies(operator, position, self._parts[index][0]):
@@ -120,7 +120,7 @@ class _Rewriter:
                 break
         self.editor.keep(operator)
 
-    def _applies(self, operator: Op, position: int, norm: _Norm) -> bool:
+    def _applies(self, operator: LiteOp, position: int, norm: _Norm) -> bool:
         is_inverse = norm.root.kind == Operator.RSQRT
         if not (operator.kind == Operator.MUL if is_inverse else operator.kind == Operator.DIV and position == 1):
             return False
@@ -178,7 +178,7 @@ class _Rewriter:
                 self._scaled[index] = self._times(index, self.scale)
         return self._scaled[index]
 
-    def _operands_to_scale(self, operator: Op) -> list[int]:
+    def _operands_to_scale(self, operator: LiteOp) -> list[int]:
         inputs = operator.inputs
         if _has_activation(operator):
             return []

@@ -12,7 +12,7 @@ from ai_edge_litert import schema_py_generated as schema
 from .builder import GraphEditor, editors
 from .flatbuffer import LiteModel
 from .gpu_masks import LARGEST_SCORE, MOVES_VALUES, find_masks
-from .graph import Op, Operator, Type, operators_named, record
+from .graph import LiteOp, Operator, Type, operators_named, record
 
 FLOAT16_MAX = float(np.finfo(np.float16).max)
 _HAS_WEIGHTS = operators_named(
@@ -97,7 +97,7 @@ def _rounded(editor: GraphEditor, source: int, result: int) -> int:
     return editor.op(Operator.CAST, [narrow], result)
 
 
-def float16_problems(editor: GraphEditor, peaks: Mapping[int, float], limit: float) -> Iterator[tuple[Op, str]]:
+def float16_problems(editor: GraphEditor, peaks: Mapping[int, float], limit: float) -> Iterator[tuple[LiteOp, str]]:
     """Yield each operator that float16 cannot run, with the reason. No computed tensor may exceed `limit`."""
     masks = find_masks(editor, peaks)
     scores = masks.scores(editor)
@@ -113,7 +113,7 @@ def float16_problems(editor: GraphEditor, peaks: Mapping[int, float], limit: flo
             yield operator, f"reaches {peak:.3g}"
 
 
-def _is_bound(operator: Op, result: int, peaks: Mapping[int, float]) -> bool:
+def _is_bound(operator: LiteOp, result: int, peaks: Mapping[int, float]) -> bool:
     """Whether the operator clips at a constant that its values never reach, so that infinity does as well."""
     return operator.kind in (Operator.MINIMUM, Operator.MAXIMUM) and peaks.get(result, 0) < FLOAT16_MAX
 

@@ -13,7 +13,7 @@ from ai_edge_litert import schema_py_generated as schema
 
 from .builder import GraphEditor, editors
 from .flatbuffer import LiteModel
-from .graph import Op, Operator, Type, operators_named, record
+from .graph import LiteOp, Operator, Type, operators_named, record
 
 MOST_AXES = 4
 _MOST_FUSED_TERMS = 7  # two such chains together stay within the 16 textures that WebGPU promises
@@ -88,7 +88,7 @@ def equalise_ranks(lite: LiteModel) -> None:
                 editor.keep(operator)
 
 
-def _equalise(editor: GraphEditor, operator: Op) -> None:
+def _equalise(editor: GraphEditor, operator: LiteOp) -> None:
     result = editor.shape(operator.outputs[0])
 
     def is_read_rightly(constant: int) -> bool:
@@ -123,7 +123,7 @@ def _reshaped(editor: GraphEditor, index: int, shape: list[int]) -> int:
     return editor.reshape(index, shape)
 
 
-def _keep_with_shape(editor: GraphEditor, operator: Op, shape: list[int]) -> None:
+def _keep_with_shape(editor: GraphEditor, operator: LiteOp, shape: list[int]) -> None:
     """Keep an operator whose result now has this shape, and reshape that to the one it had."""
     [result] = operator.outputs
     editor.keep(operator)
@@ -132,7 +132,7 @@ def _keep_with_shape(editor: GraphEditor, operator: Op, shape: list[int]) -> Non
         editor.op(Operator.RESHAPE, [*operator.outputs, editor.constant(editor.shape(result))], result)
 
 
-def _fold_reshape(editor: GraphEditor, operator: Op) -> None:
+def _fold_reshape(editor: GraphEditor, operator: LiteOp) -> None:
     source, result = (editor.graph.tensors[side[0]] for side in (operator.inputs, operator.outputs))
     if editor.lite.is_constant(source) and operator.outputs[0] not in editor.graph.outputs:
         result.buffer = source.buffer
@@ -140,7 +140,7 @@ def _fold_reshape(editor: GraphEditor, operator: Op) -> None:
         editor.keep(operator)
 
 
-def _keep_leading_dims(editor: GraphEditor, operator: Op) -> None:
+def _keep_leading_dims(editor: GraphEditor, operator: LiteOp) -> None:
     """FULLY_CONNECTED [1, 8, 32] -> [8, 64] becomes -> [1, 8, 64] -> RESHAPE.
 
     With integer weights, the accelerator does not reshape the result, and writes only its first row.
@@ -152,7 +152,7 @@ def _keep_leading_dims(editor: GraphEditor, operator: Op) -> None:
     return _keep_with_shape(editor, operator, [*source[:-1], weights[0]])
 
 
-def _constant_second(editor: GraphEditor, operator: Op) -> None:
+def _constant_second(editor: GraphEditor, operator: LiteOp) -> None:
     """BATCH_MATMUL(constant, x) becomes the transpose of BATCH_MATMUL(x transposed, constant transposed)."""
     (first, second), options = operator.inputs, operator.builtinOptions
     is_small = editor.type(first) == Type.FLOAT32 and editor.graph.tensors[first].size <= _LARGEST_COPY
@@ -177,7 +177,7 @@ def _constant_second(editor: GraphEditor, operator: Op) -> None:
     return None
 
 
-def _gather_by_vector(editor: GraphEditor, operator: Op) -> None:
+def _gather_by_vector(editor: GraphEditor, operator: LiteOp) -> None:
     """GATHER(table, ids [1, 8]) becomes RESHAPE(GATHER(table, ids [8]))."""
     table, indices = operator.inputs
     if operator.builtinOptions.batchDims:
@@ -191,7 +191,7 @@ def _gather_by_vector(editor: GraphEditor, operator: Op) -> None:
     return _keep_with_shape(editor, operator, shape)
 
 
-def _look_up_computed_ids(editor: GraphEditor, operator: Op) -> None:
+def _look_up_computed_ids(editor: GraphEditor, operator: LiteOp) -> None:
     operator.inputs[0] = _computed(editor, operator.inputs[0])
     editor.keep(operator)
 
@@ -212,7 +212,7 @@ def _computed(editor: GraphEditor, ids: int) -> int:
     return editor.reshape(total, editor.shape(ids))
 
 
-def _expand_choices(editor: GraphEditor, operator: Op) -> None:
+def _expand_choices(editor: GraphEditor, operator: LiteOp) -> None:
     """Give each choice of a SELECT_V2 the result's shape. A single number stays one, without axes."""
     shape = editor.shape(operator.outputs[0])
     for position in (1, 2):
@@ -224,7 +224,7 @@ def _expand_choices(editor: GraphEditor, operator: Op) -> None:
     editor.keep(operator)
 
 
-def _tile_for_broadcast(editor: GraphEditor, operator: Op) -> None:
+def _tile_for_broadcast(editor: GraphEditor, operator: LiteOp) -> None:
     _expanded(editor, operator.inputs[0], operator.outputs[0])
 
 
@@ -245,7 +245,7 @@ def _expanded(editor: GraphEditor, source: int, result: int) -> int:
     return editor.op(Operator.CAST, [editor.op(Operator.TILE, [numbers, repeats], editor.tensor(wanted))], result)
 
 
-def _scan_by_doubling(editor: GraphEditor, operator: Op) -> None:
+def _scan_by_doubling(editor: GraphEditor, operator: LiteOp) -> None:
     """Sum integers by adding copies that are shifted by 1, 2, 4... CUMSUM takes floats, which are exact up to 2048."""
     (total, axis), options = operator.inputs, operator.builtinOptions
     if editor.type(total) != Type.INT32 or not editor.is_constant(axis):
@@ -271,7 +271,7 @@ def _scan_by_doubling(editor: GraphEditor, operator: Op) -> None:
     return None
 
 
-def _separate_operands(editor: GraphEditor, operator: Op) -> None:
+def _separate_operands(editor: GraphEditor, operator: LiteOp) -> None:
     """op(x, x), as in x times its transpose or a test for NaN, becomes op(x, NEG(NEG(x)))."""
     for position, index in enumerate(operator.inputs if operator.kind not in _MAY_READ_TWICE else ()):
         is_repeated = index >= 0 and index in operator.inputs[:position] and not editor.is_constant(index)
@@ -279,7 +279,7 @@ def _separate_operands(editor: GraphEditor, operator: Op) -> None:
             operator.inputs[position] = editor.elementwise(Operator.NEG, editor.elementwise(Operator.NEG, index))
 
 
-def _integers_second(editor: GraphEditor, operator: Op) -> None:
+def _integers_second(editor: GraphEditor, operator: LiteOp) -> None:
     """Move a constant of integers to the second place. In the first, the accelerator swaps the operands."""
     (first, second), [result] = operator.inputs, operator.outputs
     if editor.type(first) != Type.INT32 or not editor.is_constant(first) or math.prod(editor.shape(first)) == 1:
@@ -294,7 +294,7 @@ def _integers(editor: GraphEditor, index: int) -> list[int]:
     return list(map(int, editor.lite.contents(editor.graph.tensors[index], np.int32)))
 
 
-def _transpose_fewer_axes(editor: GraphEditor, operator: Op) -> None:
+def _transpose_fewer_axes(editor: GraphEditor, operator: LiteOp) -> None:
     shape, order = editor.shape(operator.inputs[0]), _integers(editor, operator.inputs[1])
     kept = [axis for axis, size in enumerate(shape) if size != 1] or [0]
     order = [axis for axis in order if axis in kept]
@@ -303,7 +303,7 @@ def _transpose_fewer_axes(editor: GraphEditor, operator: Op) -> None:
     _keep_with_shape(editor, operator, [shape[axis] for axis in order])
 
 
-def _gather_fewer_axes(editor: GraphEditor, operator: Op) -> None:
+def _gather_fewer_axes(editor: GraphEditor, operator: LiteOp) -> None:
     shape, options = editor.shape(operator.inputs[0]), operator.builtinOptions
     if options.batchDims:
         return editor.keep(operator)
@@ -313,7 +313,7 @@ def _gather_fewer_axes(editor: GraphEditor, operator: Op) -> None:
     return _keep_with_shape(editor, operator, [1, before, *editor.shape(operator.inputs[1]), after])
 
 
-def _by_axis_on_fewer_axes(editor: GraphEditor, operator: Op) -> None:
+def _by_axis_on_fewer_axes(editor: GraphEditor, operator: LiteOp) -> None:
     """For SLICE and TILE, whose further operands have a number for each axis."""
     (source, *settings), result = operator.inputs, editor.shape(operator.outputs[0])
     if not all(editor.is_constant(index) and editor.type(index) == Type.INT32 for index in settings):
@@ -325,13 +325,13 @@ def _by_axis_on_fewer_axes(editor: GraphEditor, operator: Op) -> None:
     return _keep_with_shape(editor, operator, [result[axis] for axis in kept])
 
 
-_DROPS_AXES: Mapping[int, Callable[[GraphEditor, Op], None]] = {
+_DROPS_AXES: Mapping[int, Callable[[GraphEditor, LiteOp], None]] = {
     Operator.TRANSPOSE: _transpose_fewer_axes,
     Operator.GATHER: _gather_fewer_axes,
     Operator.SLICE: _by_axis_on_fewer_axes,
     Operator.TILE: _by_axis_on_fewer_axes,
 }
-_REWRITES: Mapping[int, Callable[[GraphEditor, Op], None]] = {
+_REWRITES: Mapping[int, Callable[[GraphEditor, LiteOp], None]] = {
     **dict.fromkeys([Operator.SUB, *_MIRRORED], _integers_second),
     Operator.RESHAPE: _fold_reshape,
     Operator.FULLY_CONNECTED: _keep_leading_dims,

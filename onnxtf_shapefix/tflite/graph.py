@@ -48,7 +48,7 @@ class Tensor(schema.TensorT):
         return math.prod(integers(self.shape))
 
 
-class Op(schema.OperatorT):
+class LiteOp(schema.OperatorT):
     kind: int  # one of Operator. LiteModel.set_kind changes it
     inputs: list[int]
     outputs: list[int]
@@ -61,7 +61,7 @@ class Op(schema.OperatorT):
 
 class Subgraph(schema.SubGraphT):
     tensors: list[Tensor]
-    operators: list[Op]
+    operators: list[LiteOp]
     inputs: list[int]
     outputs: list[int]
 
@@ -69,11 +69,11 @@ class Subgraph(schema.SubGraphT):
         self.tensors.append(tensor)
         return len(self.tensors) - 1
 
-    def producers(self) -> dict[int, Op]:
+    def producers(self) -> dict[int, LiteOp]:
         return {index: operator for operator in self.operators for index in operator.outputs}
 
-    def consumers(self) -> defaultdict[int, list[Op]]:
-        found = defaultdict[int, list[Op]](list)
+    def consumers(self) -> defaultdict[int, list[LiteOp]]:
+        found = defaultdict[int, list[LiteOp]](list)
         for operator in self.operators:
             for index in operator.inputs:
                 found[index].append(operator)
@@ -84,8 +84,8 @@ def typed_subgraph(graph: Any, kinds: list[int]) -> Subgraph:
     """Wrap a subgraph that the schema unpacked. `kinds` has the kind of each of the model's operator codes."""
     typed = record(Subgraph, **vars(graph))
     typed.tensors = [record(Tensor, **vars(tensor)) for tensor in graph.tensors or []]
-    typed.operators = [record(Op, **vars(op), kind=kinds[op.opcodeIndex]) for op in graph.operators or []]
-    parts: list[Subgraph | Op] = [typed, *typed.operators]
+    typed.operators = [record(LiteOp, **vars(op), kind=kinds[op.opcodeIndex]) for op in graph.operators or []]
+    parts: list[Subgraph | LiteOp] = [typed, *typed.operators]
     for part in parts:
         part.inputs = integers(part.inputs)
         part.outputs = integers(part.outputs)

@@ -19,7 +19,7 @@ from ai_edge_litert import schema_py_generated as schema
 from ..quantise.integers import IntegerWeight
 from .builder import GraphEditor
 from .flatbuffer import LiteModel, SharedQuantization
-from .graph import Op, Operator, Subgraph, Type, record
+from .graph import LiteOp, Operator, Subgraph, Type, record
 
 # By operator and bits. Runtimes check nothing else, and those before LiteRT 2.1 misread scales in blocks. No version
 # stands for such scales, so 4 bits declare a matmul of the newest version that 2.1 knows, which the older ones refuse.
@@ -32,7 +32,7 @@ _VERSIONS = {
 }
 
 
-def weight_operand(graph: Subgraph, operator: Op) -> int | None:
+def weight_operand(graph: Subgraph, operator: LiteOp) -> int | None:
     """Return the position of the operand that could be integers, were it a constant."""
     kind, shapes = operator.kind, [graph.tensors[index].shape for index in operator.inputs[:2]]
     if kind == Operator.FULLY_CONNECTED:
@@ -111,7 +111,7 @@ class _IntegerRewriter(GraphEditor):
     def _offsets(self, stored: _Stored) -> int:
         return self.tensor(stored.weight.scales.shape, buffer=stored.offsets)
 
-    def _multiply(self, operator: Op, stored: _Stored) -> None:
+    def _multiply(self, operator: LiteOp, stored: _Stored) -> None:
         kind, options = operator.kind, operator.builtinOptions
         self.lite.set_kind(operator, kind, _VERSIONS[kind, stored.weight.bits])
         if kind == Operator.FULLY_CONNECTED:
@@ -136,7 +136,7 @@ class _IntegerRewriter(GraphEditor):
             )
         return self._sums[source, block]
 
-    def _look_up(self, operator: Op, stored: _Stored) -> None:
+    def _look_up(self, operator: LiteOp, stored: _Stored) -> None:
         (table, ids), [result] = operator.inputs, operator.outputs
         count, columns = self.count(ids, 1), self.shape(table)[1]
         flat = ids

@@ -19,7 +19,7 @@ from ..quantise.outliers import InputTransform, hadamard
 from ..quantise.selection import KernelWeight
 from .builder import GraphEditor
 from .flatbuffer import LiteModel
-from .graph import Op, Operator, Subgraph, Type, record
+from .graph import LiteOp, Operator, Subgraph, Type, record
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class _InputRewriter(GraphEditor):
             else:
                 self.keep(operator)
 
-    def _multiply(self, operator: Op, weight: TransformedWeight) -> None:
+    def _multiply(self, operator: LiteOp, weight: TransformedWeight) -> None:
         source, channels = operator.inputs[0], len(weight.transform.multipliers)
         if self.shape(source)[-1:] != [channels] and not operator.builtinOptions.keepNumDims:  # the kernel flattens it
             source = self.reshape(source, [self.count(source, channels), channels])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from .builder import GraphEditor, editors
 from .early_sizes import has_late_sizes
 from .flatbuffer import LiteModel
-from .graph import Op, Operator, Type, operators_named
+from .graph import LiteOp, Operator, Type, operators_named
 
 _BINARY = operators_named("ADD SUB MUL DIV MAXIMUM MINIMUM SQUARED_DIFFERENCE PRELU")
 # XNNPACK runs these on floats, and they write into the memory that they are given.
@@ -76,14 +76,14 @@ class _CopyIsolator:
             else:
                 self.editor.keep(operator)
 
-    def _reshape(self, operator: Op) -> None:
+    def _reshape(self, operator: LiteOp) -> None:
         source, shape = operator.inputs
         is_delegated = self.editor.is_constant(shape)
         if is_delegated and not (self.producer_kinds.get(source) in DELEGATED and self._stays_inside(source)):
             operator.inputs = [self._same(source), shape]
         self._keep(operator, then_same=is_delegated and not self._stays_inside(operator.outputs[0]))
 
-    def _concatenate(self, operator: Op) -> None:
+    def _concatenate(self, operator: LiteOp) -> None:
         first, *others = operator.inputs
         is_cache = len(others) == 1 and first in self.graph.inputs  # too large for another pass over it
         if self.every_part:
@@ -100,7 +100,7 @@ class _CopyIsolator:
             operator.inputs = [self._same(index) if index == starts_arena else index for index in operator.inputs]
         self._keep(operator, then_same=not is_cache and self._consumer_kinds(operator.outputs[0]) != {Operator.MAXIMUM})
 
-    def _keep(self, operator: Op, then_same: bool) -> None:
+    def _keep(self, operator: LiteOp, then_same: bool) -> None:
         self.editor.keep(operator)
         if then_same:
             [result] = operator.outputs

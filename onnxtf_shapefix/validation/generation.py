@@ -34,7 +34,7 @@ class PastTheBoundError(Exception):
     """The sequence has become as long as the model allows."""
 
 
-class Decoder:
+class ProbedDecoder:
     """The original as a decoder. A probe supplies the prompt, and an encoder's states."""
 
     def __init__(self, cases: list[Scenario]) -> None:
@@ -154,13 +154,15 @@ def check_generation(context: Context) -> list[Result]:
     runner = context.candidate.open(context.comparison.expectations)
     with contextlib.closing(context.comparison.oracle or context.once(same_weights)[0]) as oracle:
         generation = compare_generation(
-            Decoder(context.baseline.scenarios), lambda feed, sizes: oracle.run(feed, oracle.source_for(sizes)),
+            ProbedDecoder(context.baseline.scenarios), lambda feed, sizes: oracle.run(feed, oracle.source_for(sizes)),
             lambda feed, _: runner.run(feed), steps, tolerance,
         )  # fmt: skip
     return [result_of("greedy decoding", generation)]
 
 
-def compare_generation(decoder: Decoder, oracle: Run, artifact: Run, steps: int, tolerance: Tolerance) -> Generation:
+def compare_generation(
+    decoder: ProbedDecoder, oracle: Run, artifact: Run, steps: int, tolerance: Tolerance
+) -> Generation:
     start = decoder.start()
     prompt = decoder.prompt_in(start)
     try:

@@ -22,7 +22,7 @@ from ..runtime.runner import NotInstalledError, RemoteRunner
 from ..system.deferred import Deferred
 from .comparison import Result
 from .context import Context
-from .generation import Decoder
+from .generation import ProbedDecoder
 from .gpu import LIMITS, Precision
 from .metrics import FLOAT32, typical_magnitude
 from .quantised.rounding import read_precision
@@ -175,7 +175,7 @@ def _ask(context: Context, runner: RemoteRunner, manifest: Manifest, prompt: _Pr
 
 def _logits_in_original(context: Context, replies: Sequence[_Reply], reads_chunks: bool) -> list[np.ndarray]:
     """For each reply, the logits before each of its tokens."""
-    decoder, found = Decoder(context.baseline.scenarios), []
+    decoder, found = ProbedDecoder(context.baseline.scenarios), []
     with contextlib.closing(context.oracle()) as oracle:
         for reply in replies:
             read = decoder.reader(lambda feed, sizes: oracle.run(feed, oracle.source_for(sizes)), {})

@@ -12,7 +12,7 @@ from ..system.deferred import Deferred
 from ..system.javascript import MODULE_FILE
 from .comparison import Result
 from .context import Context
-from .generation import Decoder, judge_tokens, result_of
+from .generation import ProbedDecoder, judge_tokens, result_of
 from .probes.plan import Probe
 from .static.decoding import STEPS, reference_of
 from .static.names import signature_in
@@ -33,7 +33,7 @@ def check_pair(encoder: Context, decoder: Context, folder: Path, start: int | No
     if not probes:
         return [Result(_NAME, [inconclusive("decoding", "no probe of the encoder has a single row to decode from.")])]
     probe = min(probes, key=lambda probe: abs(max(probe.sizes.values(), default=0) - _USUAL_LENGTH))
-    original = Decoder(decoder.baseline.scenarios)
+    original = ProbedDecoder(decoder.baseline.scenarios)
     prompt = [start or 0]
     steps = original.steps_after(len(prompt), STEPS)
     decoder.say(f"decoding {steps} tokens from the encoder's states")

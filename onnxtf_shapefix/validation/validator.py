@@ -14,7 +14,7 @@ from .baseline import Baseline
 from .comparator import has_other_values
 from .comparison import Result
 from .context import Context, Conversion
-from .generation import Decoder
+from .generation import ProbedDecoder
 from .node_by_node import check_nodes
 from .noise.fixed_noise import fix_noise, is_random
 from .quantised.samples import text_samples
@@ -30,7 +30,7 @@ class Validator:
         """Raises BadInputError for an option that does not suit the model, so that no conversion is wasted."""
         self.baseline = baseline
         if baseline.options.generate:
-            Decoder(baseline.scenarios)
+            ProbedDecoder(baseline.scenarios)
         if baseline.options.text:
             text_samples(baseline.scenarios, baseline.options)
 

@@ -188,3 +188,10 @@ def test_unsupported_operators_are_listed_at_once(tmp_path):
     done = command("-i", path, "-o", tmp_path / "out")
     assert done.returncode == 3 and "local.Magic (2 nodes), local.Spell (1 node)" in done.stderr
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.older
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="it is about Python 3.11")
+def test_a_bundle_is_refused_on_python_3_11_with_the_reason(tmp_path):
+    done = command("-i", GPT2_CACHE, "-o", tmp_path, "--to", "litertlm", "--no-validate")
+    assert done.returncode == 2 and "needs Python 3.12 or later" in done.stderr

@@ -7,7 +7,7 @@ import pytest
 from onnxruntime.quantization import quantize_dynamic
 from support import write
 
-from onnxtf_shapefix.formats.tflite_static.manifest import Port
+from onnxtf_shapefix.formats.tflite_static.manifest import ManifestPort
 from onnxtf_shapefix.options import make_options
 from onnxtf_shapefix.preparing import prepare
 from onnxtf_shapefix.search.padding import decide_padding
@@ -86,7 +86,7 @@ def test_nor_is_a_row_that_another_input_hides(tmp_path, second, masked, hidden,
         {masked} w = Softmax(masked) y = MatMul(w, x) }}"""
     padding = decided(write(tmp_path, graph, table=(20, 4)), static_lengths=[16])
     assert padding.dims == ("s",) and list(padding.hiding) == ["mask" if second else "ids"]
-    port = Port("float32", None, hiding=next(iter(padding.hiding.values())))
+    port = ManifestPort("float32", None, hiding=next(iter(padding.hiding.values())))
     assert port.rules_out_padding(np.float32(hidden)) and not port.rules_out_padding(np.float32(shown))
 
 

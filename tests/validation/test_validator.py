@@ -16,7 +16,7 @@ from onnxtf_shapefix.preparing import prepare
 from onnxtf_shapefix.results import ArtifactCheck
 from onnxtf_shapefix.validation.comparator import run_comparison
 from onnxtf_shapefix.validation.comparison import Comparison, LoadedCandidate
-from onnxtf_shapefix.validation.generation import Decoder, compare_generation
+from onnxtf_shapefix.validation.generation import ProbedDecoder, compare_generation
 from onnxtf_shapefix.validation.io_mapping import AdaptedRunner, InterfaceError
 from onnxtf_shapefix.validation.metrics import FLOAT32
 from onnxtf_shapefix.validation.verdict import decide
@@ -303,7 +303,7 @@ def test_decoding_tells_a_near_tie_from_a_fault(tmp_path):
 
     def outcome(original, artifact):
         result = compare_generation(
-            Decoder(validator.baseline.scenarios), altered(original), altered(artifact), 6, FLOAT32
+            ProbedDecoder(validator.baseline.scenarios), altered(original), altered(artifact), 6, FLOAT32
         )
         return result.outcome, result.first_difference
 

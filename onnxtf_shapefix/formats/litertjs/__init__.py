@@ -28,7 +28,7 @@ FORMAT = replace(
     position=40,
     description="a LiteRT.js folder",
     writers=[Writer(Deferred("formats.litertjs.writer:write"))],
-    runners={"LiteRT.js": Deferred("formats.litertjs.runner:Runner")},
+    runners={"LiteRT.js": Deferred("formats.litertjs.runner:LitertJsRunner")},
     detect=folder_holding(MODULE_FILE, FOLDER),
     files=tuple(f"{FOLDER}/{name}" for name in (*MODULE_FILES, "model.tflite", "manifest.json")),
     usage=Usage("javascript", _USAGE, '$name: ones("$dtype", $shape),', keeps_decoder_state=True),

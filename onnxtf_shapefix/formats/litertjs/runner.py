@@ -14,7 +14,7 @@ from ..tflite_static.manifest import MANIFEST_FILE, read_manifest
 from ..tflite_static.runner import interface_of
 
 
-class Runner:
+class LitertJsRunner:
     """Of a decoder's logits it gives the last row, so that a prompt goes through the prefill signatures."""
 
     def __init__(self, folder: Path, options: Options) -> None:

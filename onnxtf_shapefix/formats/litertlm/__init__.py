@@ -57,6 +57,7 @@ FORMAT = Format(
     detect=_detect,
     capabilities=CAPABILITIES,
     require_runtime=require_extra,
+    require_writer=require_extra,
     usage=Usage("python", _USAGE, "", fill=_shell_word),
     stand_in="tflite",
     rounds_weights=lambda options: "float16" in options.weights,

@@ -20,7 +20,7 @@ from ...runtime.worker import Worker
 from ...tflite.builder import editors
 from ...tflite.flatbuffer import LiteModel
 from ...tflite.graph import Operator, Type, record
-from ..tflite_static.manifest import MODEL_FILE, Decoding, Manifest, Port
+from ..tflite_static.manifest import MODEL_FILE, Decoding, Manifest, ManifestPort
 from .bundle import TextParts, pack
 from .engine import CpuEngine
 
@@ -97,5 +97,5 @@ def _write_stub(folder: Path) -> None:
     decoding = Decoding(
         "tokens", "input_pos", "logits", 1, _STUB_LENGTH, {name: name for name in _STUB_CACHES}, {}, True
     )
-    ports = dict.fromkeys(_STUB_CACHES, Port("float32", [1, 1, "past", 1]))
+    ports = dict.fromkeys(_STUB_CACHES, ManifestPort("float32", [1, 1, "past", 1]))
     Manifest(ports, {}, {}, None, decoder=decoding, gpu="float16").write(folder)

@@ -13,7 +13,7 @@ from ...ir.decoder import Purpose
 from ...passes.specialise.convention import Convention
 from ..job import Artifact, Job
 from ..tflite_static.writer import write_folder
-from . import SUFFIX, require_extra
+from . import SUFFIX
 from .bundle import TextParts, pack, rename_for_engine
 from .template import translate
 from .text_check import require_working_text
@@ -25,7 +25,6 @@ _ADVICE = "Use --to tflite_static or --to litertjs"
 
 
 def write(job: Job) -> list[Artifact]:
-    require_extra()
     _require_text_decoder(job)
     parts, notes = _text_parts(job.text)
     require_working_text(parts, job.folder, job.options)

@@ -13,7 +13,7 @@ from ...runtime.runner import Interface, Port, Tensors
 from ...system.javascript import TFJS
 
 
-class Runner:
+class TfjsRunner:
     def __init__(self, path: Path, options: Options) -> None:
         self.node = NodeProcess(TFJS, path, options.browser)
         inputs, outputs = ({t["name"]: _port(t) for t in self.node.description[side]} for side in ("inputs", "outputs"))

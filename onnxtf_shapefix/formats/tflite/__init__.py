@@ -43,7 +43,7 @@ FORMAT = Format(
         Writer(Deferred("formats.tflite.writer:write_integer"), "integer_quant", through_protobuf=True),
     ],
     runners={
-        "Interpreter": Deferred("formats.tflite.runner:Runner"),
+        "Interpreter": Deferred("formats.tflite.runner:TfliteRunner"),
         "CompiledModel": Deferred("formats.tflite.compiled_runner:CompiledRunner"),
     },
     detect=file_ending(".tflite"),

@@ -13,12 +13,12 @@ from ai_edge_litert.tensor_buffer import TensorBuffer
 
 from ...options import Options
 from ...runtime.runner import NotInstalledError, Tensors
-from .runner import Runner
+from .runner import TfliteRunner
 
 _BUFFER_TYPES = {"bool", "float16", "float32", "int8", "int32", "int64", "uint8"}
 
 
-class CompiledRunner(Runner):
+class CompiledRunner(TfliteRunner):
     """The Interpreter runs first, to learn the outputs' shapes: CompiledModel writes past a buffer that is short."""
 
     def __init__(self, path: Path, options: Options) -> None:

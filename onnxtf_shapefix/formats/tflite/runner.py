@@ -16,7 +16,7 @@ from ...system.resources import usable_cpus
 _LARGE_FEED = 1 << 27
 
 
-class Runner:
+class TfliteRunner:
     def __init__(self, path: Path, options: Options) -> None:
         self.path, self.is_packed = path, False
         self.interpreter = Interpreter(model_path=str(path), num_threads=min(usable_cpus(), 8))

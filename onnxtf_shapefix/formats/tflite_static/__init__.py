@@ -29,7 +29,7 @@ FORMAT = Format(
         Writer(Deferred("formats.tflite_static.writer:write_for_gpu_delegate"), "gpu_delegate"),
         Writer(Deferred("formats.tflite_static.writer:write_for_gpu_delegate"), "check_gpu_delegate"),
     ],
-    runners={"Interpreter": Deferred("formats.tflite_static.runner:Runner")},
+    runners={"Interpreter": Deferred("formats.tflite_static.runner:StaticRunner")},
     detect=folder_holding(MANIFEST_FILE, FOLDER),
     capabilities=CAPABILITIES,
     usage=Usage("python", _USAGE + GPU_USAGE, "", fill=gpu_words),

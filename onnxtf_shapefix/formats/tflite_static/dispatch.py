@@ -9,7 +9,7 @@ import numpy as np
 
 from ...errors import BadInputError
 from ...runtime.runner import Tensors
-from .manifest import Manifest, Port, evaluate
+from .manifest import Manifest, ManifestPort, evaluate
 
 Sizes = dict[str, int]
 
@@ -62,7 +62,7 @@ def fit(values: np.ndarray, shape: Sequence[int], padding: float = 0) -> np.ndar
     return result
 
 
-def padded(values: np.ndarray, port: Port, shape: Sequence[int]) -> np.ndarray:
+def padded(values: np.ndarray, port: ManifestPort, shape: Sequence[int]) -> np.ndarray:
     return fit(np.asarray(values, np.float32 if port.dtype == "float32" else np.int32), shape, port.padding)
 
 
@@ -71,7 +71,7 @@ def fit_inputs(manifest: Manifest, feed: Tensors, shapes: Mapping[str, Sequence[
     return {name: padded(feed[name], manifest.inputs[name], shape) for name, shape in shapes.items() if name in feed}
 
 
-def cut_back(values: np.ndarray, port: Port, sizes: Sizes) -> np.ndarray:
+def cut_back(values: np.ndarray, port: ManifestPort, sizes: Sizes) -> np.ndarray:
     dims = zip(port.shape or [None] * values.ndim, values.shape, strict=True)
     return np.asarray(fit(values, [given if dim is None else evaluate(dim, sizes) for dim, given in dims]), port.dtype)
 

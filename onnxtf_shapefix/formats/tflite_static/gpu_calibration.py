@@ -19,7 +19,7 @@ from ...tflite.builder import GraphEditor
 from ...tflite.flatbuffer import LiteModel
 from ...tflite.gpu_ranges import FLOAT16_MAX, InstrumentedModel, Peaks, float16_problems, write_float16_simulation
 from ...tflite.graph import OPERATOR_NAMES
-from .manifest import MODEL_FILE, Decoding, Manifest, Port, read_manifest
+from .manifest import MODEL_FILE, Decoding, Manifest, ManifestPort, read_manifest
 
 _STEPS = 16
 _AMPLIFICATION = 1000
@@ -171,7 +171,7 @@ class _Caller:
         return feed
 
 
-def _made_up(port: Port | None, shape: tuple[int, ...], random: np.random.Generator) -> np.ndarray:
+def _made_up(port: ManifestPort | None, shape: tuple[int, ...], random: np.random.Generator) -> np.ndarray:
     if port is None or port.purpose in (Purpose.CACHE, Purpose.STATE):
         return np.zeros(shape)
     if port.limit:

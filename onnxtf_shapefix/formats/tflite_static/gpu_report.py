@@ -11,7 +11,7 @@ from collections import Counter
 from ...tflite.builder import GraphEditor, editors
 from ...tflite.flatbuffer import LiteModel
 from ...tflite.gpu_workarounds import MOST_AXES
-from ...tflite.graph import OPERATOR_NAMES, Op, Operator, Type, operators_named
+from ...tflite.graph import OPERATOR_NAMES, LiteOp, Operator, Type, operators_named
 
 _PARSED = operators_named(
     """ABS ADD ADD_N ARG_MAX ATAN2 AVERAGE_POOL_2D BATCH_MATMUL BITCAST BITWISE_XOR CAST CEIL CONCATENATION CONV_2D COS
@@ -42,7 +42,7 @@ def gpu_notes(lite: LiteModel, in_detail: bool) -> list[str]:
     return [summary, *(f"GPU: {count} x {name}: {reason}" for (name, reason), count in sorted(refused.items()))]
 
 
-def _refusal(editor: GraphEditor, operator: Op) -> str | None:
+def _refusal(editor: GraphEditor, operator: LiteOp) -> str | None:
     tensors = [index for index in (*operator.inputs, *operator.outputs) if index >= 0]
     if operator.kind not in _PARSED:
         return "it has no such kernel"

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from ...options import Options
 from ...runtime.accelerator import AcceleratedFile, Placement
-from .runner import Runner
+from .runner import StaticRunner
 
 
-class GpuRunner(Runner):
+class GpuRunner(StaticRunner):
     """Computes in the precision that `options.gpu` names."""
 
     def __init__(self, folder: Path, options: Options) -> None:

@@ -21,7 +21,7 @@ _LIVE_TENSORS = 3  # how many of the largest tensors a signature holds at once
 
 
 @dataclass(frozen=True)
-class Weights:
+class WeightCounts:
     """How many weights a model has."""
 
     stored: int
@@ -31,16 +31,18 @@ class Weights:
         return self.packed * _BYTES[precision][1]
 
 
-def count_weights(analysis: Analysis) -> Weights:
+def count_weights(analysis: Analysis) -> WeightCounts:
     flow, graph = Flow(analysis), analysis.model.graph
     varying = flow.downstream(graph.inputs)
     products = [n for n in flow.nodes if has(n, Trait.CONTRACTS | Trait.CONVOLVES) or n.op == "MatMulInteger"]
     operands = {t.name: t for node in products for t in node.inputs if t.name and t.name not in varying}
     packed = sum(_elements(analysis.info(tensor).shape or (), {}) for tensor in operands.values())
-    return Weights(max(sum(constant.values.size for constant in all_constants(graph)), packed), packed)
+    return WeightCounts(max(sum(constant.values.size for constant in all_constants(graph)), packed), packed)
 
 
-def heap_needed(analysis: Analysis, weights: Weights, precision: str, signatures: Sequence[Mapping[str, int]]) -> float:
+def heap_needed(
+    analysis: Analysis, weights: WeightCounts, precision: str, signatures: Sequence[Mapping[str, int]]
+) -> float:
     """The bytes for the file, each signature's packed weights and arena, and the inputs and outputs of one call."""
     graph, dependent = analysis.model.graph, analysis.dependent_dims()
     shapes = {analysis.info(tensor).shape or () for node in graph.nodes for tensor in node.outputs}

@@ -27,7 +27,7 @@ _Record = TypeVar("_Record")
 
 
 @dataclass
-class Port:
+class ManifestPort:
     """An input or an output, as the ONNX model has it."""
 
     dtype: str  # float32, int32, or bool, which the signatures take and give as int32
@@ -87,8 +87,8 @@ class Check:
 
 @dataclass
 class Manifest:
-    inputs: dict[str, Port]
-    outputs: dict[str, Port]
+    inputs: dict[str, ManifestPort]
+    outputs: dict[str, ManifestPort]
     signatures: dict[str, dict[str, int]]  # the sizes of each, shortest first
     batch: str | None  # the dim whose rows may be run one by one
     padded: list[str] = field(default_factory=list)  # the dims that may be padded
@@ -128,7 +128,7 @@ def read_manifest(folder: Path) -> Manifest:
                 f"{path} has version {stored['version']}, and this release reads {MANIFEST_VERSION}. Upgrade it."
             )
         for side in ("inputs", "outputs"):
-            stored[side] = {name: _record(Port, port) for name, port in stored[side].items()}
+            stored[side] = {name: _record(ManifestPort, port) for name, port in stored[side].items()}
         stored["requires"] = [_record(Requirement, rule) for rule in stored["requires"]]
         stored["decoder"] = stored["decoder"] and _record(Decoding, stored["decoder"])
         stored["check"] = stored.get("check") and _record(Check, stored["check"])

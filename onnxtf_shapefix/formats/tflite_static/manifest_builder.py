@@ -12,19 +12,19 @@ from ...ir.decoder import Purpose
 from ...ir.padding import Padding
 from ...ir.signature import Signature, to_channels_last
 from ...lowering.target import Target
-from ...passes.specialise.decoder import PADDING_POSITION, Decoder
+from ...passes.specialise.decoder import PADDING_POSITION, FixedCacheDecoder
 from ...passes.specialise.encoder import Encoder, Sizes
 from ...passes.specialise.fixed_shapes import refusal
 from ...passes.specialise.step import BATCH, CONTEXT, FRESH, PAST
 from . import CAPABILITIES
-from .manifest import Decoding, Manifest, Port, Requirement, to_size
+from .manifest import Decoding, Manifest, ManifestPort, Requirement, to_size
 
 
-def _port(dtype: Any, shape: Sequence[ex.Dim] | None, is_moved: bool = False) -> Port:
+def _port(dtype: Any, shape: Sequence[ex.Dim] | None, is_moved: bool = False) -> ManifestPort:
     if shape is not None and is_moved:
         shape = [shape[axis] for axis in to_channels_last(len(shape))]
     carried = Target(CAPABILITIES).interface_dtype(dtype or np.float32)
-    return Port(carried.name, None if shape is None else [to_size(dim) for dim in shape])
+    return ManifestPort(carried.name, None if shape is None else [to_size(dim) for dim in shape])
 
 
 def describe_encoder(encoder: Encoder, sizes: dict[str, Sizes], padding: Padding, signature: Signature) -> Manifest:
@@ -44,7 +44,7 @@ def describe_encoder(encoder: Encoder, sizes: dict[str, Sizes], padding: Padding
     return Manifest(inputs, outputs, sizes, padding.batch, list(padding.dims), requires, states=states)
 
 
-def describe_decoder(decoder: Decoder, signature: Signature, last_token_only: bool) -> Manifest:
+def describe_decoder(decoder: FixedCacheDecoder, signature: Signature, last_token_only: bool) -> Manifest:
     step, spec = decoder.step, decoder.step.spec
     inputs = {}
     for name, purpose in spec.purposes.items():

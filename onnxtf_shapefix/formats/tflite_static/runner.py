@@ -36,7 +36,7 @@ class LoadedFile:
         return dict(self.runners[key](**feed))
 
 
-class Runner:
+class StaticRunner:
     """Of a decoder's logits it gives the last row, so that a prompt goes through the prefill signatures."""
 
     def __init__(self, folder: Path, options: Options) -> None:

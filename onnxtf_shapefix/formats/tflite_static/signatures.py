@@ -15,13 +15,13 @@ from ...onnx_io.exporter import save
 from ...options import Options
 from ...passes.expand.dense_experts import compute_every_expert, count_expert_weights
 from ...passes.specialise.convention import Convention
-from ...passes.specialise.decoder import Decoder
+from ...passes.specialise.decoder import FixedCacheDecoder
 from ...passes.specialise.encoder import DEFAULT_LENGTHS, Encoder, Sizes
 from ...passes.specialise.step import FRESH, PAST
-from ...runtime.onnxruntime.runner import Runner as Onnxruntime
+from ...runtime.onnxruntime.runner import OnnxRunner
 from ...runtime.runner import Tensors
 from ..job import Job
-from .heap import HEAP_BYTES, Weights, count_weights, heap_needed, too_large
+from .heap import HEAP_BYTES, WeightCounts, count_weights, heap_needed, too_large
 from .manifest import Manifest
 from .manifest_builder import describe_decoder, describe_encoder
 
@@ -53,7 +53,7 @@ def _specialise_decoder(
     job: Job, spec: DecoderSpec, model: Model, precision: str, convention: Convention
 ) -> Specialised:
     options, opener = job.options, partial(_in_onnxruntime, job.folder)
-    decoder = Decoder(model, spec, options.static_lengths, options.cache_length, opener, convention)
+    decoder = FixedCacheDecoder(model, spec, options.static_lengths, options.cache_length, opener, convention)
     if convention.for_browser:
         analysis, weights = decoder.step.analysis, count_weights(decoder.step.analysis)
         sizes = [{str(PAST): decoder.cache_length, str(FRESH): chunk} for chunk in (1, *decoder.chunks.values())]
@@ -92,7 +92,7 @@ def _specialise_encoder(job: Job, model: Model, precision: str, convention: Conv
     return Specialised(manifest, ((key, encoder.signature(own)) for key, own in sizes.items()), notes)
 
 
-def _default_lengths(encoder: Encoder, padding: Padding, weights: Weights, precision: str) -> Sequence[int]:
+def _default_lengths(encoder: Encoder, padding: Padding, weights: WeightCounts, precision: str) -> Sequence[int]:
     reads_text = len(encoder.lengths) == 1 and any(encoder.limits.values())
     if not (reads_text and padding.dims) or weights.packed < _LEAST_WEIGHTS_TO_TUNE:
         return DEFAULT_LENGTHS
@@ -123,7 +123,7 @@ def _describe_padding(encoder: Encoder, padding: Padding, signatures: list[Sizes
 
 def _in_onnxruntime(scratch: Path, model: Model) -> Callable[[Tensors], Tensors]:
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
-        runner = Onnxruntime(save(model, Path(folder, "positions.onnx"))[-1], Options())
+        runner = OnnxRunner(save(model, Path(folder, "positions.onnx"))[-1], Options())
 
     def run(feed: Tensors) -> Tensors:
         try:

@@ -36,7 +36,7 @@ PADDING_POSITION = 0
 _HIDDEN = -1e9
 
 
-class Decoder:
+class FixedCacheDecoder:
     def __init__(
         self,
         model: Model,
@@ -102,7 +102,7 @@ class Decoder:
 class _Signature:
     """Edits a clone of the step, whose tensors have the names that the step's analysis knows."""
 
-    def __init__(self, decoder: Decoder, chunk: int) -> None:
+    def __init__(self, decoder: FixedCacheDecoder, chunk: int) -> None:
         self.decoder, self.step, self.chunk, self.length = decoder, decoder.step, chunk, decoder.cache_length
         self.model = clone(self.step.model)
         self.builder = Builder(self.model, "fixed_cache")

@@ -16,7 +16,7 @@ from .corrections import corrected
 _DTYPES = {"float": "float32", "double": "float64"}
 
 
-class Runner:
+class OnnxRunner:
     def __init__(self, path: Path, options: Options) -> None:
         settings = _settings()
         # Its fusions change results, most of all in quantised models.
@@ -33,7 +33,7 @@ class Runner:
         return dict(zip(names, map(np.asarray, self.session.run(names, feed)), strict=True))
 
 
-class OptimisingRunner(Runner):
+class OptimisingRunner(OnnxRunner):
     """As users run it: the file as it is, with the default optimisations."""
 
     def __init__(self, path: Path, options: Options) -> None:

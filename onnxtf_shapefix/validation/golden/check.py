@@ -19,7 +19,7 @@ from ..io_mapping import InterfaceError
 from ..metrics import COARSE, FLOAT16, Tolerance, distance
 from ..probes.plan import Probe
 from ..reference.expectations import Expectations
-from .file import LAST, SUMMARY, Case, Decoding, Golden, Weights
+from .file import LAST, SUMMARY, Case, Golden, RecordedText, Weights
 from .guarded import Guarded, this_processor
 from .record import summarised
 from .summaries import changed_slices
@@ -31,7 +31,7 @@ _WEIGHT_WORDS = {Weights.EXACT: "exact weights", Weights.ROUNDED: "rounded weigh
 
 
 @dataclass(frozen=True)
-class Outcome:
+class GoldenCheck:
     changes: list[str]  # one sentence for each; none if it passed
     compared: int = 0  # how many probes
     is_rough: bool = False  # only gross changes could show
@@ -47,19 +47,21 @@ class _Change:
     slices: Mapping[int, tuple[int, int]] = field(default_factory=dict)  # the indices that changed, where not all did
 
 
-def check_golden(golden: Golden, guarded: Guarded, options: Options) -> Outcome:
+def check_golden(golden: Golden, guarded: Guarded, options: Options) -> GoldenCheck:
     source, has_own_tolerance = golden.source, options.rtol is not None or options.atol is not None
     tolerance, remarks = tolerance_for(golden.known, options), []
     if guarded.weights is not source.weights and not has_own_tolerance:
         mismatch = f"It has {_WEIGHT_WORDS[guarded.weights]}, and the golden file is of {_WEIGHT_WORDS[source.weights]}"
         if Weights.INTEGER in (guarded.weights, source.weights):  # their loss would hide a real change
-            return Outcome([f"{mismatch}, so the two cannot be compared tightly. Give it a golden file of its own."])
+            return GoldenCheck(
+                [f"{mismatch}, so the two cannot be compared tightly. Give it a golden file of its own."]
+            )
         tolerance = FLOAT16
         remarks.append(f"{mismatch}. If only that differs, give it a golden file of its own.")
     try:
         runner = guarded.candidate.open(golden.known)
     except (WorkerError, InterfaceError) as error:
-        return Outcome([f"It cannot be run on the recorded inputs: {brief(error, 600)}"])
+        return GoldenCheck([f"It cannot be run on the recorded inputs: {brief(error, 600)}"])
     outcome = _compare(golden, guarded, runner, tolerance, options)
     has_other_kernels = (guarded.format, this_processor()) != (source.format, source.processor)
     if outcome.changes and source.rounds_activations and has_other_kernels and not has_own_tolerance:
@@ -68,7 +70,7 @@ def check_golden(golden: Golden, guarded: Guarded, options: Options) -> Outcome:
     return replace(outcome, changes=outcome.changes and [*outcome.changes, *remarks])
 
 
-def _compare(golden: Golden, guarded: Guarded, runner: Runnable, tolerance: Tolerance, options: Options) -> Outcome:
+def _compare(golden: Golden, guarded: Guarded, runner: Runnable, tolerance: Tolerance, options: Options) -> GoldenCheck:
     logits = golden.decoding.spec.logits if golden.decoding else next(iter(golden.known.outputs))
     cases = [
         _as_promised(case, guarded, logits, golden.source.format) for case in golden.cases if guarded.takes(case.probe)
@@ -83,7 +85,7 @@ def _compare(golden: Golden, guarded: Guarded, runner: Runnable, tolerance: Tole
         changes.append("It takes too few of the recorded sizes. Give it a golden file of its own.")
     if golden.decoding and not tolerance.is_coarse:
         changes += _changed_tokens(golden.decoding, golden.known, runner, tolerance, guarded)
-    return Outcome(changes, compared)
+    return GoldenCheck(changes, compared)
 
 
 def _as_promised(case: Case, guarded: Guarded, logits: str, recorded_from: str) -> Case:
@@ -224,7 +226,7 @@ def _listed(lengths: Sequence[int]) -> str:
 
 
 def _changed_tokens(
-    decoding: Decoding, known: Expectations, runner: Runnable, tolerance: Tolerance, guarded: Guarded
+    decoding: RecordedText, known: Expectations, runner: Runnable, tolerance: Tolerance, guarded: Guarded
 ) -> list[str]:
     """Feed it the recorded tokens. Each must still be its likeliest, or as likely as that within the tolerance."""
     session = GrowingSession(decoding.spec, known.inputs, runner.run, decoding.start.feed())

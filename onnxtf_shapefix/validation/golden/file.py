@@ -75,7 +75,7 @@ class Case:
 
 
 @dataclass(frozen=True)
-class Decoding:
+class RecordedText:
     spec: DecoderSpec
     start: Case  # its feed has the inputs that the loop cannot make up, such as an encoder's states
     prompt: list[int]
@@ -88,7 +88,7 @@ class Golden:
     known: Expectations  # without its probes, which are in `cases`
     cases: list[Case]
     source: Source = Source()
-    decoding: Decoding | None = None
+    decoding: RecordedText | None = None
 
 
 def save_golden(golden: Golden, path: Path) -> None:
@@ -173,10 +173,10 @@ def _read_case(entry: Mapping[str, Any], archive: Mapping[str, np.ndarray]) -> C
     return Case(Probe(**parts), draws, {name: tuple(shape) for name, shape in entry.get("shapes", {}).items()})
 
 
-def _read_decoding(entry: Mapping[str, Any], archive: Mapping[str, np.ndarray]) -> Decoding:
+def _read_decoding(entry: Mapping[str, Any], archive: Mapping[str, np.ndarray]) -> RecordedText:
     spec = decoder_spec([entry["logits"]], entry["purposes"], entry["states"])
     table = entry["table"] and archive[entry["table"]]
-    return Decoding(spec, _read_case(entry["start"], archive), entry["prompt"], entry["tokens"], table)
+    return RecordedText(spec, _read_case(entry["start"], archive), entry["prompt"], entry["tokens"], table)
 
 
 def _read_outline(meta: Mapping[str, Any]) -> Expectations:

@@ -13,14 +13,14 @@ from ...ir.weights import release_pages
 from ...runtime.runner import Tensors
 from ..baseline import Baseline
 from ..comparison import Runnable
-from ..generation import Decoder, Run
+from ..generation import ProbedDecoder, Run
 from ..probes.plan import Probe
 from ..probes.sizes import Choice
 from ..quantisers import quantised_activations
 from ..reference.expectations import Expectations
 from ..reference.sensitivity import measure_sensitivity
 from ..reference.ties import measure_ties
-from .file import LAST, SUMMARY, Case, Decoding, Draw, Golden, Source, Weights
+from .file import LAST, SUMMARY, Case, Draw, Golden, RecordedText, Source, Weights
 from .guarded import Guarded, this_processor
 from .summaries import drawn_from, sample_of, stored_count, summary_of
 
@@ -147,10 +147,10 @@ def _with_own_outputs(probes: Sequence[Probe], runner: Runnable, artifact: Guard
             yield replace(probe, expected=own, undefined=undefined)
 
 
-def _decode(baseline: Baseline, pools: _Pools, run: Run) -> Decoding | None:
+def _decode(baseline: Baseline, pools: _Pools, run: Run) -> RecordedText | None:
     """The greedy tokens after a random prompt. None if the model is no decoder."""
     try:
-        decoder = Decoder(baseline.scenarios)
+        decoder = ProbedDecoder(baseline.scenarios)
     except BadInputError:
         return None
     spec = decoder.plan
@@ -164,7 +164,7 @@ def _decode(baseline: Baseline, pools: _Pools, run: Run) -> Decoding | None:
     except WorkerError:
         return None  # such as a decoder that takes only the steps after the first
     feed, draws = pools.split({n: v for n, v in start.feed.items() if n not in spec.names("state")})
-    return Decoding(spec, Case(replace(start, feed=feed), draws), prompt, tokens, decoder.table)
+    return RecordedText(spec, Case(replace(start, feed=feed), draws), prompt, tokens, decoder.table)
 
 
 def _largest_whole(probes: Sequence[Probe]) -> int:

@@ -60,7 +60,7 @@ def with_float_operators(context: Context) -> list[Result]:
 
 def check_operators(context: Context) -> list[Result]:
     """Each integer operator must give what it gives in float32 on the same operands, but for rounding."""
-    name, runner = "operator by operator", Deferred("validation.quantised.operator_runner:Runner")
+    name, runner = "operator by operator", Deferred("validation.quantised.operator_runner:OperatorRunner")
     try:
         operators = replace(context.candidate, runner=runner).open(context.expectations)
         for probe in context.small_probes():

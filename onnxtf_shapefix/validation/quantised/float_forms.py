@@ -13,7 +13,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from ...tflite.flatbuffer import LiteModel
-from ...tflite.graph import Op, Operator, Subgraph
+from ...tflite.graph import LiteOp, Operator, Subgraph
 
 STORED_AS: dict[int, Any] = {
     getattr(schema.TensorType, name.upper()): np.dtype(name) for name in ("int8", "int16", "int32", "int64", "float32")
@@ -109,7 +109,7 @@ def cut_apart(lite: LiteModel) -> LiteModel:
 def _readable_results(graph: Subgraph) -> list[int]:
     """Leave out the vectors that size arithmetic counts with. LiteRT cannot read one of those when it is empty."""
 
-    def counts(operator: Op, index: int) -> bool:
+    def counts(operator: LiteOp, index: int) -> bool:
         tensor = graph.tensors[index]
         is_vector = tensor.type == schema.TensorType.INT32 and tensor.dims == [-1]
         return is_vector and operator.kind in (Operator.RANGE, Operator.STRIDED_SLICE)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ...formats.tflite import runner as tflite
+from ...formats.tflite.runner import TfliteRunner
 from ...options import Options
 from ...runtime.runner import Tensors
 from ...tflite.flatbuffer import OPERATOR_NAMES, Operator
@@ -21,15 +21,15 @@ _STEPS = 2.5
 _STEPS_OF_16_BITS = 64
 
 
-class Runner:
+class OperatorRunner:
     """`run` raises at the first operator that is out by more than its own rounding."""
 
     def __init__(self, path: Path, options: Options) -> None:
         folder, self.lite = Path(tempfile.mkdtemp()), float_forms.read(path)
         float_forms.expose_all(float_forms.read(path)).write(folder / "exposed.tflite")
         float_forms.cut_apart(float_forms.in_floats(float_forms.read(path))).write(folder / "apart.tflite")
-        self.exposed, self.apart = (tflite.Runner(folder / f"{name}.tflite", options) for name in ("exposed", "apart"))
-        self.interface, self.main = tflite.Runner(path, options).interface, self.lite.model.subgraphs[0]
+        self.exposed, self.apart = (TfliteRunner(folder / f"{name}.tflite", options) for name in ("exposed", "apart"))
+        self.interface, self.main = TfliteRunner(path, options).interface, self.lite.model.subgraphs[0]
 
     def run(self, feed: Tensors) -> Tensors:
         actual = self.exposed.run(feed)

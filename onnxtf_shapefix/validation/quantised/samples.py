@@ -21,7 +21,7 @@ from ...options import Options
 from ...runtime.runner import Tensors
 from ...system.deferred import Deferred
 from ..baseline import Baseline
-from ..generation import Decoder
+from ..generation import ProbedDecoder
 from ..probes.feeds import read_feed, sizes_of
 from ..probes.plan import Scenario
 from ..probes.sizes import Choice
@@ -59,7 +59,7 @@ class Samples:
 def gives_logits(baseline: Baseline) -> bool:
     """Whether the first output is a decoder's logits."""
     try:
-        Decoder(baseline.scenarios)
+        ProbedDecoder(baseline.scenarios)
     except BadInputError:
         return False
     return True
@@ -173,10 +173,10 @@ def _random_feeds(scenario: Scenario) -> list[Tensors]:
     return [probe.feed for probe in probes if probe.feed]
 
 
-def _decoder(cases: list[Scenario]) -> Decoder | None:
+def _decoder(cases: list[Scenario]) -> ProbedDecoder | None:
     """Return the model as a decoder, if it is one that needs nothing but tokens."""
     try:
-        decoder = Decoder(cases)
+        decoder = ProbedDecoder(cases)
     except BadInputError:
         return None
     needs_more = decoder.plan.takes_embeddings or decoder.plan.names("encoder_states", "encoder_cache")
@@ -217,18 +217,18 @@ def _line_feed(scenario: Scenario, tokens: str, ids: list[int]) -> Tensors:
     return feed
 
 
-def _prefixes(decoder: Decoder, ids: Sequence[int], following: Sequence[int]) -> list[Sample]:
+def _prefixes(decoder: ProbedDecoder, ids: Sequence[int], following: Sequence[int]) -> list[Sample]:
     """Return feeds that give the logits after each of these tokens, or after some."""
     step = _PREFIX_STEP if decoder.first.options.last_token_logits else len(ids)
     ends = range(len(ids), 0, -step)
     return [Sample(_first_feed(decoder, ids[:end]), following[:end]) for end in ends]
 
 
-def _first_feed(decoder: Decoder, ids: Sequence[int]) -> Tensors:
+def _first_feed(decoder: ProbedDecoder, ids: Sequence[int]) -> Tensors:
     return GrowingSession(decoder.plan, decoder.ports, lambda feed: feed, {}).feed(ids)
 
 
-def _own_texts(baseline: Baseline, decoder: Decoder) -> list[list[int]]:
+def _own_texts(baseline: Baseline, decoder: ProbedDecoder) -> list[list[int]]:
     """Let the original write. Any plausible text will do, so onnxruntime may use its fast, inexact kernels."""
     fast = baseline.oracle()
     fast.runner = Deferred("runtime.onnxruntime.runner:OptimisingRunner")
@@ -240,7 +240,7 @@ def _own_texts(baseline: Baseline, decoder: Decoder) -> list[list[int]]:
     return []
 
 
-def _write(decoder: Decoder, oracle: Oracle, rows: int, random: np.random.Generator) -> list[list[int]]:
+def _write(decoder: ProbedDecoder, oracle: Oracle, rows: int, random: np.random.Generator) -> list[list[int]]:
     """Write several texts in one batch. They are sampled, since greedy text repeats itself and is easy to predict."""
     scenario, tokens = decoder.first, _token_input(decoder.first)
     texts = [[int(first)] for first in random.integers(scenario.roles[tokens].limit, size=rows)]

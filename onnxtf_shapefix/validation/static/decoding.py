@@ -17,7 +17,7 @@ from ...runtime.runner import RemoteRunner, Tensors
 from ...system.javascript import MODULE_FILE
 from ..comparison import Result, Runnable
 from ..context import Context
-from ..generation import Decoder, PastTheBoundError, Run, judge_tokens, result_of
+from ..generation import PastTheBoundError, ProbedDecoder, Run, judge_tokens, result_of
 from ..verdict import failure, inconclusive
 from .names import in_onnx_terms, signature_in
 from .probes import decoder_probe
@@ -34,7 +34,7 @@ def check_decoding(context: Context) -> list[Result]:
     scenario = context.baseline.scenarios[-1]
     if find_decoder(scenario.analysis, scenario.roles) is None:
         return []
-    decoder = Decoder(context.baseline.scenarios)
+    decoder = ProbedDecoder(context.baseline.scenarios)
     if not can_start(decoder.plan):
         return []
     feed = decoder.start()
@@ -47,7 +47,9 @@ def check_decoding(context: Context) -> list[Result]:
     return [result]
 
 
-def _original_can_decode(context: Context, decoder: Decoder, prompt: list[int], given: Tensors, steps: int) -> bool:
+def _original_can_decode(
+    context: Context, decoder: ProbedDecoder, prompt: list[int], given: Tensors, steps: int
+) -> bool:
     try:
         with reference_of(context) as reference:
             tokens, logits = decoder.generate(reference, given, prompt, steps)
@@ -60,7 +62,7 @@ def _check_static(context: Context) -> list[Result]:
     manifest = in_onnx_terms(context, read_manifest(context.artifact.path))
     if manifest.decoder is None:
         return []
-    decoder = Decoder(context.baseline.scenarios)
+    decoder = ProbedDecoder(context.baseline.scenarios)
     steps = min(STEPS, manifest.decoder.cache_length // 2)
     if not (feed := _first_feed(decoder, manifest, manifest.decoder.cache_length - steps)):
         reason = "the original takes no prompt without a cache, so no text could be decoded."
@@ -71,14 +73,14 @@ def _check_static(context: Context) -> list[Result]:
     return [_decode(context, decoder, decoder.prompt_in(feed), given, steps)]
 
 
-def _first_feed(decoder: Decoder, manifest: Manifest, room: int) -> Tensors | None:
+def _first_feed(decoder: ProbedDecoder, manifest: Manifest, room: int) -> Tensors | None:
     """A probe whose prompt takes a whole chunk and a padded one."""
     sizes = {"batch": 1, "past": 0, "fresh": min(manifest.chunks[0] + 6 if manifest.chunks else 1, room)}
     sizes["context"] = min(7, manifest.signatures["decode"].get("context", 0))
     return next((probe.feed for probe in decoder_probe(decoder.first, manifest, sizes, "")), None)
 
 
-def _decode(context: Context, decoder: Decoder, prompt: list[int], given: Tensors, steps: int) -> Result:
+def _decode(context: Context, decoder: ProbedDecoder, prompt: list[int], given: Tensors, steps: int) -> Result:
     context.say(f"decoding {steps} tokens after a prompt of {len(prompt)}")
     names = signature_in(context).inputs
     try:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ...errors import BadInputError
-from ...formats.tflite_static.manifest import Manifest, Port
+from ...formats.tflite_static.manifest import Manifest, ManifestPort
 from ...ir.signature import Signature, signature_of
 from ..context import Context
 
@@ -24,7 +24,7 @@ def in_onnx_terms(context: Context, manifest: Manifest) -> Manifest:
             "Give the model that it was made from, with the same -b, -ois and --dynamic."
         )
 
-    def translated(names: dict[str, str], ports: dict[str, Port]) -> dict[str, Port]:
+    def translated(names: dict[str, str], ports: dict[str, ManifestPort]) -> dict[str, ManifestPort]:
         found = {ours: ports[theirs] for ours, theirs in names.items() if theirs in ports}
         for name in signature.channels_last & set(found):
             first, *spatial, channels = found[name].shape or []
