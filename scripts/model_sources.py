@@ -20,7 +20,7 @@ REQUIREMENTS = {
     "hub": ["huggingface_hub"],
     "exporter": ["-r", str(HERE / "export-requirements.txt")],
     "builder": [TORCH, "onnxruntime-genai==0.18.*", "transformers>=5", "onnx", "onnx_ir", "onnxruntime", "tqdm"],
-    "vision": [TORCH, "torchvision", "onnx"],
+    "vision": ["torch==2.14.1", "torchvision==0.29.1", "onnx"],
     "optimum": [TORCH, "optimum-onnx[onnxruntime]", "transformers==4.57.*"],
 }
 DOWNLOAD = """import sys, huggingface_hub
