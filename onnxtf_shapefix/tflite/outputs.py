@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import onnx_graphsurgeon as gs
 
@@ -19,6 +19,16 @@ def copy_static_outputs(lite: LiteModel) -> None:
     for position, index in enumerate(main.outputs):
         if index in (*main.inputs, *main.outputs[:position]) or editor.is_constant(index):
             main.outputs[position] = editor.copy(index)
+
+
+def copy_inputs(lite: LiteModel, positions: Collection[int]) -> None:
+    """Copy these inputs before all else, so that an output may then overwrite them."""
+    editor = GraphEditor(lite, main := lite.main)
+    operators = editor.take_operators()
+    copies = {main.inputs[position]: editor.copy(main.inputs[position]) for position in positions}
+    for operator in operators:
+        operator.inputs = [copies.get(index, index) for index in operator.inputs]
+        editor.keep(operator)
 
 
 def copy_dynamic_outputs(lite: LiteModel, declared: Sequence[gs.Tensor]) -> None:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support import ALBERT, command
+from support import ALBERT, command, write
 from tiny_decoders import VOCABULARY, all_logits, write_decoder
 
 from onnxtf_shapefix import BadInputError, ConversionError, convert, validate
@@ -101,6 +101,20 @@ def test_the_engine_reads_padded_chunks_anywhere_up_to_the_end_of_the_cache(conv
     for parts in ([text[:2], text[2:13]], [text[:30], text[30:33], text[33:35]]):
         read = len("".join(parts))
         np.testing.assert_allclose(engine.score(parts, text[read:]), expected[read:], 1e-4, 1e-4)
+
+
+def test_a_state_is_read_before_the_engine_overwrites_it(tmp_path):
+    """The logits need the old state after the new one is made."""
+    graph = f"""g (int64[n, s] ids, float[n, 1, 4] past_sum)
+        => (float[n, s, {VOCABULARY}] logits, float[n, 1, 4] present_sum) <int64 axis = {{1}}, int64[1] one = {{1}}> {{
+        x = Gather(table, ids) total = ReduceSum(x, one) present_sum = Add(past_sum, total) sums = CumSum(x, axis)
+        before = Sub(present_sum, total)
+        gain = Sub(present_sum, past_sum) rest = Sub(gain, total) a = Add(sums, before) h = Add(a, rest)
+        logits = MatMul(h, head) }}"""
+    path = write(tmp_path, graph, table=(VOCABULARY, 4), head=(4, VOCABULARY))
+    write_text_files(tmp_path)
+    [check] = convert(path, tmp_path / "out", to="litertlm", static_lengths=[8], cache_length=32).artifacts
+    assert ("in LiteRT-LM", "passed") in {(result.name, result.verdict) for result in check.checks}
 
 
 def test_generate_chats_as_onnxruntime_does(converted):

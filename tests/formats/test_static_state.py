@@ -96,6 +96,18 @@ def test_a_state_that_cannot_skip_padding_gets_only_full_chunks(tmp_path):
     assert list(engine.signatures) == ["decode", "prefill_1"]
 
 
+def test_what_a_loop_reads_for_its_other_results_does_not_rule_out_padding(tmp_path):
+    """Linear attention is a loop over blocks of tokens, and its queries never reach its state."""
+    graph = """g (int64[n, s] ids, float[n, 1, 4, 4] past_state)
+        => (float[n, s, 30] logits, float[n, 1, 4, 4] present_state) {
+        x = Gather(table, ids) q = Tanh(x) k = Sin(x)
+        y, present_state = com.microsoft.LinearAttention<q_num_heads = 1, kv_num_heads = 1, update_rule = "linear">(
+            q, k, x, past_state)
+        logits = MatMul(y, head) }"""
+    path = write(tmp_path, graph, **WEIGHTS)
+    assert specialised(path, Convention(), cache_length=40).manifest.decoder.pads_chunks
+
+
 def test_a_joined_decoder_takes_ids_and_a_callers_own_embeddings(tmp_path):
     graph = """g (float[n, s, 4] inputs_embeds, float[n, s, 2, 4] extra, float[n, 1, p, 4] past)
         => (float[n, s, 30] logits, float[n, 1, t, 4] present) <int64[1] one = {1}, int64[1] two = {2}> {

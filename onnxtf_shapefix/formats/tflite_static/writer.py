@@ -13,6 +13,7 @@ from ...passes.specialise.convention import Convention
 from ...passes.specialise.fixed_shapes import refusal
 from ...tflite.flatbuffer import LiteModel
 from ...tflite.merge_signatures import Merger
+from ...tflite.outputs import copy_inputs
 from ...tflite.passes import STATIC_PASSES, run_passes
 from ..job import Artifact, Job
 from ..tflite.converter import convert_with_weights
@@ -49,6 +50,8 @@ def write_folder(job: Job, format: str, folder: Path, convention: Convention) ->
             add_check_value(signature, check.input, check.output)
         traced = _trace(job, signature)
         converted = _convert(traced)
+        if convention.updates_in_place and manifest.decoder:
+            copy_inputs(converted, [at for at, name in enumerate(traced.inputs) if name in manifest.decoder.states])
         nodes[key] = nodes_by_tensor(converted, traced.model)
         lite = merger.add(converted, key, list(traced.inputs), list(traced.outputs))
     path = folder / MODEL_FILE

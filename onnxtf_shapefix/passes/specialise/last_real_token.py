@@ -41,12 +41,17 @@ class Edit:
 def plan_edits(step: Step) -> dict[str, list[Edit]] | None:
     """The edits for each node, by its name. None if padding reaches a state in a way that has no remedy."""
     states = [tensor for tensor in step.model.graph.outputs if tensor.name in step.states.values()]
-    before_a_state = Flow(step.analysis).upstream(states) if states else {}
+    if not states:
+        return {}
+    flow = Flow(step.analysis)
+    before_a_state = flow.upstream(states)
+    # A loop may also read tensors, such as queries, that reach only its other results.
+    may_reach = step.data & flow.upstream(states, lambda node, index: True).keys()
     edits: dict[str, list[Edit]] = {}
     in_blocks: set[str] = set()  # tensors that follow a Pad to whole blocks
     for node in step.model.graph.nodes:
         results = [t for t in node.outputs if t.name in before_a_state and t.name in step.data]
-        read = [t for t in operands(node) if t.name in step.data and _has_tokens(step, t)]
+        read = [t for t in operands(node) if t.name in may_reach and _has_tokens(step, t)]
         if not results or not read:
             continue
         if (axis := _axis_padded_to_blocks(step, node)) is not None:
