@@ -30,6 +30,7 @@ def apply_rules(logits: np.ndarray, rules: TokenRules, prompt: Sequence[int], ge
     seen, penalty = [token for token in set(sequence) if token >= 0], rules.repetition_penalty
     logits[seen] = np.where(logits[seen] < 0, logits[seen] * penalty, logits[seen] / penalty)
     banned = [*rules.suppress, *_completing_an_ngram(sequence, rules.no_repeat_ngram_size)]
+    banned += [last for *first, last in rules.bad_words if sequence[-len(first) :] == first]
     if step == len(rules.forced):
         banned += rules.suppress_first
     if len(sequence) < rules.min_length or step < rules.min_new_tokens:

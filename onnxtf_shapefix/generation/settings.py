@@ -35,6 +35,7 @@ class TokenRules:
     forced: Sequence[Sequence[int]] = ()  # for each of the first steps, the tokens of which the likeliest is taken
     suppress: Sequence[int] = ()
     suppress_first: Sequence[int] = ()  # at the first step that is not forced
+    bad_words: Sequence[Sequence[int]] = ()  # runs of several tokens, whose last may not follow the others
     repetition_penalty: float = 1.0
     no_repeat_ngram_size: int = 0
     min_length: int = 0
@@ -199,12 +200,14 @@ def _id_of(tokenizer: Mapping[str, Any], token: str | None) -> int | None:
 
 
 def _token_rules(generation: Mapping[str, Any], stop: list[int]) -> TokenRules:
-    bad_words = [word for word in generation.get("bad_words_ids", ()) if len(word) == 1 and word[0] not in stop]
+    bad_words = generation.get("bad_words_ids", ())
+    bad_tokens = [word for word in bad_words if len(word) == 1 and word[0] not in stop]
     return TokenRules(
         stop=stop,
         forced=_forced_tokens(generation),
-        suppress=_ids([generation.get("suppress_tokens"), *bad_words]),
+        suppress=_ids([generation.get("suppress_tokens"), *bad_tokens]),
         suppress_first=_ids([generation.get("begin_suppress_tokens")]),
+        bad_words=[list(map(int, word)) for word in bad_words if len(word) > 1],
         repetition_penalty=float(generation.get("repetition_penalty", 1)),
         no_repeat_ngram_size=int(generation.get("no_repeat_ngram_size", 0)),
         min_length=int(generation.get("min_length", 0)),

@@ -12,7 +12,7 @@ import { streamText } from "../../onnxtf_shapefix/js/text/stream.mjs";
 import { renderChat } from "../../onnxtf_shapefix/js/text/text_model.mjs";
 
 const cases = JSON.parse(readFileSync(new URL("../generation/driver_cases.json", import.meta.url), "utf8"));
-const NO_RULES = { stop: [], forced: [], suppress: [], suppress_first: [], repetition_penalty: 1 };
+const NO_RULES = { stop: [], forced: [], suppress: [], suppress_first: [], bad_words: [], repetition_penalty: 1 };
 
 const RESULTS = {
   chunks: ({ count, room, chunks, may_pad }) => chooseChunk(count, room, chunks, may_pad),

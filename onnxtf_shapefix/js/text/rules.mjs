@@ -17,12 +17,15 @@ export function applyRules(logits, rules, prompt, generated) {
   const banned = [
     ...rules.suppress,
     ...completingAnNgram(sequence, rules.no_repeat_ngram_size),
+    ...rules.bad_words.filter((word) => endsWith(sequence, word.slice(0, -1))).map((word) => word.at(-1)),
     ...(step === rules.forced.length ? rules.suppress_first : []),
     ...(isTooShort ? rules.stop : []),
   ];
   for (const id of banned) logits[id] = -Infinity; // a typed array ignores an id that it does not have
   return logits;
 }
+
+const endsWith = (sequence, tail) => tail.every((id, at) => sequence.at(at - tail.length) === id);
 
 /** The tokens that would end a run of `size` tokens which the sequence already has. */
 function completingAnNgram(sequence, size) {
