@@ -43,10 +43,11 @@ def find_harmed_weights(fixed: Model, sessions: Sessions) -> dict[str, Fingerpri
     elements = 0
     routing = _reaching_a_router(fixed)
     for constant in all_constants(fixed.graph):
-        if constant.values.dtype in (np.float32, np.float64) and is_reducible(values := constant.values):
+        values = constant.values
+        elements += values.size
+        if values.dtype in (np.float32, np.float64) and not _scales_a_weight(constant) and is_reducible(values):
             is_harmed = constant.name in routing or underflows_float16(values) or _gives_angles(constant)
             (harmed if is_harmed else others)[constant.name] = _fingerprint(values)
-            elements += values.size
             release_pages()
     if others:
         with contextlib.suppress(WorkerError, BadInputError):  # validation reports a model that cannot be run
@@ -59,6 +60,12 @@ def find_harmed_weights(fixed: Model, sessions: Sessions) -> dict[str, Fingerpri
             )
             harmed |= {name: key for name, key in others.items() if key in widened}
     return harmed
+
+
+def _scales_a_weight(constant: gs.Constant) -> bool:
+    """Whether it holds the scales of a weight in blocks. Their product is narrowed only where that is exact."""
+    readers = constant.outputs
+    return bool(readers) and all(n.op == "DequantizeLinear" and isinstance(n.inputs[0], gs.Constant) for n in readers)
 
 
 def _chooses_in_a_loop(model: Model) -> bool:

@@ -19,6 +19,7 @@ from .coverage.search import CoverageSearch
 from .probes.plan import Probe, check_requests, plan_probes, scenarios
 from .reference.expectations import Expectations, outline, with_evidence, with_probes
 from .reference.oracle import NoOracleError, Oracle, Rounding, Subject
+from .reference.real_states import use_real_states
 from .reference.reference_outputs import ReferenceRunner
 
 
@@ -34,6 +35,7 @@ class Baseline:
         self.samples = samples  # the calibration data
         self.flow = Flow(analysis)
         self.scenarios = scenarios(analysis, options)
+        use_real_states(self.scenarios, self.oracle)
         self.shared: dict[Hashable, Any] = {}  # results of checks that hold for several artifacts
         self._oracle = self.oracle()
         self._problem = ""

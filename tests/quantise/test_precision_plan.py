@@ -163,6 +163,15 @@ def test_a_float16_file_keeps_in_float32_what_would_do_harm(tmp_path):
     assert max(error(actual[name], values) for name, values in session(path)(feed).items()) < 1e-3
 
 
+def test_the_scales_of_blocks_are_not_searched_as_float16_weights(tmp_path):
+    """These would underflow, but the file holds only their products with the integers."""
+    graph = """g (float[n, 64] x) => (float[n, 128] y) {
+        w = DequantizeLinear<axis=0, block_size=32>(q, s) y = MatMul(x, w) }"""
+    codes = np.random.default_rng(0).integers(-100, 100, (64, 128), np.int8)
+    converted = Converted(write(tmp_path, graph, 21, q=codes, s=np.full((2, 128), 2.0**-17, "f")), planned=True)
+    assert converted.plan.harmed_by_float16 == {}
+
+
 def test_a_float16_file_that_is_far_from_the_exact_original_fails(tmp_path):
     check = Converted(harmed(tmp_path), weights="float16").check()
     assert check.verdict == "failed" and "small at" in check.reason and "by 100.0% RMS" in check.reason

@@ -33,7 +33,6 @@ from ..static.float_copies import for_float_copies, without_long_prompts
 from ..verdict import failure
 from .dequantised_copies import Copy, check_weights, write_copy
 from .kernel_noise import KernelNoise
-from .real_states import with_real_states
 
 # Weights that are off by more than this would hide the kernels' error behind their own. 8 bits are off by 1%.
 _COARSE_WEIGHTS = 0.03
@@ -69,8 +68,6 @@ def compare_kernels(context: Context, against_copy: bool = False) -> list[Result
     """
     name, unrounded = "against a simulation of its integer kernels", context.once(without_activation_rounding)
     expectations = without_long_prompts(context, unrounded.expectations)
-    if not context.own_probes:  # those were planned with them
-        expectations = replace(expectations, probes=with_real_states(unrounded.baseline, expectations.probes))
     try:
         if against_copy or context.once(_weight_error) > _COARSE_WEIGHTS:
             expectations = _dequantised_outputs(context, expectations)

@@ -11,7 +11,6 @@ import numpy as np
 
 from ...analysis.shapes import expr as ex
 from ...analysis.shapes.facts import Constraint
-from ...formats.job import Precision
 from ...formats.tflite_static.dispatch import Sizes
 from ...formats.tflite_static.manifest import Manifest, evaluate, read_manifest
 from ...ir.decoder import Purpose
@@ -19,7 +18,6 @@ from ..context import Context
 from ..probes.feeds import Padding, sizes_of
 from ..probes.plan import Probe, Scenario
 from ..probes.sizes import Choice
-from ..quantised.real_states import with_real_states
 from .names import in_onnx_terms
 
 _PADDINGS: tuple[Padding, ...] = ("none", "right", "left")
@@ -32,8 +30,6 @@ def plan(context: Context) -> list[Probe]:
     if manifest.decoder:
         scenarios, lengths = context.baseline.scenarios, context.options.lengths
         probes = [probe for scenario in scenarios for probe in decoder_probes(scenario, manifest, lengths)]
-        if context.artifact.precision is Precision.INTEGER_WEIGHTS:
-            probes = with_real_states(context.baseline, probes)
         return probes + _given_probes(context)
     if not any(manifest.signatures.values()):
         return context.baseline.probes
