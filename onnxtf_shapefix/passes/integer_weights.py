@@ -54,6 +54,8 @@ def expose_integer_weights(model: Model) -> None:
     for node in all_nodes(model.graph):
         if node.op != "DequantizeLinear" or node.attrs.get("block_size") or not _are_constant(node.inputs):
             continue
+        if _gives_indices(node):
+            continue
         codes = node.inputs[0]
         assert isinstance(codes, gs.Constant)
         if len(codes.shape) == 2 and _is_narrow_integer(codes) and 4 * codes.values.size >= WEIGHT_BYTES:
@@ -65,6 +67,14 @@ def expose_integer_weights(model: Model) -> None:
     redirect(model, folded)
     merge_repeats(model)
     model.graph.cleanup()
+
+
+def _gives_indices(node: gs.Node) -> bool:
+    """Whether its codes select from a code book, as NF4's do. Then they are no weight themselves."""
+    casts = node.outputs[0].outputs
+    return bool(casts) and all(
+        cast.op == "Cast" and any(reader.op == "Gather" for reader in cast.outputs[0].outputs) for cast in casts
+    )
 
 
 def _are_constant(tensors: list[gs.Tensor]) -> bool:

@@ -29,13 +29,24 @@ _BROADCASTING = operators_named(
     """ADD DIV EQUAL FLOOR_DIV FLOOR_MOD GREATER GREATER_EQUAL LESS LESS_EQUAL LOGICAL_AND LOGICAL_OR MAXIMUM MINIMUM
     MUL NOT_EQUAL POW SELECT_V2 SQUARED_DIFFERENCE SUB BATCH_MATMUL"""
 )
+_ON_INTEGERS: Mapping[int, Callable[..., np.ndarray]] = {
+    Operator.NEG: np.negative,
+    Operator.ADD: np.add,
+    Operator.SUB: np.subtract,
+    Operator.MUL: np.multiply,
+    Operator.MAXIMUM: np.maximum,
+    Operator.MINIMUM: np.minimum,
+}
 
 
 def replace_refused_forms(lite: LiteModel) -> None:
     for editor in editors(lite):
         for operator in editor.take_operators():
+            if _fold_integers(editor, operator):
+                continue
             _separate_operands(editor, operator)
             _REWRITES.get(operator.kind, GraphEditor.keep)(editor, operator)
+        _drop_unread_constants(editor)
 
 
 def drop_unit_axes(lite: LiteModel) -> None:
@@ -102,7 +113,7 @@ def _equalise(editor: GraphEditor, operator: LiteOp) -> None:
     if math.prod(result[:1]) > 1 and any(editor.is_constant(i) and math.prod(editor.shape(i)) > 1 for i in others):
         result = [*[1] * (MOST_AXES - len(result)), *result]
     for position, index in enumerate(operator.inputs):
-        if index in others and 0 < len(shape := editor.shape(index)) < len(result):
+        if index in others and len(shape := editor.shape(index)) < len(result):
             operator.inputs[position] = _reshaped(editor, index, [*[1] * (len(result) - len(shape)), *shape])
     _keep_with_shape(editor, operator, result)
 
@@ -114,6 +125,14 @@ def drop_unused_operators(editor: GraphEditor) -> None:
             needed.update(operator.inputs)
             kept.append(operator)
     editor.graph.operators = kept[::-1]
+
+
+def _drop_unread_constants(editor: GraphEditor) -> None:
+    """Empty the integer constants that were only steps in a folding, so that their bytes are not written."""
+    read = {*editor.graph.outputs, *editor.graph.consumers()}
+    for index, tensor in enumerate(editor.graph.tensors):
+        if index not in read and tensor.type == Type.INT32 and editor.is_constant(index):
+            tensor.buffer, tensor.shape = 0, [0]
 
 
 def _reshaped(editor: GraphEditor, index: int, shape: list[int]) -> int:
@@ -140,6 +159,21 @@ def _fold_reshape(editor: GraphEditor, operator: LiteOp) -> None:
         editor.keep(operator)
 
 
+def _fold_integers(editor: GraphEditor, operator: LiteOp) -> bool:
+    """Compute what TensorFlow's converter left of arithmetic on large constants, such as T5's table of distances."""
+    are_constant = all(editor.is_constant(index) and editor.type(index) == Type.INT32 for index in operator.inputs)
+    is_plain = operator.kind in _ON_INTEGERS and not getattr(operator.builtinOptions, "fusedActivationFunction", 0)
+    if not (is_plain and are_constant) or operator.outputs[0] in editor.graph.outputs:
+        return False
+    tensors = editor.graph.tensors
+    operands = [
+        editor.lite.contents(tensors[index], np.int32).reshape(editor.shape(index)) for index in operator.inputs
+    ]
+    values = np.asarray(_ON_INTEGERS[operator.kind](*operands))
+    tensors[operator.outputs[0]].buffer = editor.lite.add_array(values)
+    return True
+
+
 def _keep_leading_dims(editor: GraphEditor, operator: LiteOp) -> None:
     """FULLY_CONNECTED [1, 8, 32] -> [8, 64] becomes -> [1, 8, 64] -> RESHAPE.
 
@@ -157,7 +191,7 @@ def _constant_second(editor: GraphEditor, operator: LiteOp) -> None:
     (first, second), options = operator.inputs, operator.builtinOptions
     is_small = editor.type(first) == Type.FLOAT32 and editor.graph.tensors[first].size <= _LARGEST_COPY
     if not (editor.is_constant(first) and is_small) or editor.is_constant(second):
-        return editor.keep(operator)
+        return _expand_batches(editor, operator)
 
     def swapped(shape: list[int]) -> list[int]:
         return [*shape[:-2], shape[-1], shape[-2]]
@@ -175,6 +209,16 @@ def _constant_second(editor: GraphEditor, operator: LiteOp) -> None:
     product = editor.tensor(swapped(editor.shape(result)))
     transpose(editor.op(Operator.BATCH_MATMUL, operands, product, schema.BatchMatMulOptionsT()), result)
     return None
+
+
+def _expand_batches(editor: GraphEditor, operator: LiteOp) -> None:
+    """Tile an operand of a BATCH_MATMUL that is shared among the heads, as Mamba2's is."""
+    batches = editor.shape(operator.outputs[0])[:-2]
+    for position, index in enumerate(operator.inputs):
+        shape = editor.shape(index)
+        if not editor.is_constant(index) and math.prod(shape[:-2]) < math.prod(batches):
+            operator.inputs[position] = _expanded(editor, index, editor.tensor([*batches, *shape[-2:]]))
+    editor.keep(operator)
 
 
 def _gather_by_vector(editor: GraphEditor, operator: LiteOp) -> None:

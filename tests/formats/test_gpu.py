@@ -6,6 +6,7 @@ import os
 
 import numpy as np
 import pytest
+from fused_nodes import Fed, Random, write_node
 from support import normal, session, write
 from test_static import written
 from tiny_decoders import write_decoder
@@ -102,6 +103,23 @@ FORMS = {
         {"table": (64, 64)} | {f"i{n}": np.array([n + 2, n]) for n in range(56)},
         "float32",
     ),
+    "a matmul that shares an operand among the heads": (
+        _model(
+            "h = Gather(table, ids)\nq = Reshape(h, heads)\nk = Transpose<perm = [0, 2, 1]>(h)\n"
+            "shared = Reshape(k, one_head)\ny = MatMul(q, shared)",
+            "[1, 4, 8, 32]",
+        ),
+        {"table": (64, 64), "heads": np.array([1, 4, 8, 16]), "one_head": np.array([1, 1, 16, 32])},
+        "float32",
+    ),
+    "a scatter": (
+        _model(
+            "h = Gather(table, ids)\nbest, at = TopK(h, two)\nlow = Neg(best)\n"
+            "y = ScatterElements<axis = 2>(h, at, low)"
+        ),
+        {"table": (64, 64), "two": np.array([2])},
+        "float32",
+    ),
     "five axes": (
         _model(
             """h = Gather(table, ids)
@@ -174,6 +192,28 @@ def test_a_replaced_form_keeps_its_values(tmp_path, case):
     tables = [main.tensors[op.inputs[1]] for op in main.operators if op.kind == Operator.EMBEDDING_LOOKUP]
     assert not any(table.quantization.details for table in tables)
     assert any(table.type == Type.INT4 for table in tables) == (case == "a 4-bit table")
+
+
+def test_no_operator_computes_on_constants_alone(tmp_path):
+    """As T5's table of distances, this is too large for TensorFlow's converter to fold."""
+    graph = """g (float[1, s, 1] x) => (float[s, s] y) <int64 zero = {0}, int64 one = {1}, int64[1] last = {1}> {
+        shape = Shape(x) length = Gather(shape, one) keys = Range(zero, length, one) rows = Unsqueeze(keys, last)
+        distances = Sub(rows, keys) bias = Gather(table, distances) column = Gather(x, zero) y = Add(bias, column) }"""
+    path, artifact = _convert(tmp_path, graph, {"table": (1024,)}, static_lengths=[512])
+    lite, x = LiteModel.read(artifact.files[0]), normal(1, 512, 1)
+    for operator in lite.main.operators:
+        assert not all(lite.is_constant(lite.main.tensors[index]) for index in operator.inputs)
+    np.testing.assert_allclose(_call(LoadedFile(artifact.files[0]), x=x), session(path)({"x": x})["y"], 1e-6, 1e-6)
+    assert artifact.files[0].stat().st_size < 1.1 * 4 * 512**2
+
+
+def test_a_code_book_is_looked_up_before_the_weight_is_quantised(tmp_path):
+    random = Random()
+    operands = [Fed(random(2, 128)), random.below(256, 256 * 64, dtype=np.uint8), random(512)]
+    path, _ = write_node(tmp_path, "MatMulBnb4", operands, K=128, N=256, block_size=64, quant_type=1)
+    main = LiteModel.read(written(path, tmp_path, weights=["int8"]).files[0]).main
+    [product] = [operator for operator in main.operators if operator.kind == Operator.FULLY_CONNECTED]
+    assert main.tensors[product.inputs[1]].type == Type.INT8
 
 
 @pytest.mark.parametrize("case", ["a 4-bit table", "a float16 table"])

@@ -15,6 +15,7 @@ from ..target import Target
 from .indexing import addressed_rows, checked_up_to, flat_positions
 from .sort import ascending
 
+_MOST_COMPARISONS = 1 << 20
 _BY_SEGMENT = {
     "min": tf.math.unsorted_segment_min,
     "max": tf.math.unsorted_segment_max,
@@ -33,6 +34,11 @@ def _summed(target: Target, rows: tf.Tensor, values: tf.Tensor, height: Size) ->
 def _last_writers(target: Target, rows: tf.Tensor, height: Size) -> tf.Tensor:
     """For each row, `height` plus the number of the last update to it; or the row's own number if there is none."""
     own, count = tf.range(height), dims_of(rows)[0]
+    if isinstance(height, int) and isinstance(count, int) and 0 < height * count <= _MOST_COMPARISONS:
+        # A segment reduction is sized only as it runs, for which a GPU refuses the whole file.
+        writes = tf.cast(tf.equal(tf.reshape(rows, [1, 1, count]), tf.reshape(own, [1, height, 1])), tf.int32)
+        numbers = tf.reshape(tf.range(height, height + count), [1, 1, count])
+        return tf.maximum(tf.reshape(tf.reduce_max(writes * numbers, 2, keepdims=True), [height]), own)
     if target.can(Can.SEGMENT_REDUCTIONS):
         return tf.math.unsorted_segment_max(tf.range(height + count), tf.concat([own, rows], 0), height)
     order = ascending(target, rows)
