@@ -69,7 +69,12 @@ def built(weights: Source, precision: str) -> Source:
 
 
 def edited(script: str, file: str) -> Source:
-    return lambda folder: run_tool("builder", "-c", script, obtain(file), folder / "model.onnx")
+    def edit(folder: Path) -> None:
+        run_tool("builder", "-c", script, source := obtain(file), folder / "model.onnx")
+        for config in source.parent.glob("*.json"):
+            shutil.copy(config, folder)
+
+    return edit
 
 
 def optimum(repository: str, flags: str = "") -> Source:
