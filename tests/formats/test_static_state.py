@@ -9,7 +9,7 @@ from support import assert_same, normal, parse, session, write
 from test_static import STATIC, run, written
 from tiny_decoders import write_decoder
 
-from onnxtf_shapefix import ConversionError
+from onnxtf_shapefix import ConversionError, convert
 from onnxtf_shapefix.analysis.decoder import find_decoder
 from onnxtf_shapefix.analysis.shapes.analysis import analyse
 from onnxtf_shapefix.formats.job import Job
@@ -25,6 +25,8 @@ from onnxtf_shapefix.passes.specialise.check_value import add_check_value
 from onnxtf_shapefix.passes.specialise.convention import Convention
 from onnxtf_shapefix.pipeline import make_baseline
 from onnxtf_shapefix.preparing import prepare
+from onnxtf_shapefix.tflite.flatbuffer import LiteModel
+from onnxtf_shapefix.tflite.graph import Operator
 from onnxtf_shapefix.validation.static.probes import decoder_probes
 
 pytestmark = pytest.mark.older
@@ -156,6 +158,19 @@ def test_what_litertjs_has_no_room_for_loses_signatures_or_is_refused(tmp_path):
         specialised(path, browser, padding, static_lengths=[4, 8, 16])
     assert len(specialised(path, browser, padding, "int8").manifest.signatures) == 3
     assert len(specialised(path, Convention(), padding).manifest.signatures) == 3
+
+
+def test_a_browsers_file_has_the_gelu_kernel_and_no_slow_form_for_its_check_value(tmp_path):
+    graph = """g (float[1, 8, 16] x) => (float[1, 8, 16] y)
+        <float root = {1.4142135}, float one = {1}, float half = {0.5}, float tiny = {1e-5}, int64[1] last = {-1}> {
+        h = MatMul(x, w) scaled = Div(h, root) erf = Erf(scaled) sum = Add(erf, one) both = Mul(h, sum)
+        gelu = Mul(both, half) squares = Mul(gelu, gelu) mean = ReduceMean(squares, last) raised = Add(mean, tiny)
+        size = Sqrt(raised) y = Div(gelu, size) }"""
+    path, feed = write(tmp_path, graph, w=(16, 16)), {"x": normal(1, 8, 16)}
+    convert(path, tmp_path, to="litertjs", validate=False)
+    kinds = {operator.kind for operator in LiteModel.read(tmp_path / "litertjs/model.tflite").main.operators}
+    assert Operator.GELU in kinds and Operator.ROUND not in kinds
+    assert_same(run(tmp_path / "litertjs", feed), session(path)(feed))
 
 
 def test_a_manifest_with_added_fields_opens(tmp_path):

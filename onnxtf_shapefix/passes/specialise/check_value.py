@@ -1,8 +1,9 @@
 """Let a caller see that a call ran to its end, in a runtime that reports no failure.
 
-    check_out = check_in + Cast(Abs(the first element of each final output) < -1)
+    check_out = check_in + Cast(Tanh(the first element of each final output) < -2)
 
 The added term is 0 for any value, NaN too. It only makes the runtime compute the check after all else.
+Without the Tanh, the lowering would take the comparison for a reason to compute the outputs to the last bit, slowly.
 """
 
 from __future__ import annotations
@@ -25,8 +26,8 @@ def add_check_value(model: Model, input_name: str, output_name: str) -> None:
     for tensor in list(filter(_is_final, graph.outputs)):
         rank = len(tensor.shape or ())
         corner = builder.op("Slice", tensor, [0] * rank, [1] * rank) if rank else tensor
-        size = builder.call("Abs", builder.cast(builder.reshape(corner, [1]), np.float32))
-        terms.append(builder.cast(size < -1.0, np.float32))
+        squashed = builder.call("Tanh", builder.cast(builder.reshape(corner, [1]), np.float32))
+        terms.append(builder.cast(squashed < -2.0, np.float32))
     total = builder.value(given, np.float32)
     for start in range(0, len(terms), _TERMS_PER_SUM):
         joined = builder.call("Concat", total, *terms[start : start + _TERMS_PER_SUM], axis=0)

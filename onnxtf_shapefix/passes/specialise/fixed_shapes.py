@@ -19,6 +19,7 @@ from ...ir.model import Model, all_nodes, describe, onnx_type
 from ...ir.rewrite import redirect
 from ..shape_fix import fix_model
 from .attention import share_keys_between_heads
+from .gelu import fuse_gelu
 from .identity_elimination import eliminate_identities
 
 ADVICE = "Use --to tflite or --to tfjs, which keep dynamic shapes."
@@ -62,6 +63,7 @@ def freeze(model: Model) -> None:
                 raise refusal(f"the size of the result of {describe(node)} depends on the data")
     share_keys_between_heads(analysis)
     eliminate_identities(analysis)
+    fuse_gelu(analysis)
     _carry_booleans_as_integers(analysis)
 
 
