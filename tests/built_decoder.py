@@ -1,6 +1,8 @@
 """A decoder in the form that people download. Run this file with a path to write it there."""
 
+import json
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -49,5 +51,14 @@ def write_built_decoder(path, layers=1):
     return path
 
 
+def write_built_folder(folder):
+    """The decoder with a config, and a tokenizer that has a token for each of the first 512 characters."""
+    folder.mkdir()
+    write_built_decoder(folder / "model.onnx")
+    model = {"type": "BPE", "vocab": {chr(token): token for token in range(512)}, "merges": []}
+    (folder / "tokenizer.json").write_text(json.dumps({"version": "1.0", "decoder": {"type": "Fuse"}, "model": model}))
+    (folder / "config.json").write_text(json.dumps({"eos_token_id": 0}))
+
+
 if __name__ == "__main__":
-    write_built_decoder(sys.argv[1])
+    write_built_folder(Path(sys.argv[1]))
