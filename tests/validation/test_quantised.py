@@ -1,5 +1,6 @@
 """Quantised models and files: the verdict is on the conversion, and the loss of quality is reported apart."""
 
+import json
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -35,9 +36,12 @@ def test_quantised_files_keep_their_dynamic_dims_and_are_probed_in_the_calibrate
     """onnx2tf's recipe: pixels, with a mean of 0 and a deviation of 255."""
     np.save(tmp_path / "samples.npy", np.random.default_rng(0).uniform(0, 255, (30, 12, 12, 3)))
     calibration = ["-cind", "image", tmp_path / "samples.npy", "[[[[0,0,0]]]]", "255"]
-    done = command("-i", network, "-o", tmp_path, "--to", "onnx", "-oiqt", *calibration, "-v")
+    done = command("-i", network, "-o", tmp_path, "--to", "onnx", "-oiqt", *calibration)
     assert done.returncode == 0, done.stderr
-    assert "--channels-last gives" in done.stdout and done.stdout.count("operator by operator") == 4
+    assert "--channels-last gives" in done.stdout
+    report = json.loads((tmp_path / "shapefix_report.json").read_text())
+    checks = [check for artifact in report["artifacts"] for check in artifact["checks"]]
+    assert [check["verdict"] for check in checks if check["name"] == "operator by operator"] == ["passed"] * 4
     assert not (tmp_path / "unquantised").exists()
     kinds = [f"{full}integer_quant{wide}" for full in ("", "full_") for wide in ("", "_with_int16_act")]
     for kind in ("dynamic_range_quant", *kinds):
