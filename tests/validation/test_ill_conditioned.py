@@ -45,7 +45,7 @@ def test_every_format_passes_segment_by_segment(tmp_path):
 @pytest.mark.parametrize(
     ("weight", "copies_too", "reason"),
     [
-        ("before", True, "segment by segment, at n=3 .*: phase: off by"),
+        ("before", True, r"segment by segment, at n=3 \(length 3\): phase: off by"),
         ("before", False, "y: off by"),
         ("after", True, "y: off by"),
         ("after", False, "y: off by"),
