@@ -1,9 +1,9 @@
-"""Prefill, decoding and memory of a bundle in LiteRT-LM, or of its source folder in onnxruntime-genai, on one thread.
+"""Prefill, decoding and memory of bundles in LiteRT-LM, beside a folder in onnxruntime-genai, on one thread.
 
-    python scripts/benchmark_litertlm.py model.litertlm
-    build/tools/builder/bin/python scripts/benchmark_litertlm.py build/models/smollm2-int4
+    python scripts/benchmark_litertlm.py build/models/smollm2-int4 model.litertlm
 
-Rates are tokens for each second of processor time, as medians of three texts. Decoding is greedy.
+Each contender has a process, and they take turns. Rates are tokens for each second of processor time, as medians over
+the turns, and a ratio is the median of each turn's ratio to the first contender. Decoding is greedy.
 """
 
 from __future__ import annotations
@@ -11,14 +11,17 @@ from __future__ import annotations
 import json
 import resource
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from model_sources import tool_python
+
 PROMPT = "One, two, three, four, five, six, seven, eight, nine, ten. " * 12 + "One, two, three, four, five, six,"
-NEW_TOKENS, CACHE_LENGTH, RUNS = 64, 1024, 3
+NEW_TOKENS, CACHE_LENGTH, TURNS = 64, 1024, 15
 # A run yields the number of tokens that it has read, and then the number that it has written.
 Run = Callable[[], Iterator[int]]
 
@@ -70,14 +73,40 @@ def rates(run: Run) -> list[float]:
     return found
 
 
-def main() -> None:
-    path = Path(sys.argv[1])
+def serve(path: Path) -> None:
+    """For each line that is read, run a text and print its two rates and the peak of memory so far."""
     with tempfile.TemporaryDirectory() as cache_folder:  # by default the engine keeps its packed weights in a file
         run = (in_onnxruntime_genai if path.is_dir() else in_litert_lm)(path, cache_folder)
-        prefill, decoding = map(statistics.median, zip(*(rates(run) for _ in range(RUNS)), strict=True))
-    megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
-    print(f"{path.name}: prefill {prefill:.0f}/s, decoding {decoding:.1f}/s, peak {megabytes:.0f} MB")
+        for _ in sys.stdin:
+            print(*rates(run), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000, flush=True)
+
+
+def take_turn(process: subprocess.Popen[str]) -> list[float]:
+    assert process.stdin and process.stdout
+    print(file=process.stdin, flush=True)
+    return [float(word) for word in process.stdout.readline().split()]
+
+
+def compare(paths: list[Path]) -> None:
+    pythons = [tool_python("genai") if path.is_dir() else sys.executable for path in paths]
+    processes = [
+        subprocess.Popen([python, __file__, "--serve", path], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        for python, path in zip(pythons, paths, strict=True)
+    ]
+    turns = [[take_turn(process) for process in processes] for _ in range(1 + TURNS)][1:]  # the first warms up
+    print("| | prefill | decoding | peak MB |")
+    for place, (path, process) in enumerate(zip(paths, processes, strict=True)):
+        process.communicate()
+        cells = [
+            f"{statistics.median(turn[place][rate] for turn in turns):.0f} "
+            f"({statistics.median(turn[place][rate] / turn[0][rate] for turn in turns):.2f}x)"
+            for rate in (0, 1)
+        ]
+        print(f"| {path} | {' | '.join(cells)} | {turns[-1][place][2]:.0f} |")
 
 
 if __name__ == "__main__":
-    main()
+    if sys.argv[1] == "--serve":
+        serve(Path(sys.argv[2]))
+    else:
+        compare([Path(name) for name in sys.argv[1:]])

@@ -20,6 +20,7 @@ REQUIREMENTS = {
     "hub": ["huggingface_hub"],
     "exporter": ["-r", str(HERE / "export-requirements.txt")],
     "builder": [TORCH, "onnxruntime-genai==0.18.*", "transformers>=5", "onnx", "onnx_ir", "onnxruntime", "tqdm"],
+    "genai": ["onnxruntime-genai==0.18.*", "numpy"],
     "vision": ["torch==2.14.1", "torchvision==0.29.1", "onnx"],
     "optimum": [TORCH, "optimum-onnx[onnxruntime]", "transformers==4.57.*"],
 }
@@ -36,13 +37,18 @@ model.save_model_to_file(sys.argv[2])"""
 Source = Callable[[Path], object]
 
 
-def run_tool(tool: str, *arguments: object) -> None:
+def tool_python(tool: str) -> Path:
+    """The interpreter of a tool's own environment, which is made on first use."""
     python, ready = TOOLS / tool / "bin/python", TOOLS / tool / "ready"
     if not ready.exists():
         subprocess.run([sys.executable, "-m", "venv", TOOLS / tool], check=True)
         subprocess.run([python, "-m", "pip", "install", "--quiet", *REQUIREMENTS[tool]], check=True, stdout=sys.stderr)
         ready.touch()
-    subprocess.run([python, *map(str, arguments)], check=True, stdout=sys.stderr)
+    return python
+
+
+def run_tool(tool: str, *arguments: object) -> None:
+    subprocess.run([tool_python(tool), *map(str, arguments)], check=True, stdout=sys.stderr)
 
 
 def download(repository: str, *patterns: str) -> Source:

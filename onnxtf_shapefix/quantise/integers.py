@@ -27,6 +27,9 @@ _CHUNK = 1 << 16  # elements that stay in the processor's cache through a search
 # The 4-bit codes that a block's largest magnitude is tried at. Past the last code, it is clipped.
 _TRIED_PEAKS = (6.5, 7.0, 7.5, 8.0, 8.5)
 _MOST_REFINEMENTS = 200
+_FEWEST_NARROW_OFFSETS = 8  # in a row. Fewer are read sooner as floats than their scale is applied
+# In steps of the weight's codes. XNNPACK's own rounding of a block's scale, to a bfloat16, moves a weight about as far.
+_LARGEST_OFFSET_ERROR = 0.01
 
 
 @dataclass(frozen=True, eq=False)
@@ -189,3 +192,16 @@ def from_packed(weight: PackedWeight, bits: int, block: int) -> IntegerWeight:
     scales = np.maximum(exact, SMALLEST_SCALE).astype(np.float16) if bits == 4 else np.maximum(exact, 1e-30)
     needed = offsets if offsets.any() else None
     return IntegerWeight(bits, block, scales.astype(np.float32), read_codes, read_floats, needed)
+
+
+def offsets_in_8_bits(weight: IntegerWeight) -> IntegerWeight | None:
+    """Round the offsets of a weight in blocks, if that hardly moves it. As floats they take a fifth of its size.
+
+    It does for those of negative scales, which are one step. Those of zero points are up to eight.
+    """
+    offsets = weight.offsets
+    if offsets is None or offsets.shape[1] < _FEWEST_NARROW_OFFSETS:
+        return None
+    narrow = from_floats(lambda: offsets, 8)
+    moved = np.linalg.norm(narrow.dequantise() - offsets)
+    return narrow if moved <= _LARGEST_OFFSET_ERROR * np.linalg.norm(weight.scales) else None

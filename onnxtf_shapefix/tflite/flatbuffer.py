@@ -166,6 +166,11 @@ class LiteModel:
         others = [other for other in self.model.signatureDefs or [] if other.subgraphIndex != graph]
         self.model.signatureDefs = [*others, signature]
 
+    def replace_file(self, path: Path) -> None:
+        """Write over the file that this model's weights are still read from."""
+        self.write(rewritten := path.with_suffix(".rewritten"))
+        rewritten.replace(path)
+
     def write(self, path: Path) -> None:
         """Write the file. Past 2 GB its buffers are offsets; below, vectors, which old runtimes read too."""
         by_offset = sum(size + _ALIGNMENT for size, _ in self.streamed.values()) > _FLATBUFFER_LIMIT
@@ -196,3 +201,13 @@ class LiteModel:
                 release_pages()
             file.seek(0)
             file.write(head)
+
+
+def read_with_shared_scales(path: Path) -> LiteModel:
+    """Read a file so that writing it again stores the scales of a shared weight once, as before."""
+    lite, shared = LiteModel.read(path), dict[tuple[int, bytes], SharedQuantization]()
+    for tensor in (tensor for graph in lite.subgraphs for tensor in graph.tensors):
+        if tensor.quantization is not None and tensor.quantization.scale is not None:
+            own = record(SharedQuantization, **vars(tensor.quantization))
+            tensor.quantization = shared.setdefault((tensor.buffer, own.scale.tobytes()), own)
+    return lite

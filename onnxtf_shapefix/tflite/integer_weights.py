@@ -16,7 +16,7 @@ from collections.abc import Mapping
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from ..quantise.integers import IntegerWeight
+from ..quantise.integers import IntegerWeight, offsets_in_8_bits
 from .builder import GraphEditor
 from .flatbuffer import LiteModel, SharedQuantization
 from .graph import LiteOp, Operator, Subgraph, Type, record
@@ -51,7 +51,8 @@ def use_integer_kernels(lite: LiteModel, weights: Mapping[int, IntegerWeight]) -
         _IntegerRewriter(lite, graph, stored).rewrite()
     if any(weight.bits == 4 for weight in weights.values()):  # a file may have lookups alone
         lite.opcode(Operator.FULLY_CONNECTED, _VERSIONS[Operator.FULLY_CONNECTED, 4])
-    return {entry.codes: entry.weight for entry in stored.values()}
+    parts = [part for entry in stored.values() for part in (entry, entry.offsets) if isinstance(part, _Stored)]
+    return {part.codes: part.weight for part in parts}
 
 
 class _Stored:
@@ -66,8 +67,10 @@ class _Stored:
         else:
             self.codes = lite.add_buffer(weight.size // 2, lambda: _nibbles(weight.read_codes()))
             self.scales = lite.add_buffer(2 * scales.size, lambda: scales.astype(np.float16))
+        self.offsets: _Stored | int | None = None  # as integers, or the buffer of their floats
         if offsets is not None:
-            self.offsets = lite.add_buffer(offsets.nbytes, lambda: offsets)
+            narrow = offsets_in_8_bits(weight)
+            self.offsets = _Stored(lite, narrow) if narrow else lite.add_buffer(offsets.nbytes, lambda: offsets)
 
 
 def _nibbles(codes: np.ndarray) -> np.ndarray:
@@ -109,7 +112,11 @@ class _IntegerRewriter(GraphEditor):
             tensor.quantization = record(schema.QuantizationParametersT, detailsType=kind, details=blocks)
 
     def _offsets(self, stored: _Stored) -> int:
-        return self.tensor(stored.weight.scales.shape, buffer=stored.offsets)
+        if isinstance(stored.offsets, int):
+            return self.tensor(stored.weight.scales.shape, buffer=stored.offsets)
+        assert stored.offsets
+        self._retype(index := self.tensor(stored.weight.scales.shape), stored.offsets)
+        return index
 
     def _multiply(self, operator: LiteOp, stored: _Stored) -> None:
         kind, options = operator.kind, operator.builtinOptions
@@ -122,18 +129,23 @@ class _IntegerRewriter(GraphEditor):
         [result], (rows, blocks) = operator.outputs, stored.weight.scales.shape
         product = self.tensor(self.shape(result))
         sums = self._block_sums(operator.inputs[0], blocks, stored.weight.block)
-        term = self.tensor([self.shape(sums)[0], rows])
-        self.op(Operator.FULLY_CONNECTED, [sums, self._offsets(stored), -1], term, schema.FullyConnectedOptionsT(), 6)
-        if (rank := len(self.shape(result))) != 2:
-            term = self.unflatten(term, product, rank - 1, self.tensor(self.shape(result)))
+        term, are_integers = self.tensor([*self.shape(sums)[:-1], rows]), isinstance(stored.offsets, _Stored)
+        options = record(
+            schema.FullyConnectedOptionsT, keepNumDims=len(self.shape(sums)) > 2, asymmetricQuantizeInputs=are_integers
+        )
+        version = _VERSIONS[Operator.FULLY_CONNECTED, 8] if are_integers else 6
+        self.op(Operator.FULLY_CONNECTED, [sums, self._offsets(stored), -1], term, options, version)
+        if self.shape(term) != self.shape(result):
+            term = self.unflatten(term, product, len(self.shape(result)) - 1, self.tensor(self.shape(result)))
         self.add_after(operator, term, product)
 
     def _block_sums(self, source: int, blocks: int, block: int) -> int:
         if (source, block) not in self._sums:
-            rows = self.count(source, blocks * block)
-            self._sums[source, block] = self.reduce(
-                Operator.SUM, self.reshape(source, [rows, blocks, block]), [2], keep=False
-            )
+            *leading, columns = self.shape(source)
+            if len(leading) != 2 or -1 in leading or columns != blocks * block:
+                leading = [self.count(source, blocks * block)]
+            in_blocks = self.reshape(source, [*leading, blocks, block])
+            self._sums[source, block] = self.reduce(Operator.SUM, in_blocks, [len(leading) + 1], keep=False)
         return self._sums[source, block]
 
     def _look_up(self, operator: LiteOp, stored: _Stored) -> None:
@@ -148,7 +160,10 @@ class _IntegerRewriter(GraphEditor):
         if stored.weight.offsets is not None:
             blocks, block = stored.weight.scales.shape[1], stored.weight.block
             offsets = self.tensor([count, blocks])
-            self.op(Operator.GATHER, [self._offsets(stored), flat], offsets, copy.copy(operator.builtinOptions))
+            if isinstance(stored.offsets, _Stored):
+                self.op(Operator.EMBEDDING_LOOKUP, [flat, self._offsets(stored)], offsets, version=version)
+            else:
+                self.op(Operator.GATHER, [self._offsets(stored), flat], offsets, copy.copy(operator.builtinOptions))
             terms = [self.reshape(rows, [count, blocks, block]), self.reshape(offsets, [count, blocks, 1])]
             total = self.op(Operator.ADD, terms, self.tensor([count, blocks, block]), schema.AddOptionsT())
             rows = self.reshape(total, [count, columns])

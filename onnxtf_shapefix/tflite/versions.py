@@ -19,6 +19,7 @@ _FIRST_RELEASE = {
     ("EMBEDDING_LOOKUP", 4): "2.18.0",
     ("FULLY_CONNECTED", 6): "2.1.0",
     ("FULLY_CONNECTED", 12): "2.17.0",
+    ("STABLEHLO_COMPOSITE", 1): "2.17.0",
 }
 _OLDEST = "1.15.0"
 

@@ -24,7 +24,7 @@ from litert_lm_builder.runtime.proto import executor_metadata_pb2, llm_metadata_
 from ...errors import BadInputError, ConversionError, brief
 from ...generation.settings import SETTINGS_FILE, TOKENIZER_FILE, TextSettings
 from ...ir.weights import map_file
-from ...tflite.flatbuffer import LiteModel
+from ...tflite.flatbuffer import read_with_shared_scales
 from ..tflite_static.manifest import MANIFEST_FILE, MODEL_FILE, Manifest, read_manifest
 
 _DECODER = litertlm_builder.TfLiteModelType.PREFILL_DECODE
@@ -64,13 +64,12 @@ def restore_names(folder: Path) -> None:
 
 
 def _rename(path: Path, new_name: Callable[[str], str]) -> None:
-    lite = LiteModel.read(path)
+    lite = read_with_shared_scales(path)
     for signature in lite.model.signatureDefs:
         tensors = lite.subgraphs[signature.subgraphIndex].tensors
         for port in (*signature.inputs, *signature.outputs):
             port.name = new_name((tensors[port.tensorIndex].name or b"").decode())
-    lite.write(renamed := path.with_suffix(".renamed"))  # the weights are still read from `path`
-    renamed.replace(path)
+    lite.replace_file(path)
 
 
 def _engine_names(manifest: Manifest) -> dict[str, str]:
@@ -145,7 +144,8 @@ def _executor_metadata(manifest: Manifest) -> Any:
             state.type = state.TYPE_LINEAR_ATTENTION
         else:
             state.type = state.TYPE_GLOBAL_KEY_CACHE if "_k_" in name else state.TYPE_GLOBAL_VALUE_CACHE
-            state.sequence_axis = (manifest.inputs[own].shape or []).index("past")
+            shape = manifest.decoder.as_stored(own, manifest.inputs[own].shape or [])
+            state.sequence_axis = shape.index("past")
     return metadata
 
 

@@ -20,7 +20,12 @@ from .text_check import require_working_text
 
 # The engine reads a whole prompt in chunks, and a chunk must fit the cache whole: hence the short one.
 _CONVENTION = Convention(
-    extra_chunks=(4,), pads_every_chunk=True, other_outputs=False, own_embeddings=False, updates_in_place=True
+    extra_chunks=(4,),
+    pads_every_chunk=True,
+    other_outputs=False,
+    own_embeddings=False,
+    updates_in_place=True,
+    attends_in_buckets=True,
 )
 _TOKENIZER_VERSION = "1.0"
 _ADVICE = "Use --to tflite_static or --to litertjs"

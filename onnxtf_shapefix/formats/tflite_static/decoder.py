@@ -59,7 +59,7 @@ class StaticDecoder:
             given |= {name: started[source] for name, source in plan.encoder_caches.items()}
         shapes = self.signatures.input_shapes("decode")
         empty = {name: np.zeros(shapes[name], np.float32) for name in plan.caches | plan.states}
-        given = {name: values for name, values in given.items() if sizes["past"] or name not in plan.caches}
+        given = {n: plan.swap_layout(n, values) for n, values in given.items() if sizes["past"] or n not in plan.caches}
         # Copies, since a cache may be written in place.
         self.held = empty | {name: values.copy() for name, values in fit_inputs(manifest, given, shapes).items()}
         self.position = sizes["past"]
@@ -110,7 +110,8 @@ class StaticDecoder:
             outputs[name] = cut_back(joined, ports[name], last_sizes)
         assert self.held is not None
         pairs = plan.caches | plan.states | plan.encoder_caches
-        return outputs | {out: cut_back(self.held[name], ports[out], sizes) for name, out in pairs.items()}
+        held = {out: plan.swap_layout(name, self.held[name]) for name, out in pairs.items()}
+        return outputs | {out: cut_back(values, ports[out], sizes) for out, values in held.items()}
 
     def _token_inputs(self) -> tuple[str | None, ...]:
         return self.plan.tokens, self.plan.embeddings, self.plan.positions
@@ -162,7 +163,7 @@ class StaticDecoder:
             if (axis := plan.cache_axes.get(name)) is None:
                 self.held[name] = outputs[source]
             else:  # the output has only the new entries
-                cache, new = np.moveaxis(self.held[name], axis, 0), np.moveaxis(outputs[source], axis, 0)
-                cache[self.position : self.position + count] = new[:count]
+                cache = np.moveaxis(plan.swap_layout(name, self.held[name]), axis, 0)
+                cache[self.position : self.position + count] = np.moveaxis(outputs[source], axis, 0)[:count]
         self.position += count
         return outputs

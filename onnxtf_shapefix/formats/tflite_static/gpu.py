@@ -13,13 +13,12 @@ from ...onnx_io.feed_files import read_arrays
 from ...options import Options
 from ...quantise.calibration import for_artifact
 from ...runtime.runner import Tensors
-from ...tflite.flatbuffer import LiteModel, SharedQuantization
+from ...tflite.flatbuffer import LiteModel
 from ...tflite.gpu_lookups import scale_blocks_after_lookups, widen_after_gathers
 from ...tflite.gpu_masks import LARGEST_SCORE, find_masks, soften_masks
 from ...tflite.gpu_norms import rescale_norms
 from ...tflite.gpu_ranges import FLOAT16_MAX
 from ...tflite.gpu_workarounds import break_long_sums, drop_unit_axes, equalise_ranks, replace_refused_forms
-from ...tflite.graph import record
 from ..job import Job
 from .gpu_calibration import Calibration, Ranges
 from .gpu_report import gpu_notes
@@ -42,19 +41,18 @@ _ERROR_WITH_INTEGERS = 0.2
 
 
 def fit_for_gpu(
-    path: Path,
+    lite: LiteModel,
     manifest: Manifest,
     options: Options,
     samples: Sequence[Tensors] = (),
     nodes: Mapping[str, Mapping[int, str]] = {},
 ) -> list[str]:
-    """Rewrite the file at `path`, set `manifest.gpu`, and return notes for the report.
+    """Rewrite the model, set `manifest.gpu`, and return notes for the report.
 
     `samples` have the manifest's names. `nodes` has `nodes_by_tensor` of each signature.
     """
     if options.gpu == "off":
         return []
-    lite = _read(path)
     notes, problem = _fit_float16(lite, manifest, samples, nodes) if options.gpu != "float32" else ([], None)
     if problem and options.gpu == "float16":
         raise ConversionError(f"this model cannot run in float16 on a GPU: {problem}. Use --gpu float32.")
@@ -63,9 +61,6 @@ def fit_for_gpu(
     manifest.gpu = "float32" if problem else options.gpu or "float16"
     for rewrite in _REWRITES:
         rewrite(lite)
-    lite.drop_unused_buffers()
-    lite.write(rewritten := path.with_suffix(".gpu"))  # the weights are still read from `path`
-    rewritten.replace(path)
     return [*notes, *gpu_notes(lite, options.check_gpu_delegate)]
 
 
@@ -104,16 +99,6 @@ def _fit_float16(
         if loss > limit:
             return notes, f"rounding puts its output {name!r} off by {min(loss, 1):.0%}{' or more' if loss > 1 else ''}"
     return notes, None
-
-
-def _read(path: Path) -> LiteModel:
-    """Read a file so that writing it again stores the scales of a shared weight once, as before."""
-    lite, shared = LiteModel.read(path), dict[tuple[int, bytes], SharedQuantization]()
-    for tensor in (tensor for graph in lite.subgraphs for tensor in graph.tensors):
-        if tensor.quantization is not None and tensor.quantization.scale is not None:
-            own = record(SharedQuantization, **vars(tensor.quantization))
-            tensor.quantization = shared.setdefault((tensor.buffer, own.scale.tobytes()), own)
-    return lite
 
 
 def _keep_in_range(ranges: Ranges, manifest: Manifest) -> float:

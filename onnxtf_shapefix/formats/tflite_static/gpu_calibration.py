@@ -157,7 +157,7 @@ class _Caller:
             state = {name: outputs[output] for name, output in (decoding.caches | decoding.states).items()}
             for name, axis in decoding.cache_axes.items():  # the output holds only the new entry
                 entry, state[name] = state[name], feed[name].copy()
-                np.moveaxis(state[name], axis, 0)[step] = np.moveaxis(entry, axis, 0)[0]
+                np.moveaxis(decoding.swap_layout(name, state[name]), axis, 0)[step] = np.moveaxis(entry, axis, 0)[0]
             yield "decode", feed, outputs
 
     def _feed(self, key: str, given: Tensors, seed: int = 0) -> Tensors:

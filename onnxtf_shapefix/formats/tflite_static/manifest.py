@@ -75,6 +75,17 @@ class Decoding:
     cache_axes: dict[str, int] = field(default_factory=dict)
     pads_chunks: bool = True  # if not, a prefill signature takes only a full chunk
     other_outputs: list[str] = field(default_factory=list)  # what "decode" gives besides logits and state
+    buckets: list[int] = field(default_factory=list)  # the lengths at which attention on a CPU takes another branch
+    # The caches that the signatures take, and give if whole, with their last two axes swapped.
+    transposed_caches: list[str] = field(default_factory=list)
+
+    def as_stored(self, name: str, shape: Sequence[Size]) -> list[Size]:
+        """An input's shape as the signatures have it."""
+        return [*shape[:-2], shape[-1], shape[-2]] if name in self.transposed_caches else list(shape)
+
+    def swap_layout(self, name: str, values: np.ndarray) -> np.ndarray:
+        """A view of an input as the signatures take it, if it is as the ONNX model has it, and the other way round."""
+        return values.swapaxes(-1, -2) if name in self.transposed_caches else values
 
 
 @dataclass

@@ -11,7 +11,8 @@ from ...onnx_io.exporter import pack, unpack
 from ...passes.specialise.check_value import add_check_value
 from ...passes.specialise.convention import Convention
 from ...passes.specialise.fixed_shapes import refusal
-from ...tflite.flatbuffer import LiteModel
+from ...tflite.cache_buckets import attend_in_buckets
+from ...tflite.flatbuffer import LiteModel, read_with_shared_scales
 from ...tflite.merge_signatures import Merger
 from ...tflite.outputs import copy_inputs
 from ...tflite.passes import STATIC_PASSES, run_passes
@@ -57,7 +58,13 @@ def write_folder(job: Job, format: str, folder: Path, convention: Convention) ->
     path = folder / MODEL_FILE
     stored = write_at_width(job, lite, precision, path)
     summary, *notes = specialised.notes
-    notes += [*stored.notes, *fit_for_gpu(path, manifest, job.options, user_samples(job), nodes)]
+    finished = read_with_shared_scales(path)
+    notes += [*stored.notes, *fit_for_gpu(finished, manifest, job.options, user_samples(job), nodes)]
+    if convention.attends_in_buckets and (decoding := manifest.decoder):
+        bucketed = attend_in_buckets(finished, decoding.caches, decoding.cache_axes, decoding.cache_length)
+        decoding.buckets, decoding.transposed_caches = bucketed.buckets, bucketed.transposed
+    finished.drop_unused_buffers()
+    finished.replace_file(path)
     manifest.bytes = path.stat().st_size
     files = (path, manifest.write(folder))
     return replace(stored, format=format, path=folder, files=files, notes=(f"{summary}; {precision} weights", *notes))
