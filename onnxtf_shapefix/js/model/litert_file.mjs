@@ -1,5 +1,5 @@
 // Calls the signatures of a loaded file, and moves arrays in and out of LiteRT's tensors.
-import { count, fit } from "./arrays.mjs";
+import { fit } from "./arrays.mjs";
 import { evaluate } from "./sizes.mjs";
 
 // A GPU may carry the check value in float16, which holds every integer up to this.
@@ -37,33 +37,6 @@ export class LitertFile {
   uploadToKeep(feed, details) {
     const [tensor, places] = [this.upload(feed, details), details.supportedBufferTypes];
     return places.has(tensor.bufferType) ? tensor : tensor.moveTo([...places][0]);
-  }
-
-  /** Copies the first `length` entries along an axis of `source` into `target`, from `position` on, in place. */
-  async writeEntries(target, source, axis, position, length) {
-    const [shape, sourceShape] = [target, source].map((tensor) => [...tensor.type.layout.dimensions]);
-    const entry = Float32Array.BYTES_PER_ELEMENT * count(shape.slice(axis + 1));
-    const size = length * entry;
-    const blocks = Array.from({ length: count(shape.slice(0, axis)) }, (_, outer) => ({
-      from: outer * sourceShape[axis] * entry,
-      to: (outer * shape[axis] + position) * entry,
-    }));
-    const device = target.accelerator === "webgpu" && target.environment.webGpuDevice;
-    if (device && source.accelerator === "webgpu") {
-      const [commands, read, written] = [device.createCommandEncoder(), source.toGpuBuffer(), target.toGpuBuffer()];
-      for (const { from, to } of blocks) commands.copyBufferToBuffer(read, from, written, to, size);
-      device.queue.submit([commands.finish()]);
-      return;
-    }
-    const bytes = new Uint8Array((await source.data()).buffer);
-    if (device) {
-      for (const { from, to } of blocks) device.queue.writeBuffer(target.toGpuBuffer(), to, bytes, from, size);
-      return;
-    }
-    const wasm = this.litert.getGlobalLiteRt().liteRtWasm;
-    const address = target.liteRtTensorBuffer.lock(wasm.LiteRtTensorBufferLockMode.READ_WRITE);
-    for (const { from, to } of blocks) wasm.HEAPU8.set(bytes.subarray(from, from + size), address + to);
-    target.liteRtTensorBuffer.unlock();
   }
 
   /** An output's array, without what padding added. */
