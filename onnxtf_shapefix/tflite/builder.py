@@ -96,6 +96,17 @@ class GraphEditor:
         result = self.tensor(shape, self.type(index))
         return self.op(Operator.RESHAPE, [index, self.constant(shape)], result)
 
+    def slice(self, index: int, start: Sequence[int], shape: Sequence[int]) -> int:
+        if self.shape(index) == list(shape):
+            return index
+        result = self.tensor(shape, self.type(index))
+        return self.op(Operator.SLICE, [index, self.constant(start), self.constant(shape)], result)
+
+    def join(self, *vectors: int) -> int:
+        """Concatenate tensors of one axis."""
+        result = self.tensor([sum(self.shape(index)[0] for index in vectors)], self.type(vectors[0]))
+        return self.op(Operator.CONCATENATION, vectors, result, schema.ConcatenationOptionsT())
+
     def shape_of(self, index: int) -> int:
         result = self.tensor([len(self.shape(index))], Type.INT32)
         return self.op(Operator.SHAPE, [index], result, record(schema.ShapeOptionsT, outType=Type.INT32))
@@ -115,9 +126,7 @@ class GraphEditor:
         if rank < len(self.shape(like)):
             first = self.constant(range(rank))  # unlike a Slice, a Gather is computed while tensors are allocated
             dims = self.op(Operator.GATHER, [dims, first], self.tensor([rank], Type.INT32), schema.GatherOptionsT())
-        joined = self.tensor([rank + 1], Type.INT32)
-        self.op(Operator.CONCATENATION, [dims, self.constant([columns])], joined, schema.ConcatenationOptionsT())
-        return self.op(Operator.RESHAPE, [rows, joined], result)
+        return self.op(Operator.RESHAPE, [rows, self.join(dims, self.constant([columns]))], result)
 
     def reduce(self, kind: int, index: int, axes: Sequence[int], keep: bool) -> int:
         shape = [1 if axis in axes else dim for axis, dim in enumerate(self.shape(index)) if keep or axis not in axes]

@@ -1,5 +1,6 @@
 // Writes the entries of new tokens into a cache, in place, in wasm's memory or on the GPU.
 import { count } from "./arrays.mjs";
+import { editInWasm } from "./litert_file.mjs";
 
 const WORKGROUP = 64;
 const MOST_WORKGROUPS = 1024;
@@ -47,16 +48,14 @@ export async function writeEntries(litert, cache, source, { axis, isTransposed, 
 
 async function scatterInWasm(litert, cache, source, plan) {
   const { total, columns, tokens, sourceBlock, block, first, token, column } = plan;
-  const wasm = litert.getGlobalLiteRt().liteRtWasm;
   const entries = await source.data();
-  const address = cache.liteRtTensorBuffer.lock(wasm.LiteRtTensorBufferLockMode.READ_WRITE);
-  const values = new Float32Array(wasm.HEAPU8.buffer, address, (total / (tokens * columns)) * block);
-  for (let row = 0; row * columns < total; row++) {
-    const [outer, at] = [Math.floor(row / tokens), row % tokens];
-    const [from, to] = [outer * sourceBlock + at * columns, outer * block + first + at * token];
-    for (let inner = 0; inner < columns; inner++) values[to + inner * column] = entries[from + inner];
-  }
-  cache.liteRtTensorBuffer.unlock();
+  editInWasm(litert, cache, (values) => {
+    for (let row = 0; row * columns < total; row++) {
+      const [outer, at] = [Math.floor(row / tokens), row % tokens];
+      const [from, to] = [outer * sourceBlock + at * columns, outer * block + first + at * token];
+      for (let inner = 0; inner < columns; inner++) values[to + inner * column] = entries[from + inner];
+    }
+  });
 }
 
 async function scatterOnGpu(cache, source, plan) {

@@ -1,5 +1,5 @@
 // Calls the signatures of a loaded file, and moves arrays in and out of LiteRT's tensors.
-import { fit } from "./arrays.mjs";
+import { count, fit } from "./arrays.mjs";
 import { evaluate } from "./sizes.mjs";
 
 // A GPU may carry the check value in float16, which holds every integer up to this.
@@ -11,8 +11,18 @@ export function deleteAll(...groups) {
 
 export const arrayOf = async (tensor) => ({ data: await tensor.data(), shape: [...tensor.type.layout.dimensions] });
 
+/** Lets `edit` change a float32 tensor in wasm's memory. */
+export function editInWasm(litert, tensor, edit) {
+  const wasm = litert.getGlobalLiteRt().liteRtWasm;
+  const address = tensor.liteRtTensorBuffer.lock(wasm.LiteRtTensorBufferLockMode.READ_WRITE);
+  edit(new Float32Array(wasm.HEAPU8.buffer, address, count([...tensor.type.layout.dimensions])));
+  tensor.liteRtTensorBuffer.unlock();
+}
+
 export class LitertFile {
   #calls = 0;
+  // The state of the last text. wasm's allocator could not fit the next one's into the gaps that it would leave.
+  #spare = {};
   /** @type {Promise<unknown>} */
   #lastCall = Promise.resolve();
 
@@ -37,6 +47,26 @@ export class LitertFile {
   uploadToKeep(feed, details) {
     const [tensor, places] = [this.upload(feed, details), details.supportedBufferTypes];
     return places.has(tensor.bufferType) ? tensor : tensor.moveTo([...places][0]);
+  }
+
+  /** A float32 input of zeros, which many calls read. */
+  zeros(details) {
+    const [spare, shape] = [this.#spare[details.name], [...details.shape]];
+    if (!spare) return this.uploadToKeep({ [details.name]: { data: new Float32Array(count(shape)), shape } }, details);
+    delete this.#spare[details.name];
+    editInWasm(this.litert, spare, (values) => values.fill(0));
+    return spare;
+  }
+
+  /** Takes over an input that is no longer needed, for `zeros` to give out again. */
+  recycle(name, tensor) {
+    if (this.#spare[name] || this.compiled.deleted || tensor.accelerator !== "wasm") tensor.delete();
+    else this.#spare[name] = tensor;
+  }
+
+  delete() {
+    deleteAll(this.#spare);
+    this.compiled.delete();
   }
 
   /** An output's array, without what padding added. */

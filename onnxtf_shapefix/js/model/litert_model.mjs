@@ -97,7 +97,7 @@ class LitertModel {
   }
 
   delete() {
-    this.compiled.delete();
+    this.#file.delete();
   }
 }
 

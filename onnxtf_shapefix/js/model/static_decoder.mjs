@@ -1,8 +1,8 @@
 // A decoder of fixed shapes: a prompt goes through the prefill signatures in chunks, and its last token takes a step.
 // The state stays in LiteRT's memory: a call's outputs are written into it, or replace it.
-import { count, joinAlong, mapValues, swapLastAxes } from "./arrays.mjs";
+import { joinAlong, mapValues, swapLastAxes } from "./arrays.mjs";
 import { writeEntries } from "./cache_entries.mjs";
-import { arrayOf, deleteAll } from "./litert_file.mjs";
+import { arrayOf } from "./litert_file.mjs";
 import { embeddingRows, PLACEHOLDER, tokensOf } from "./session.mjs";
 import { chooseChunk, readSizes } from "./sizes.mjs";
 import { carryOver } from "./state.mjs";
@@ -61,18 +61,13 @@ export class StaticDecoder {
       const { name } = details;
       if (held[name] || [plan.tokens, plan.embeddings, plan.positions].includes(name)) continue;
       const isZero = Object.hasOwn(plan.caches, name) ? !sizes.past : Object.hasOwn(this.carried, name) && !feed[name];
-      held[name] = await (isZero ? this.#zeros(details) : file.uploadToKeep(feed, details));
+      held[name] = await (isZero ? file.zeros(details) : file.uploadToKeep(feed, details));
     }
   }
 
   /** An input as the signatures take it, if it is as the ONNX model has it, and the other way round. */
   swapLayout(name, array) {
     return this.transposed.has(name) ? swapLastAxes(array) : array;
-  }
-
-  #zeros(details) {
-    const shape = [...details.shape];
-    return this.file.uploadToKeep({ [details.name]: { data: new Float32Array(count(shape)), shape } }, details);
   }
 
   requireRoom(more) {
@@ -118,14 +113,18 @@ export class StaticDecoder {
     const states = this.file.inputsOf("decode").filter(({ name }) => Object.hasOwn(this.plan.states ?? {}, name));
     for (const details of states) {
       this.held[details.name].delete();
-      this.held[details.name] = await this.#zeros(details);
+      this.held[details.name] = await this.file.zeros(details);
     }
     this.position = states.length ? 0 : this.position - count;
     return !states.length;
   }
 
   delete() {
-    deleteAll(this.held);
+    for (const [name, tensor] of Object.entries(this.held)) {
+      if (Object.hasOwn(this.plan.caches, name)) this.file.recycle(name, tensor);
+      else tensor.delete();
+    }
+    this.held = {};
   }
 }
 
