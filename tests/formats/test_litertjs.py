@@ -81,6 +81,25 @@ def test_the_code_to_paste_runs_in_a_page(site):
     assert json.loads(subprocess.check_output(command, env=environment)) == expected
 
 
+def test_the_next_text_reuses_the_caches_and_sees_nothing_of_the_last(site):
+    ids = list(PROMPT.encode())
+    seen = under_node(site / "litertjs", f"const ids = {ids};" + """
+      const model = await load(runtime);
+      const caches = Object.keys(model.manifest.decoder.caches);
+      const spoilt = caches.map((name) => {
+        const shape = model.inputs[name].shape.map((dim) => ({ batch: 1, past: 30 })[dim] ?? dim);
+        return [name, { data: new Float32Array(shape.reduce((a, b) => a * b)).fill(NaN), shape }];
+      });
+      (await model.start(Object.fromEntries(spoilt))).delete();
+      const tokens = await all(model.generate(ids, { maxTokens: 4 }));
+      const late = await model.start();
+      model.delete();
+      late.delete();
+      return tokens;
+    """)  # fmt: skip
+    assert seen == greedy(*open_onnx(GPT2_CACHE), ids, 4)
+
+
 def test_rows_and_padding_on_any_axis(tmp_path):
     path = write(
         tmp_path,
@@ -109,7 +128,8 @@ def test_the_example_page_gives_onnxruntimes_tokens_and_leaks_no_tensor(site, ba
     assert first["status"].endswith(f"tokens/s, in LiteRT.js on {backend}")
     assert len(too_long["tokens"]) == 2 and "the cache is full" in too_long["status"]
     # Between turns the page keeps the two layers' keys and values, and nothing else.
-    assert [turn["tensors"] for turn in seen["turns"]] == [4, 4, 4] and seen["tensorsAtLast"] == 0
+    assert [turn["tensors"] for turn in seen["turns"]] == [4, 4, 4]
+    assert seen["tensorsAtLast"] == (4 if backend == "wasm" else 0)  # on wasm, the model keeps them for the next text
 
 
 @pytest.mark.browser

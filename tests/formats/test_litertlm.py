@@ -103,6 +103,25 @@ def test_the_engine_reads_padded_chunks_anywhere_up_to_the_end_of_the_cache(conv
         np.testing.assert_allclose(engine.score(parts, text[read:]), expected[read:], 1e-4, 1e-4)
 
 
+@pytest.fixture(scope="module")
+def with_buckets(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("long")
+    path = write_decoder(folder, "alibi by key", positions=320)
+    write_text_files(folder)
+    return path, convert(path, folder / "out", to="litertlm", static_lengths=[8]).artifacts[0], folder / "out"
+
+
+def test_the_engine_attends_rightly_in_each_bucket(with_buckets):
+    model, check, folder = with_buckets
+    assert check.verdict == "passed"
+    ids = [0, *np.random.default_rng(0).integers(2, VOCABULARY, 300).tolist()]
+    logits = all_logits(model, ids).astype(np.float64)
+    expected = (logits - np.log(np.exp(logits).sum(1, keepdims=True)))[np.arange(300), ids[1:]]
+    engine, text = CpuEngine(folder / "model.litertlm", Options()), "".join(PIECES[token] for token in ids[1:])
+    for read in (50, 200):
+        np.testing.assert_allclose(engine.score([text[:read]], text[read:]), expected[read:], 1e-4, 1e-4)
+
+
 def test_a_state_is_read_before_the_engine_overwrites_it(tmp_path):
     """The logits need the old state after the new one is made."""
     graph = f"""g (int64[n, s] ids, float[n, 1, 4] past_sum)
@@ -209,6 +228,7 @@ def test_an_encoder_is_refused(tmp_path):
 
 
 @pytest.mark.skipif(not os.environ.get("SHAPEFIX_GPU"), reason="run it with scripts/test_gpu")
-def test_the_engine_runs_it_on_the_accelerator(converted):
-    verdicts = {result.name: result.verdict for result in converted[3].checks}
-    assert verdicts["in LiteRT-LM's GPU backend in float16"] == "passed"
+def test_the_engine_runs_it_on_the_accelerator(converted, with_buckets):
+    for check in (converted[3], with_buckets[1]):
+        verdicts = {result.name: result.verdict for result in check.checks}
+        assert verdicts["in LiteRT-LM's GPU backend in float16"] == "passed"

@@ -30,14 +30,17 @@ pytestmark = pytest.mark.older
 STATIC = format_named("tflite_static")
 
 
-def written(path, folder, **options):
-    """Without a worker and without validation, which saves loading TensorFlow again."""
+def job_for(path, folder, **options):
     options = make_options(options)
     prepared = prepare(path, options)
     model = prepared.fixed(options)[0]
     padding = Padding() if prepared.decoder else decide_padding(model, options, folder)
-    job = Job(pack(model), signature_of(model), folder, "model", options, decoder=prepared.decoder, padding=padding)
-    [artifact] = STATIC.writers[0].function(job)
+    return Job(pack(model), signature_of(model), folder, "model", options, decoder=prepared.decoder, padding=padding)
+
+
+def written(path, folder, **options):
+    """Without a worker and without validation, which saves loading TensorFlow again."""
+    [artifact] = STATIC.writers[0].function(job_for(path, folder, **options))
     return artifact
 
 
