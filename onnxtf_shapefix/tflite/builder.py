@@ -33,6 +33,26 @@ class GraphEditor:
     def keep(self, operator: LiteOp) -> None:
         self.graph.operators.append(operator)
 
+    def keep_with_shape(self, operator: LiteOp, shape: list[int]) -> None:
+        """Keep an operator whose result now has this shape, and reshape that to the one it had."""
+        [result] = operator.outputs
+        self.keep(operator)
+        if shape != self.shape(result):
+            operator.outputs = [self.tensor(shape, self.type(result))]
+            self.op(Operator.RESHAPE, [*operator.outputs, self.constant(self.shape(result))], result)
+
+    def drop_unused_operators(self) -> None:
+        needed, kept = set(self.graph.outputs), []
+        for operator in reversed(self.take_operators()):
+            if needed.intersection(operator.outputs):
+                needed.update(operator.inputs)
+                kept.append(operator)
+        self.graph.operators = kept[::-1]
+
+    def integers(self, index: int) -> list[int]:
+        """The elements of an int32 constant."""
+        return list(map(int, self.lite.contents(self.graph.tensors[index], np.int32)))
+
     def shape(self, index: int) -> list[int]:
         return self.graph.tensors[index].dims
 
@@ -95,6 +115,12 @@ class GraphEditor:
             return index
         result = self.tensor(shape, self.type(index))
         return self.op(Operator.RESHAPE, [index, self.constant(shape)], result)
+
+    def reshape_or_view(self, index: int, shape: Sequence[int]) -> int:
+        """Reshape a tensor. A constant gets no operator, but another tensor with the same buffer."""
+        if self.is_constant(index):
+            return self.tensor(shape, self.type(index), self.graph.tensors[index].buffer)
+        return self.reshape(index, shape)
 
     def slice(self, index: int, start: Sequence[int], shape: Sequence[int]) -> int:
         if self.shape(index) == list(shape):

@@ -16,7 +16,6 @@ from ai_edge_litert import schema_py_generated as schema
 
 from .builder import GraphEditor, editors
 from .flatbuffer import LiteModel, SharedQuantization
-from .gpu_workarounds import drop_unused_operators
 from .graph import LiteOp, Operator, Tensor, Type, record
 
 
@@ -58,7 +57,7 @@ def restore_block_lookups(lite: LiteModel) -> None:
                 lookup.inputs[1] = in_blocks[table.buffer]
                 into_blocks.outputs, scaling.outputs = scaling.outputs, []
                 table.type, table.buffer, table.quantization = Type.FLOAT32, 0, None
-                drop_unused_operators(editor)
+                editor.drop_unused_operators()
         for operator in editor.take_operators():
             if operator.kind == Operator.GATHER and editor.type(narrow := operator.inputs[0]) == Type.FLOAT16:
                 wide = editor.tensor(editor.shape(narrow))

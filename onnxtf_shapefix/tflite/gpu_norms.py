@@ -19,7 +19,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from .builder import GraphEditor
-from .gpu_workarounds import drop_unused_operators
 from .graph import LiteOp, Operator, Type, operators_named
 
 _SMALLEST_NORMAL = 2.0**-14  # of float16. GPUs may take anything smaller for zero
@@ -58,7 +57,7 @@ def rescale_norms(editor: GraphEditor, peaks: Mapping[int, float]) -> float:
             rewriter.normalise(norm)
         else:
             rewriter.keep(operator)
-    drop_unused_operators(editor)
+    editor.drop_unused_operators()
     return rewriter.scale
 
 
@@ -67,7 +66,7 @@ def _match(editor: GraphEditor, producers: Mapping[int, LiteOp], root: LiteOp) -
         operator = producers.get(index)
         if operator and operator.kind == Operator.RESHAPE:
             return producer(operator.inputs[0])
-        return None if operator is None or _has_activation(operator) else operator
+        return None if operator is None or operator.has_activation else operator
 
     def without_number(operator: LiteOp | None, kind: int, neutral: float) -> tuple[LiteOp | None, float]:
         if operator and operator.kind == kind:
@@ -97,10 +96,6 @@ def _number(editor: GraphEditor, index: int) -> float | None:
     tensor = editor.graph.tensors[index]
     is_number = tensor.type == Type.FLOAT32 and tensor.size == 1 and editor.is_constant(index)
     return float(editor.lite.contents(tensor, np.float32)[0]) if is_number else None
-
-
-def _has_activation(operator: LiteOp) -> bool:
-    return bool(getattr(operator.builtinOptions, "fusedActivationFunction", 0))
 
 
 class _Rewriter:
@@ -180,7 +175,7 @@ class _Rewriter:
 
     def _operands_to_scale(self, operator: LiteOp) -> list[int]:
         inputs = operator.inputs
-        if _has_activation(operator):
+        if operator.has_activation:
             return []
         if operator.kind in _SUMS:
             return list(range(len(inputs)))

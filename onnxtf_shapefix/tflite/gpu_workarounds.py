@@ -13,9 +13,9 @@ from ai_edge_litert import schema_py_generated as schema
 
 from .builder import GraphEditor, editors
 from .flatbuffer import LiteModel
+from .gpu_constants import drop_unread_constants, fold
 from .graph import LiteOp, Operator, Type, operators_named, record
 
-MOST_AXES = 4
 _MOST_FUSED_TERMS = 7  # two such chains together stay within the 16 textures that WebGPU promises
 _LARGEST_COPY = 1 << 16  # in elements, of a constant that each signature then has for itself
 _MAY_READ_TWICE = operators_named("ADD MUL CONCATENATION IF WHILE")
@@ -25,44 +25,15 @@ _MIRRORED = {
     Operator.LESS_EQUAL: Operator.GREATER_EQUAL,
     Operator.GREATER_EQUAL: Operator.LESS_EQUAL,
 }
-_BROADCASTING = operators_named(
-    """ADD DIV EQUAL FLOOR_DIV FLOOR_MOD GREATER GREATER_EQUAL LESS LESS_EQUAL LOGICAL_AND LOGICAL_OR MAXIMUM MINIMUM
-    MUL NOT_EQUAL POW SELECT_V2 SQUARED_DIFFERENCE SUB BATCH_MATMUL"""
-)
-_ON_INTEGERS: Mapping[int, Callable[..., np.ndarray]] = {
-    Operator.NEG: np.negative,
-    Operator.ADD: np.add,
-    Operator.SUB: np.subtract,
-    Operator.MUL: np.multiply,
-    Operator.MAXIMUM: np.maximum,
-    Operator.MINIMUM: np.minimum,
-}
 
 
 def replace_refused_forms(lite: LiteModel) -> None:
     for editor in editors(lite):
         for operator in editor.take_operators():
-            if _fold_integers(editor, operator):
-                continue
-            _separate_operands(editor, operator)
-            _REWRITES.get(operator.kind, GraphEditor.keep)(editor, operator)
-        _drop_unread_constants(editor)
-
-
-def drop_unit_axes(lite: LiteModel) -> None:
-    """Bring operators with five or more axes down to four, where enough of the axes have the size 1."""
-    for editor in editors(lite):
-        for operator in editor.take_operators():
-            if operator.kind in _DROPS_AXES and len(editor.shape(operator.inputs[0])) > MOST_AXES:
-                _DROPS_AXES[operator.kind](editor, operator)
-            else:
-                editor.keep(operator)
-        producers = editor.graph.producers()
-        for operator in editor.graph.operators:  # a RESHAPE of a RESHAPE skips the tensor between them
-            earlier = producers.get(operator.inputs[0]) if operator.kind == Operator.RESHAPE else None
-            if earlier and earlier.kind == Operator.RESHAPE:
-                operator.inputs[0] = earlier.inputs[0]
-        drop_unused_operators(editor)
+            if not fold(editor, operator):
+                _separate_operands(editor, operator)
+                _REWRITES.get(operator.kind, GraphEditor.keep)(editor, operator)
+        drop_unread_constants(editor)
 
 
 def break_long_sums(lite: LiteModel) -> None:
@@ -85,95 +56,6 @@ def break_long_sums(lite: LiteModel) -> None:
                 editor.op(Operator.RESHAPE, [same, editor.constant(editor.shape(result))], result)
 
 
-def equalise_ranks(lite: LiteModel) -> None:
-    """Give the operands of each broadcasting operator one rank, which is four where a constant would be misread.
-
-    The accelerator takes a computed tensor's first axis for a batch, and a constant's for something else. So it
-    silently adds only the first row of [8, 32] to [1, 8, 32].
-    """
-    for editor in editors(lite):
-        for operator in editor.take_operators():
-            if operator.kind in _BROADCASTING:
-                _equalise(editor, operator)
-            else:
-                editor.keep(operator)
-
-
-def _equalise(editor: GraphEditor, operator: LiteOp) -> None:
-    result = editor.shape(operator.outputs[0])
-
-    def is_read_rightly(constant: int) -> bool:
-        """A number, or floats along the last axis."""
-        shape = editor.shape(constant)
-        is_float_row = len(shape) == 1 and len(result) > 1 and editor.type(constant) == Type.FLOAT32
-        return not shape or is_float_row or operator.kind == Operator.BATCH_MATMUL
-
-    kept = [index for index in operator.inputs if editor.is_constant(index) and is_read_rightly(index)]
-    others = [index for index in operator.inputs if index not in kept]
-    if math.prod(result[:1]) > 1 and any(editor.is_constant(i) and math.prod(editor.shape(i)) > 1 for i in others):
-        result = [*[1] * (MOST_AXES - len(result)), *result]
-    for position, index in enumerate(operator.inputs):
-        if index in others and len(shape := editor.shape(index)) < len(result):
-            operator.inputs[position] = _reshaped(editor, index, [*[1] * (len(result) - len(shape)), *shape])
-    _keep_with_shape(editor, operator, result)
-
-
-def drop_unused_operators(editor: GraphEditor) -> None:
-    needed, kept = set(editor.graph.outputs), []
-    for operator in reversed(editor.take_operators()):
-        if needed.intersection(operator.outputs):
-            needed.update(operator.inputs)
-            kept.append(operator)
-    editor.graph.operators = kept[::-1]
-
-
-def _drop_unread_constants(editor: GraphEditor) -> None:
-    """Empty the integer constants that were only steps in a folding, so that their bytes are not written."""
-    read = {*editor.graph.outputs, *editor.graph.consumers()}
-    for index, tensor in enumerate(editor.graph.tensors):
-        if index not in read and tensor.type == Type.INT32 and editor.is_constant(index):
-            tensor.buffer, tensor.shape = 0, [0]
-
-
-def _reshaped(editor: GraphEditor, index: int, shape: list[int]) -> int:
-    """Reshape a tensor. A constant gets no operator, since the accelerator takes none that has only constants."""
-    if editor.is_constant(index):
-        return editor.tensor(shape, editor.type(index), editor.graph.tensors[index].buffer)
-    return editor.reshape(index, shape)
-
-
-def _keep_with_shape(editor: GraphEditor, operator: LiteOp, shape: list[int]) -> None:
-    """Keep an operator whose result now has this shape, and reshape that to the one it had."""
-    [result] = operator.outputs
-    editor.keep(operator)
-    if shape != editor.shape(result):
-        operator.outputs = [editor.tensor(shape, editor.type(result))]
-        editor.op(Operator.RESHAPE, [*operator.outputs, editor.constant(editor.shape(result))], result)
-
-
-def _fold_reshape(editor: GraphEditor, operator: LiteOp) -> None:
-    source, result = (editor.graph.tensors[side[0]] for side in (operator.inputs, operator.outputs))
-    if editor.lite.is_constant(source) and operator.outputs[0] not in editor.graph.outputs:
-        result.buffer = source.buffer
-    else:
-        editor.keep(operator)
-
-
-def _fold_integers(editor: GraphEditor, operator: LiteOp) -> bool:
-    """Compute what TensorFlow's converter left of arithmetic on large constants, such as T5's table of distances."""
-    are_constant = all(editor.is_constant(index) and editor.type(index) == Type.INT32 for index in operator.inputs)
-    is_plain = operator.kind in _ON_INTEGERS and not getattr(operator.builtinOptions, "fusedActivationFunction", 0)
-    if not (is_plain and are_constant) or operator.outputs[0] in editor.graph.outputs:
-        return False
-    tensors = editor.graph.tensors
-    operands = [
-        editor.lite.contents(tensors[index], np.int32).reshape(editor.shape(index)) for index in operator.inputs
-    ]
-    values = np.asarray(_ON_INTEGERS[operator.kind](*operands))
-    tensors[operator.outputs[0]].buffer = editor.lite.add_array(values)
-    return True
-
-
 def _keep_leading_dims(editor: GraphEditor, operator: LiteOp) -> None:
     """FULLY_CONNECTED [1, 8, 32] -> [8, 64] becomes -> [1, 8, 64] -> RESHAPE.
 
@@ -183,7 +65,7 @@ def _keep_leading_dims(editor: GraphEditor, operator: LiteOp) -> None:
     if editor.type(operator.inputs[1]) == Type.FLOAT32 or source[-1:] != weights[-1:]:
         return editor.keep(operator)
     operator.builtinOptions.keepNumDims = True
-    return _keep_with_shape(editor, operator, [*source[:-1], weights[0]])
+    return editor.keep_with_shape(operator, [*source[:-1], weights[0]])
 
 
 def _constant_second(editor: GraphEditor, operator: LiteOp) -> None:
@@ -229,10 +111,10 @@ def _gather_by_vector(editor: GraphEditor, operator: LiteOp) -> None:
     shape, count = editor.shape(table), math.prod(editor.shape(indices))
     shape[operator.builtinOptions.axis] = count
     if editor.shape(indices) != [count]:
-        operator.inputs[1] = indices = _reshaped(editor, indices, [count])
+        operator.inputs[1] = indices = editor.reshape_or_view(indices, [count])
     if editor.is_constant(table):
         operator.inputs[1] = _computed(editor, indices)
-    return _keep_with_shape(editor, operator, shape)
+    return editor.keep_with_shape(operator, shape)
 
 
 def _look_up_computed_ids(editor: GraphEditor, operator: LiteOp) -> None:
@@ -252,7 +134,7 @@ def _computed(editor: GraphEditor, ids: int) -> int:
     if editor.type(first) != Type.INT32:
         first = editor.op(Operator.CAST, [first], editor.tensor([1, 1], Type.INT32))
     zero = editor.elementwise(Operator.MUL, first, editor.constant(0))
-    total = editor.elementwise(Operator.ADD, _reshaped(editor, ids, [1, *editor.shape(ids)]), zero)
+    total = editor.elementwise(Operator.ADD, editor.reshape_or_view(ids, [1, *editor.shape(ids)]), zero)
     return editor.reshape(total, editor.shape(ids))
 
 
@@ -262,7 +144,7 @@ def _expand_choices(editor: GraphEditor, operator: LiteOp) -> None:
     for position in (1, 2):
         choice = operator.inputs[position]
         if editor.is_constant(choice) and math.prod(editor.shape(choice)) == 1:
-            operator.inputs[position] = _reshaped(editor, choice, [])
+            operator.inputs[position] = editor.reshape_or_view(choice, [])
         elif editor.shape(choice) != shape:
             operator.inputs[position] = _expanded(editor, choice, editor.tensor(shape, editor.type(choice)))
     editor.keep(operator)
@@ -276,7 +158,7 @@ def _expanded(editor: GraphEditor, source: int, result: int) -> int:
     """Broadcast `source` into `result`."""
     shape, wanted, kind = editor.shape(source), editor.shape(result), editor.type(source)
     shape = [*[1] * (len(wanted) - len(shape)), *shape]
-    source = _reshaped(editor, source, shape)
+    source = editor.reshape_or_view(source, shape)
     counts = [new if old == 1 else 1 for old, new in zip(shape, wanted, strict=True)]
     if editor.is_constant(source) and math.prod(wanted) <= _LARGEST_COPY and result not in editor.graph.outputs:
         values = editor.lite.contents(editor.graph.tensors[source], np.int8).reshape(*shape, -1)
@@ -295,7 +177,7 @@ def _scan_by_doubling(editor: GraphEditor, operator: LiteOp) -> None:
     if editor.type(total) != Type.INT32 or not editor.is_constant(axis):
         return editor.keep(operator)
     given = editor.shape(total)
-    axis = _integers(editor, axis)[0] % len(given)
+    axis = editor.integers(axis)[0] % len(given)
     length = given[axis]
     shape = [1, math.prod(given[:axis]), length, math.prod(given[axis + 1 :])]
     total = editor.reshape(total, shape)
@@ -334,50 +216,8 @@ def _integers_second(editor: GraphEditor, operator: LiteOp) -> None:
         editor.op(_MIRRORED[operator.kind], [second, first], result)
 
 
-def _integers(editor: GraphEditor, index: int) -> list[int]:
-    return list(map(int, editor.lite.contents(editor.graph.tensors[index], np.int32)))
-
-
-def _transpose_fewer_axes(editor: GraphEditor, operator: LiteOp) -> None:
-    shape, order = editor.shape(operator.inputs[0]), _integers(editor, operator.inputs[1])
-    kept = [axis for axis, size in enumerate(shape) if size != 1] or [0]
-    order = [axis for axis in order if axis in kept]
-    source = _reshaped(editor, operator.inputs[0], [shape[axis] for axis in kept])
-    operator.inputs = [source, editor.constant([kept.index(axis) for axis in order])]
-    _keep_with_shape(editor, operator, [shape[axis] for axis in order])
-
-
-def _gather_fewer_axes(editor: GraphEditor, operator: LiteOp) -> None:
-    shape, options = editor.shape(operator.inputs[0]), operator.builtinOptions
-    if options.batchDims:
-        return editor.keep(operator)
-    axis = options.axis % len(shape)
-    before, after = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
-    operator.inputs[0], options.axis = _reshaped(editor, operator.inputs[0], [1, before, shape[axis], after]), 2
-    return _keep_with_shape(editor, operator, [1, before, *editor.shape(operator.inputs[1]), after])
-
-
-def _by_axis_on_fewer_axes(editor: GraphEditor, operator: LiteOp) -> None:
-    """For SLICE and TILE, whose further operands have a number for each axis."""
-    (source, *settings), result = operator.inputs, editor.shape(operator.outputs[0])
-    if not all(editor.is_constant(index) and editor.type(index) == Type.INT32 for index in settings):
-        return editor.keep(operator)
-    shape = editor.shape(source)
-    kept = [axis for axis in range(len(shape)) if (shape[axis], result[axis]) != (1, 1)] or [0]
-    numbers = [editor.constant(np.take(_integers(editor, index), kept)) for index in settings]
-    operator.inputs = [_reshaped(editor, source, [shape[axis] for axis in kept]), *numbers]
-    return _keep_with_shape(editor, operator, [result[axis] for axis in kept])
-
-
-_DROPS_AXES: Mapping[int, Callable[[GraphEditor, LiteOp], None]] = {
-    Operator.TRANSPOSE: _transpose_fewer_axes,
-    Operator.GATHER: _gather_fewer_axes,
-    Operator.SLICE: _by_axis_on_fewer_axes,
-    Operator.TILE: _by_axis_on_fewer_axes,
-}
 _REWRITES: Mapping[int, Callable[[GraphEditor, LiteOp], None]] = {
     **dict.fromkeys([Operator.SUB, *_MIRRORED], _integers_second),
-    Operator.RESHAPE: _fold_reshape,
     Operator.FULLY_CONNECTED: _keep_leading_dims,
     Operator.BATCH_MATMUL: _constant_second,
     Operator.GATHER: _gather_by_vector,

@@ -53,6 +53,10 @@ class LiteOp(schema.OperatorT):
     inputs: list[int]
     outputs: list[int]
 
+    @property
+    def has_activation(self) -> bool:
+        return bool(getattr(self.builtinOptions, "fusedActivationFunction", 0))
+
     def set_options(self, options: Any) -> None:
         name = "NONE" if options is None else type(options).__name__.removesuffix("T")
         self.builtinOptionsType = getattr(schema.BuiltinOptions, name)

@@ -1,7 +1,11 @@
 """LiteRT's composite operator `odml.runtime_bmm`: a matmul with a cache of which only the first part is filled.
 
-The GPU accelerator, which takes no branch, has a kernel for it. A CPU runs its decomposition, which here is a tree of
-IFs with a matmul of fixed shapes for each bucket. That gives what a cache with zeros past the bucket would.
+The GPU accelerator has a kernel for it. A CPU runs its decomposition, which here can cut the filled part out first.
+That gives what a cache with zeros past that part would.
+
+As written, a decomposition takes the whole cache, since the accelerator refuses a file with sizes that are known only
+at run time, unless it is told that it will get every operator, as LiteRT-LM does. `Cut`s switch it over. A branch
+for each length would not do: the accelerator passes over a decomposition, but not over the subgraphs that it calls.
 """
 
 from __future__ import annotations
@@ -12,13 +16,16 @@ from dataclasses import dataclass
 from ai_edge_litert import schema_py_generated as schema
 from flatbuffers import flexbuffers
 
-from .builder import GraphEditor
+from ..ir.decoder import Cut
+from .builder import GraphEditor, editors
 from .flatbuffer import LiteModel
 from .graph import Operator, Subgraph, Type, record
 
 _NAME = "odml.runtime_bmm"
 _RANK = 4
 _PARAMETERS = [1, 1, 1, 7]  # the shape of its third operand, which starts with the position, the end and a GPU's bound
+# The part that is cut out is a multiple of this, since LiteRT plans its memory again whenever a size changes.
+ROUNDING = 32
 
 
 @dataclass(frozen=True)
@@ -29,16 +36,13 @@ class _Product:
     right: tuple[int, ...]
     sums_over_cache: bool  # it mixes values. If not, it scores keys
 
-    @property
-    def result(self) -> list[int]:
-        return [*self.left[:-1], self.right[-2]]
-
 
 class RuntimeBmm:
     """Appends the composites of one file. All those with the same shapes share their decomposition."""
 
-    def __init__(self, lite: LiteModel, buckets: Sequence[int], cache_length: int) -> None:
-        self.lite, self.lengths = lite, [*buckets, cache_length]
+    def __init__(self, lite: LiteModel, cache_length: int) -> None:
+        self.lite, self.cache_length = lite, cache_length
+        self.cuts: list[Cut] = []
         self._decompositions: dict[_Product, int] = {}
 
     def parameters(self, editor: GraphEditor, position: int, tokens: int) -> int:
@@ -47,14 +51,15 @@ class RuntimeBmm:
         A GPU's bound is the whole cache, since it would leave the scores past a lower one unwritten.
         """
         end = editor.elementwise(Operator.ADD, position, editor.constant(tokens))
-        rest = editor.constant([self.lengths[-1], *[0] * (_PARAMETERS[-1] - 3)])
+        rest = editor.constant([self.cache_length, *[0] * (_PARAMETERS[-1] - 3)])
         return editor.reshape(editor.join(position, end, rest), _PARAMETERS)
 
     def multiply(self, editor: GraphEditor, operands: Sequence[int], result: int, sums_over_cache: bool) -> int:
         """Append left @ transpose(right). The operands are those two, and the parameters."""
         product = _Product(tuple(editor.shape(operands[0])), tuple(editor.shape(operands[1])), sums_over_cache)
         if product not in self._decompositions:
-            self._decompositions[product] = self._subgraph(product, self.lengths)
+            self._decompositions[product] = len(self.lite.model.subgraphs)
+            self.lite.model.subgraphs.append(self._decomposition(product))
         editor.op(Operator.STABLEHLO_COMPOSITE, operands, result)
         composite = editor.graph.operators[-1]
         composite.builtinOptions2Type = schema.BuiltinOptions2.StableHLOCompositeOptions
@@ -66,43 +71,63 @@ class RuntimeBmm:
         )
         return result
 
-    def _subgraph(self, product: _Product, lengths: Sequence[int]) -> int:
-        """Add a subgraph that multiplies at the shortest of these lengths that holds the filled part."""
-        graph = record(Subgraph, tensors=[], operators=[], name=f"{_NAME} up to {lengths[-1]}".encode())
-        index, editor = len(self.lite.model.subgraphs), GraphEditor(self.lite, graph, "buckets")
-        self.lite.model.subgraphs.append(graph)
-        graph.inputs = [*map(editor.tensor, (product.left, product.right)), editor.tensor(_PARAMETERS, Type.INT32)]
-        graph.outputs = [editor.tensor(product.result)]
-        if len(lengths) == 1:
-            _multiply_bucket(editor, product, lengths[0])
-            return index
-        shorter, longer = lengths[: len(lengths) // 2], lengths[len(lengths) // 2 :]
-        end = editor.slice(graph.inputs[2], [0, 0, 0, 1], [1] * _RANK)
-        fits = editor.tensor([1] * _RANK, Type.BOOL)
-        editor.op(Operator.LESS_EQUAL, [end, editor.constant(shorter[-1])], fits)
-        branches = record(
-            schema.IfOptionsT,
-            thenSubgraphIndex=self._subgraph(product, shorter),
-            elseSubgraphIndex=self._subgraph(product, longer),
+    def _decomposition(self, product: _Product) -> Subgraph:
+        graph = record(Subgraph, tensors=[], operators=[], name=_NAME.encode())
+        editor = GraphEditor(self.lite, graph, "filled")
+        left, right = editor.tensor(product.left), editor.tensor(product.right)
+        result, parameters = (
+            editor.tensor([*product.left[:-1], product.right[-2]]),
+            editor.tensor(_PARAMETERS, Type.INT32),
         )
-        editor.op(Operator.IF, [fits, *graph.inputs], graph.outputs[0], branches)
-        return index
+        graph.inputs, graph.outputs = [left, right, parameters], [result]
+        length, options = self._rounded_end(editor, parameters), record(schema.BatchMatMulOptionsT, adjY=True)
+        if product.sums_over_cache:
+            operands = [self._slice(editor, index, _RANK - 1, length) for index in (left, right)]
+            editor.op(Operator.BATCH_MATMUL, operands, result, options)
+            return graph
+        scores = editor.tensor([*product.left[:-1], -1])
+        editor.op(Operator.BATCH_MATMUL, [left, self._slice(editor, right, _RANK - 2, length)], scores, options)
+        missing = editor.elementwise(Operator.SUB, editor.constant([self.cache_length]), length)
+        paddings = editor.reshape(editor.join(editor.constant([0] * (2 * _RANK - 1)), missing), [_RANK, 2])
+        editor.op(Operator.PAD, [scores, editor.constant([[0, 0]] * _RANK)], result)
+        self._note_cut(editor.graph, paddings)
+        return graph
 
+    def _rounded_end(self, editor: GraphEditor, parameters: int) -> int:
+        length = editor.reshape(editor.slice(parameters, [0, 0, 0, 1], [1] * _RANK), [1])
+        steps = (Operator.ADD, ROUNDING - 1), (Operator.FLOOR_DIV, ROUNDING), (Operator.MUL, ROUNDING)
+        for kind, number in (*steps, (Operator.MINIMUM, self.cache_length)):
+            length = editor.elementwise(kind, length, editor.constant(number))
+        return length
 
-def _multiply_bucket(editor: GraphEditor, product: _Product, length: int) -> None:
-    (left, right, _), [result] = editor.graph.inputs, editor.graph.outputs
-    options = record(schema.BatchMatMulOptionsT, adjY=True)
-
-    def cut(index: int, axis: int) -> int:
+    def _slice(self, editor: GraphEditor, index: int, axis: int, length: int) -> int:
+        """The whole tensor, or once it is cut, its first `length` places along an axis."""
         shape = editor.shape(index)
-        shape[axis] = length
-        return editor.slice(index, [0] * _RANK, shape)
+        before, after = ([editor.constant(dims)] if dims else [] for dims in (shape[:axis], shape[axis + 1 :]))
+        filled, result = editor.join(*before, length, *after), editor.tensor([*shape[:axis], -1, *shape[axis + 1 :]])
+        editor.op(Operator.SLICE, [index, editor.constant([0] * _RANK), editor.constant(shape)], result)
+        self._note_cut(editor.graph, filled)
+        return result
 
-    if product.sums_over_cache:
-        editor.op(Operator.BATCH_MATMUL, [cut(left, -1), cut(right, -1)], result, options)
-    elif missing := product.result[-1] - length:
-        scores = editor.tensor([*product.result[:-1], length])
-        editor.op(Operator.BATCH_MATMUL, [left, cut(right, -2)], scores, options)
-        editor.op(Operator.PAD, [scores, editor.constant([*[[0, 0]] * (_RANK - 1), [0, missing]])], result)
-    else:
-        editor.op(Operator.BATCH_MATMUL, [left, right], result, options)
+    def _note_cut(self, graph: Subgraph, filled: int) -> None:
+        """For the last operator of the subgraph that is about to be added."""
+        whole = graph.operators[-1].inputs[-1]
+        self.cuts.append(Cut(len(self.lite.model.subgraphs), len(graph.operators) - 1, whole, filled))
+
+
+def cut_caches(lite: LiteModel, cuts: Sequence[Cut], to_filled_part: bool) -> None:
+    """Switch the decompositions to the filled part, or back. js/model/cache_cuts.mjs does the same."""
+    for cut in cuts:
+        lite.subgraphs[cut.subgraph].operators[cut.operator].inputs[-1] = cut.filled if to_filled_part else cut.whole
+
+
+def replace_composites(lite: LiteModel, cuts: Sequence[Cut]) -> None:
+    """Put a plain matmul in the place of each composite, and drop the decompositions, which are the last subgraphs."""
+    del lite.model.subgraphs[min(cut.subgraph for cut in cuts) :]
+    for operator in (operator for graph in lite.subgraphs for operator in graph.operators):
+        if operator.kind == Operator.STABLEHLO_COMPOSITE:
+            lite.set_kind(operator, Operator.BATCH_MATMUL)
+            operator.set_options(record(schema.BatchMatMulOptionsT, adjY=True))
+            operator.inputs, operator.builtinOptions2Type, operator.builtinOptions2 = operator.inputs[:2], 0, None
+    for editor in editors(lite):
+        editor.drop_unused_operators()

@@ -265,6 +265,16 @@ def test_a_feed_that_overflows_forces_float32_and_exposes_a_false_manifest(tmp_p
     assert read_manifest(written(path, tmp_path, feeds=[feed]).path).gpu == "float32"
 
 
+@pytest.mark.parametrize(
+    ("bias", "positions", "precision"),
+    [("alibi by key", 24, "float16"), ("alibi by key", 1024, "float32"), ("alibi from the end", 1024, "float16")],
+)
+def test_a_bias_that_grows_with_the_position_rules_out_float16_for_a_long_cache(tmp_path, bias, positions, precision):
+    """As BLOOM's: at 511.5, float16 has steps of a quarter."""
+    artifact = written(write_decoder(tmp_path, bias, positions), tmp_path, static_lengths=[1])
+    assert read_manifest(artifact.path).gpu == precision
+
+
 def test_the_report_names_a_refused_operator(tmp_path):
     graph = "g (float[4, 8] x) => (int64[4, 1] y) { y = ArgMin<axis = 1>(x) }"
     notes = _convert(tmp_path, graph, {}, check_gpu_delegate=True)[1].notes

@@ -104,15 +104,15 @@ def test_the_engine_reads_padded_chunks_anywhere_up_to_the_end_of_the_cache(conv
 
 
 @pytest.fixture(scope="module")
-def with_buckets(tmp_path_factory):
+def with_long_cache(tmp_path_factory):
     folder = tmp_path_factory.mktemp("long")
     path = write_decoder(folder, "alibi by key", positions=320)
     write_text_files(folder)
     return path, convert(path, folder / "out", to="litertlm", static_lengths=[8]).artifacts[0], folder / "out"
 
 
-def test_the_engine_attends_rightly_in_each_bucket(with_buckets):
-    model, check, folder = with_buckets
+def test_the_engine_attends_rightly_to_the_filled_part(with_long_cache):
+    model, check, folder = with_long_cache
     assert check.verdict == "passed"
     ids = [0, *np.random.default_rng(0).integers(2, VOCABULARY, 300).tolist()]
     logits = all_logits(model, ids).astype(np.float64)
@@ -228,7 +228,7 @@ def test_an_encoder_is_refused(tmp_path):
 
 
 @pytest.mark.skipif(not os.environ.get("SHAPEFIX_GPU"), reason="run it with scripts/test_gpu")
-def test_the_engine_runs_it_on_the_accelerator(converted, with_buckets):
-    for check in (converted[3], with_buckets[1]):
+def test_the_engine_runs_it_on_the_accelerator(converted, with_long_cache):
+    for check in (converted[3], with_long_cache[1]):
         verdicts = {result.name: result.verdict for result in check.checks}
         assert verdicts["in LiteRT-LM's GPU backend in float16"] == "passed"

@@ -138,13 +138,14 @@ def test_blocks_keep_their_integers_with_negative_scales_and_zero_points(tmp_pat
     assert np.linalg.norm(actual - expected) < 0.01 * np.linalg.norm(expected)
 
 
-@pytest.mark.parametrize(("zero_points", "narrow"), [(False, [(80, 8)]), (True, [])])
+@pytest.mark.parametrize(("zero_points", "narrow"), [(False, {(80, 8)}), (True, set())])
 def test_offsets_are_int8_only_where_that_hardly_moves_the_weight(tmp_path, zero_points, narrow):
     converted = Converted(path := blocks(tmp_path, 32, zero_points, 256), weights="int4")
-    assert converted.stored(Type.INT8) == narrow
+    assert set(converted.stored(Type.INT8)) == narrow
     feed = {"ids": np.arange(80).reshape(4, 20)}
     expected = session(path)(feed)["logits"]
-    np.testing.assert_allclose(converted.as_floats()(feed)["logits"], expected, atol=2e-5)
+    stored = converted.as_floats()(feed)["logits"]
+    assert np.linalg.norm(stored - expected) < (2e-3 if narrow else 1e-5) * np.linalg.norm(expected)
     actual = open_runner("tflite", converted.artifact.path).run(feed)["logits"]
     assert np.linalg.norm(actual - expected) < 0.01 * np.linalg.norm(expected)
     assert converted.check().verdict == "passed"

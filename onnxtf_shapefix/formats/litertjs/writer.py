@@ -10,7 +10,7 @@ from ..job import Artifact, Job
 from ..tflite_static.writer import write_folder
 from . import FOLDER
 
-_CONVENTION = Convention(for_browser=True, has_check=True, returns_whole_caches=False, attends_in_buckets=True)
+_CONVENTION = Convention(for_browser=True, has_check=True, returns_whole_caches=False, attends_to_filled_part=True)
 
 
 def write(job: Job) -> list[Artifact]:

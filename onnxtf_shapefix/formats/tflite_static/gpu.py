@@ -18,7 +18,8 @@ from ...tflite.gpu_lookups import scale_blocks_after_lookups, widen_after_gather
 from ...tflite.gpu_masks import LARGEST_SCORE, find_masks, soften_masks
 from ...tflite.gpu_norms import rescale_norms
 from ...tflite.gpu_ranges import FLOAT16_MAX
-from ...tflite.gpu_workarounds import break_long_sums, drop_unit_axes, equalise_ranks, replace_refused_forms
+from ...tflite.gpu_ranks import drop_unit_axes, equalise_ranks
+from ...tflite.gpu_workarounds import break_long_sums, replace_refused_forms
 from ..job import Job
 from .gpu_calibration import Calibration, Ranges
 from .gpu_report import gpu_notes

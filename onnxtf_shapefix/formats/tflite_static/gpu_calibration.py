@@ -22,8 +22,11 @@ from ...tflite.graph import OPERATOR_NAMES
 from .manifest import MODEL_FILE, Decoding, Manifest, ManifestPort, read_manifest
 
 _STEPS = 16
+_LATE_STEPS = 4
 _AMPLIFICATION = 1000
 _KEPT_VALUES = 1 << 16  # of each output of each call
+# By the output's name, and whether a decoder gave it at the end of its cache.
+_Kept = dict[tuple[str, bool], list[np.ndarray]]
 
 
 @dataclass(frozen=True)
@@ -56,13 +59,13 @@ class Calibration:
         """Raises RuntimeError if a signature takes none of them."""
         self.lite, self.manifest, self.samples = lite, manifest, [*samples, {}]
         peaks, amplified = defaultdict[str, list[np.ndarray]](list), defaultdict[str, list[np.ndarray]](list)
-        self.outputs = defaultdict[str, list[np.ndarray]](list)
+        self.outputs: _Kept = defaultdict(list)
         with tempfile.TemporaryDirectory() as folder:
             instrumented = InstrumentedModel(lite, path := Path(folder, MODEL_FILE))
             caller = _Caller(path, manifest)
             for key, feed, outputs in caller.calls(self.samples):
                 peaks[key].append(outputs[instrumented.OUTPUT])
-                self._keep(outputs, self.outputs)
+                self._keep(feed, outputs, self.outputs)
                 large = {name: values * _AMPLIFICATION for name, values in feed.items() if self._is_data(name)}
                 if large and not amplified[key] and (outputs := caller.call(key, feed | large)):
                     amplified[key].append(outputs[instrumented.OUTPUT])
@@ -83,23 +86,27 @@ class Calibration:
 
     def simulated_errors(self) -> dict[str, float]:
         """The relative RMS error of each float output, when the model, as it is now, rounds as a GPU does."""
-        rounded = defaultdict[str, list[np.ndarray]](list)
+        rounded: _Kept = defaultdict(list)
         with tempfile.TemporaryDirectory() as folder:
             write_float16_simulation(self.lite, path := Path(folder, MODEL_FILE))
-            for _, _, outputs in _Caller(path, self.manifest).calls(self.samples):
-                self._keep(outputs, rounded)
-        return {name: _relative_error(rounded[name], exact) for name, exact in self.outputs.items()}
+            for _, feed, outputs in _Caller(path, self.manifest).calls(self.samples):
+                self._keep(feed, outputs, rounded)
+        errors = defaultdict[str, float](float)
+        for (name, is_late), exact in self.outputs.items():
+            errors[name] = max(errors[name], _relative_error(rounded[name, is_late], exact))
+        return errors
 
     def _is_data(self, name: str) -> bool:
         """A decoder's float inputs are its own state, or come from an encoder's last normalisation."""
         port = self.manifest.inputs.get(name)
         return self.manifest.decoder is None and port is not None and port.dtype == "float32"
 
-    def _keep(self, outputs: Tensors, kept: dict[str, list[np.ndarray]]) -> None:
-        names = [self.manifest.decoder.logits] if self.manifest.decoder else self.manifest.outputs
-        for name in names:
+    def _keep(self, feed: Tensors, outputs: Tensors, kept: _Kept) -> None:
+        decoding = self.manifest.decoder
+        is_late = bool(decoding and feed[decoding.positions][0] >= _STEPS)
+        for name in [decoding.logits] if decoding else self.manifest.outputs:
             if name in outputs and outputs[name].dtype.kind == "f":
-                kept[name].append(outputs[name].reshape(-1)[-_KEPT_VALUES:].astype(np.float64))
+                kept[name, is_late].append(outputs[name].reshape(-1)[-_KEPT_VALUES:].astype(np.float64))
 
 
 def check_ranges(folder: Path, samples: Sequence[Tensors]) -> Problem | None:
@@ -147,8 +154,13 @@ class _Caller:
         return given
 
     def _steps(self, decoding: Decoding, given: Tensors) -> Iterator[tuple[str, Tensors, Tensors]]:
+        """Steps at both ends of the cache. At its end, a bias that grows with the position has lost most digits."""
         state: Tensors = {}
-        for step in range(min(_STEPS, decoding.cache_length)):
+        early = range(min(_STEPS, decoding.cache_length))
+        late = range(max(decoding.cache_length - _LATE_STEPS, _STEPS), decoding.cache_length)
+        for step in (*early, *late):
+            if step == late.start:
+                state |= {name: self._filled(decoding, name, state[name]) for name in decoding.caches}
             now = {decoding.positions: np.array([step])}
             for name in given.keys() & {decoding.tokens or "", decoding.embeddings or ""}:
                 now[name] = np.roll(given[name], -step, 1)
@@ -159,6 +171,12 @@ class _Caller:
                 entry, state[name] = state[name], feed[name].copy()
                 np.moveaxis(decoding.swap_layout(name, state[name]), axis, 0)[step] = np.moveaxis(entry, axis, 0)[0]
             yield "decode", feed, outputs
+
+    def _filled(self, decoding: Decoding, name: str, cache: np.ndarray) -> np.ndarray:
+        """Repeat the early steps' entries to the cache's end, but for the first, which trained models dwell on."""
+        places = np.r_[0, 1 + np.arange(decoding.cache_length - 1) % (_STEPS - 1)]
+        shape = decoding.as_stored(name, self.manifest.inputs[name].shape or [])
+        return cache.take(places, shape.index("past"))
 
     def _feed(self, key: str, given: Tensors, seed: int = 0) -> Tensors:
         """Cut or repeat the given values to the signature's shapes, and make up the others."""

@@ -10,7 +10,7 @@ from collections import Counter
 
 from ...tflite.builder import GraphEditor, editors
 from ...tflite.flatbuffer import LiteModel
-from ...tflite.gpu_workarounds import MOST_AXES
+from ...tflite.gpu_ranks import MOST_AXES
 from ...tflite.graph import OPERATOR_NAMES, LiteOp, Operator, Type, operators_named
 
 _PARSED = operators_named(

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import tempfile
 from pathlib import Path
 
 from ...options import Options
 from ...runtime.accelerator import AcceleratedFile, Placement
+from ...tflite.flatbuffer import read_with_shared_scales
+from ...tflite.runtime_bmm import replace_composites
 from .runner import StaticRunner
 
 
@@ -17,6 +20,11 @@ class GpuRunner(StaticRunner):
         super().__init__(folder, options)
 
     def open_file(self, path: Path) -> AcceleratedFile:
+        if (decoding := self.manifest.decoder) and decoding.cuts:
+            # The accelerator of ai-edge-litert 2.4.1 dies on any composite. LiteRT-LM's and LiteRT.js's do not.
+            replace_composites(lite := read_with_shared_scales(path), decoding.cuts)
+            self._scratch = tempfile.TemporaryDirectory()
+            lite.write(path := Path(self._scratch.name, path.name))
         self.accelerated = AcceleratedFile(path, self.in_float32)
         return self.accelerated
 

@@ -11,7 +11,7 @@ from ...onnx_io.exporter import pack, unpack
 from ...passes.specialise.check_value import add_check_value
 from ...passes.specialise.convention import Convention
 from ...passes.specialise.fixed_shapes import refusal
-from ...tflite.cache_buckets import attend_in_buckets
+from ...tflite.filled_cache import attend_to_filled_part
 from ...tflite.flatbuffer import LiteModel, read_with_shared_scales
 from ...tflite.merge_signatures import Merger
 from ...tflite.outputs import copy_inputs
@@ -60,9 +60,10 @@ def write_folder(job: Job, format: str, folder: Path, convention: Convention) ->
     summary, *notes = specialised.notes
     finished = read_with_shared_scales(path)
     notes += [*stored.notes, *fit_for_gpu(finished, manifest, job.options, user_samples(job), nodes)]
-    if convention.attends_in_buckets and (decoding := manifest.decoder):
-        bucketed = attend_in_buckets(finished, decoding.caches, decoding.cache_axes, decoding.cache_length)
-        decoding.buckets, decoding.transposed_caches = bucketed.buckets, bucketed.transposed
+    if convention.attends_to_filled_part and (decoding := manifest.decoder):
+        decoding.transposed_caches, decoding.cuts = attend_to_filled_part(
+            finished, decoding.caches, decoding.cache_axes, decoding.cache_length
+        )
     finished.drop_unused_buffers()
     finished.replace_file(path)
     manifest.bytes = path.stat().st_size

@@ -107,8 +107,6 @@ def decoder_probes(scenario: Scenario, manifest: Manifest, lengths: Sequence[int
     prompts += [(0, total + more, "near a threshold") for total in thresholds for more in (-1, 0)]
     steps = [(1, 1, "a step"), (length // 2, 1, "a step"), (length - 1, 1, "the cache's last place")]
     steps += [(total - 1 + more, 1, "a step near a threshold") for total in thresholds for more in (-1, 0)]
-    steps += [(bucket - 1, 1, "a bucket's last place") for bucket in manifest.decoder.buckets]
-    steps += [(bucket, 1, "the place after a bucket") for bucket in manifest.decoder.buckets[:1]]
     continued = [(5, 7, "a chunk after a cache"), (length - 6, 6, "too near the end for a chunk")]
     continued += [(length - chunk - 1, chunk + 1, "a chunk at the cache's end") for chunk in chunks]
     full = [(length, 1, "past the cache")]

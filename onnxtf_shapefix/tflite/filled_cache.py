@@ -1,4 +1,4 @@
-"""Make a decoder's attention read only the filled part of its cache on a CPU, rounded up to a bucket.
+"""Let a decoder's attention read only the filled part of its cache on a CPU.
 
     before   BATCH_MATMUL(x, DYNAMIC_UPDATE_SLICE(cache, new))
     after    runtime_bmm(x, DYNAMIC_UPDATE_SLICE(cache, new))
@@ -8,7 +8,8 @@ Where the caller writes the new entries in, the update would only copy the whole
     keys     DYNAMIC_UPDATE_SLICE(runtime_bmm(x, cache), BATCH_MATMUL(x, new))
     values   runtime_bmm(x at the earlier places, cache) + BATCH_MATMUL(x at the new places, new)
 
-runtime_bmm transposes its second operand, so a cache of values is stored transposed.
+runtime_bmm transposes its second operand, so a cache of values is stored transposed. A signature that is not worth
+cutting gets the same forms with a plain matmul.
 """
 
 from __future__ import annotations
@@ -19,21 +20,15 @@ from dataclasses import dataclass
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
+from ..ir.decoder import Cut
 from .builder import GraphEditor
 from .flatbuffer import LiteModel
 from .graph import LiteOp, Operator, Type, record
-from .runtime_bmm import RuntimeBmm
+from .runtime_bmm import ROUNDING, RuntimeBmm
 
 _RANK, _LENGTH_AXIS = 4, 2  # a cache is [batch, heads, length, head size]
-_BUCKET_STEP, _BUCKET_GROWTH = 64, 1.125
-# A bucket is copied out of the cache before it is multiplied. Past this fraction, the whole cache is faster.
-_LARGEST_FRACTION = 0.65
-
-
-@dataclass(frozen=True)
-class Bucketed:
-    buckets: list[int]  # the lengths short of the whole cache; none if no attention was rewritten
-    transposed: list[str]  # the caches whose last two axes are now swapped
+_SHORTEST_CACHE = 4 * ROUNDING  # a shorter one is read sooner than it is cut
+_MOST_SCORE_BYTES = 48 << 20
 
 
 @dataclass(frozen=True)
@@ -46,24 +41,18 @@ class _Use:
     is_returned: bool  # the written cache is an output
 
 
-def bucket_lengths(cache_length: int) -> list[int]:
-    lengths = [0]
-    while lengths[-1] <= _LARGEST_FRACTION * cache_length:
-        lengths.append((int(lengths[-1] * _BUCKET_GROWTH) // _BUCKET_STEP + 1) * _BUCKET_STEP)
-    return lengths[1:-1]
-
-
-def attend_in_buckets(
+def attend_to_filled_part(
     lite: LiteModel, caches: Mapping[str, str], written_by_caller: Collection[str], cache_length: int
-) -> Bucketed:
+) -> tuple[list[str], list[Cut]]:
     """Rewrite the attention over these caches, which are given as each input's name with its output's.
 
     The output of a cache in `written_by_caller` holds only the new entries, and keeps its layout.
+    Returns the caches whose last two axes are now swapped, and the cuts.
     """
-    if not (buckets := bucket_lengths(cache_length)):
-        return Bucketed([], [])
+    if cache_length < _SHORTEST_CACHE:
+        return [], []
     graphs = [lite.subgraphs[signature.subgraphIndex] for signature in lite.model.signatureDefs]
-    editors = [GraphEditor(lite, graph, "buckets") for graph in graphs]
+    editors = [GraphEditor(lite, graph, "filled") for graph in graphs]
     returned = {name: None if name in written_by_caller else output for name, output in caches.items()}
     found = [_find_uses(editor, returned, cache_length) for editor in editors]
     holds_keys: dict[str, bool] = {}  # of each cache that every signature uses in one way
@@ -73,10 +62,22 @@ def attend_in_buckets(
         if all(uses) and len(ways) == 1:
             holds_keys[name] = ways.pop()
     transposed = [name for name, is_keys in holds_keys.items() if not is_keys]
-    bmm = RuntimeBmm(lite, buckets, cache_length)
+    bmm = RuntimeBmm(lite, cache_length)
     for editor, own in zip(editors, found, strict=True):
-        _Rewriter(editor, bmm, transposed).rewrite([use for use in own.values() if use and use.name in holds_keys])
-    return Bucketed(buckets if holds_keys else [], transposed)
+        chosen = [use for use in own.values() if use and use.name in holds_keys]
+        _Rewriter(editor, bmm, transposed, _is_worth_cutting(editor, chosen)).rewrite(chosen)
+    return transposed, bmm.cuts
+
+
+def _is_worth_cutting(editor: GraphEditor, uses: Sequence[_Use]) -> bool:
+    """A step always is. A chunk may cost too much memory, as results whose sizes vary never share theirs.
+
+    Each layer keeps its scores. LiteRT-LM, which takes whole caches back, inlines decompositions and keeps more.
+    """
+    if all(editor.shape(use.write.inputs[1])[_LENGTH_AXIS] == 1 for use in uses):
+        return True
+    kept = sum(4 * editor.graph.tensors[matmul.outputs[0]].size for use in uses for matmul in use.matmuls)
+    return kept <= _MOST_SCORE_BYTES and not any(use.is_returned for use in uses)
 
 
 def _find_uses(editor: GraphEditor, returned: Mapping[str, str | None], cache_length: int) -> dict[str, _Use | None]:
@@ -108,8 +109,8 @@ def _find_uses(editor: GraphEditor, returned: Mapping[str, str | None], cache_le
 
 
 class _Rewriter:
-    def __init__(self, editor: GraphEditor, bmm: RuntimeBmm, transposed: Collection[str]) -> None:
-        self.editor, self.bmm, self.transposed = editor, bmm, transposed
+    def __init__(self, editor: GraphEditor, bmm: RuntimeBmm, transposed: Collection[str], is_cut: bool) -> None:
+        self.editor, self.bmm, self.transposed, self.is_cut = editor, bmm, transposed, is_cut
         self._made: dict[Hashable, int] = {}
 
     def rewrite(self, uses: Sequence[_Use]) -> None:
@@ -135,23 +136,32 @@ class _Rewriter:
     def _multiply(self, use: _Use, matmul: LiteOp) -> None:
         editor, (cache, new, start) = self.editor, use.write.inputs
         (left, written), [result] = matmul.inputs, matmul.outputs
-        tokens, are_values = editor.shape(new)[_LENGTH_AXIS], use.name in self.transposed
-        position = self._position(start)
-        parameters = self._once(("parameters", start, tokens), lambda: self.bmm.parameters(editor, position, tokens))
+        tokens = editor.shape(new)[_LENGTH_AXIS]
         for_new_tokens = [*editor.shape(left)[:-1], tokens]
         if use.is_returned:
-            self.bmm.multiply(editor, [left, written, parameters], result, are_values)
-        elif are_values:
+            self._with_cache(use, left, written, result)
+        elif use.name in self.transposed:
             earlier = editor.elementwise(Operator.MUL, left, self._is_earlier(start, editor.shape(left)[-1]))
-            old = self.bmm.multiply(editor, [earlier, cache, parameters], editor.like(result), True)
+            old = self._with_cache(use, earlier, cache, editor.like(result))
             along = record(schema.GatherOptionsT, axis=_RANK - 1)
             own = editor.op(Operator.GATHER, [left, self._places(start, tokens)], editor.tensor(for_new_tokens), along)
             fresh = editor.op(Operator.BATCH_MATMUL, [own, new], editor.like(result), matmul.builtinOptions)
             editor.op(Operator.ADD, [old, fresh], result)
         else:
-            old = self.bmm.multiply(editor, [left, cache, parameters], editor.like(result), False)
+            old = self._with_cache(use, left, cache, editor.like(result))
             fresh = editor.op(Operator.BATCH_MATMUL, [left, new], editor.tensor(for_new_tokens), matmul.builtinOptions)
             editor.op(Operator.DYNAMIC_UPDATE_SLICE, [old, fresh, self._on_last_axis(start)], result)
+
+    def _with_cache(self, use: _Use, left: int, cache: int, result: int) -> int:
+        """Append left @ transpose(cache)."""
+        editor, (_, new, start) = self.editor, use.write.inputs
+        if not self.is_cut:
+            return editor.op(
+                Operator.BATCH_MATMUL, [left, cache], result, record(schema.BatchMatMulOptionsT, adjY=True)
+            )
+        tokens, position = editor.shape(new)[_LENGTH_AXIS], self._position(start)
+        parameters = self._once(("parameters", start, tokens), lambda: self.bmm.parameters(editor, position, tokens))
+        return self.bmm.multiply(editor, [left, cache, parameters], result, use.name in self.transposed)
 
     def _once(self, key: Hashable, make: Callable[[], int]) -> int:
         if key not in self._made:

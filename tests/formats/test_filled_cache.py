@@ -1,0 +1,143 @@
+"""Attention over the filled part of a cache, as the files for LiteRT.js and LiteRT-LM have it."""
+
+import contextlib
+import os
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from example_page import under_node
+from support import session
+from test_static import job_for
+from tiny_decoders import VOCABULARY, all_logits, write_decoder
+
+from onnxtf_shapefix import convert, validate
+from onnxtf_shapefix.formats.tflite_static.manifest import read_manifest
+from onnxtf_shapefix.formats.tflite_static.runner import StaticRunner, open_decoder
+from onnxtf_shapefix.formats.tflite_static.writer import write_folder
+from onnxtf_shapefix.options import Options
+from onnxtf_shapefix.passes.specialise.convention import Convention
+from onnxtf_shapefix.runtime.runner import RemoteRunner
+from onnxtf_shapefix.runtime.worker import Worker
+from onnxtf_shapefix.system.deferred import Deferred
+from onnxtf_shapefix.tflite.builder import GraphEditor
+from onnxtf_shapefix.tflite.flatbuffer import LiteModel, Operator
+from onnxtf_shapefix.tflite.runtime_bmm import cut_caches
+
+pytestmark = pytest.mark.older
+
+LENGTH = 150  # no multiple of what the filled part is rounded to
+IDS = np.random.default_rng(0).integers(0, VOCABULARY, LENGTH).tolist()
+
+
+def write_static(folder, bias="alibi from the end", **convention):
+    path = write_decoder(folder, bias, LENGTH)
+    convention = Convention(attends_to_filled_part=True, **convention)
+    return path, write_folder(job_for(path, folder, static_lengths=[8]), "tflite_static", folder / "static", convention)
+
+
+@pytest.fixture(scope="module", params=[True, False], ids=["whole caches", "new entries"])
+def static(request, tmp_path_factory):
+    return write_static(tmp_path_factory.mktemp("filled"), returns_whole_caches=request.param)
+
+
+@pytest.fixture(scope="module")
+def cut(static, tmp_path_factory):
+    """As LiteRT-LM and model.mjs run it."""
+    folder = shutil.copytree(static[1].path, tmp_path_factory.mktemp("cut") / "static")
+    lite = LiteModel.read(folder / "model.tflite")
+    cut_caches(lite, read_manifest(folder).decoder.cuts, to_filled_part=True)
+    lite.replace_file(folder / "model.tflite")
+    return folder
+
+
+def feed_after(past, fresh):
+    caches = np.random.default_rng(past).standard_normal((2, 1, 2, past, 4), np.float32)
+    return {"x": np.array([IDS[:fresh]]), "c0": caches[0], "c1": caches[1]}
+
+
+@pytest.mark.parametrize("is_cut", [False, True])
+def test_steps_and_chunks_are_right_at_every_length(static, cut, is_cut):
+    path, artifact = static
+    decoder, expected = open_decoder(cut if is_cut else artifact.path), all_logits(path, IDS)
+    assert decoder.plan.transposed_caches == ["c1"]
+    for size in (1, 6, 9):  # steps; padded chunks; full chunks
+        decoder.reset()
+        for end in range(size, LENGTH + 1, size):
+            np.testing.assert_allclose(decoder.feed(IDS[end - size : end]), expected[end - 1], 1e-4, 1e-5)
+
+
+def test_a_callers_caches_keep_the_onnx_layout(static):
+    path, artifact = static
+    feed = feed_after(70, 9)
+    actual, expected = StaticRunner(artifact.path, Options()).run(feed), session(path)(feed)
+    for name, values in (expected | {"y": expected["y"][:, -1:]}).items():
+        np.testing.assert_allclose(actual[name], values, 1e-4, 1e-5)
+
+
+def test_nothing_past_the_filled_part_is_read_by_a_step(static, cut):
+    path, decoder = static[0], open_decoder(cut)
+    decoder.feed(IDS[:100])
+    for name in decoder.plan.caches:
+        decoder.held[name] = decoder.held[name].copy()
+        decoder.plan.swap_layout(name, decoder.held[name])[:, :, 128:] = np.nan
+    np.testing.assert_allclose(decoder.feed(IDS[100:101]), all_logits(path, IDS[:101])[-1], 1e-4, 1e-5)
+
+
+@pytest.fixture(scope="module")
+def for_litertjs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("litertjs")
+    path = write_decoder(folder, "sliding window", LENGTH)
+    [check] = convert(path, folder, to="litertjs", static_lengths=[8]).artifacts
+    assert LENGTH - 1 in {probe.sizes["p"] for probe in check.probes if probe.status == "match"}
+    return path, folder / "litertjs"
+
+
+@pytest.mark.node
+def test_validation_finds_a_cut_that_is_too_short_only_in_a_long_text(for_litertjs, tmp_path):
+    folder = shutil.copytree(for_litertjs[1], tmp_path / "litertjs")
+    lite = LiteModel.read(file := folder / "model.tflite")
+    for graph in lite.subgraphs[len(lite.model.signatureDefs) :]:
+        [limit] = [operator for operator in graph.operators if operator.kind == Operator.MINIMUM]
+        limit.inputs[1] = GraphEditor(lite, graph).constant(LENGTH - 32)
+    lite.replace_file(file)
+    replace(read_manifest(folder), bytes=file.stat().st_size).write(folder)
+    [check] = validate(for_litertjs[0], folder).artifacts
+    assert check.verdict == "failed" and check.objections[0].topic == "outputs"
+
+
+@pytest.mark.node
+def test_a_callers_bytes_are_not_changed_and_another_models_cuts_are_refused(for_litertjs):
+    path, folder = for_litertjs
+    seen = under_node(folder, f"const ids = {IDS[:40]};" + """
+      const read = (name) => require("node:fs").readFileSync(`${folder}/${name}`);
+      const [bytes, manifest] = [read("model.tflite"), JSON.parse(read("manifest.json"))];
+      const logits = await (await (await load(runtime, { model: bytes })).start()).feed(ids);
+      manifest.decoder.cuts[0].operator -= 1;
+      const error = await failure(load(runtime, { manifest }));
+      return { logits: [...logits], same: bytes.equals(read("model.tflite")), error };
+    """)  # fmt: skip
+    np.testing.assert_allclose(seen["logits"], all_logits(path, IDS[:40])[-1], 1e-4, 1e-5)
+    assert seen["same"] and "different conversions" in seen["error"]
+
+
+@pytest.mark.node
+@pytest.mark.browser
+@pytest.mark.heavy
+def test_litertjs_runs_it_on_webgpu(for_litertjs):
+    [check] = validate(*for_litertjs, browser="webgpu").artifacts
+    assert check.verdict == "passed", check.reason
+
+
+@pytest.mark.skipif(not os.environ.get("SHAPEFIX_GPU"), reason="run it with scripts/test_gpu")
+def test_the_accelerator_runs_it_whole(static, tmp_path):
+    path, artifact = static
+    with contextlib.ExitStack() as stack:
+        stack.callback((worker := Worker(tmp_path)).stop)
+        on_gpu = RemoteRunner(worker, Deferred("formats.tflite_static.gpu_runner:GpuRunner"), artifact.path, Options())
+        assert on_gpu.call("placement").left_on_cpu == 0
+        for feed in (feed_after(0, 9), feed_after(70, 9), feed_after(LENGTH - 1, 1)):
+            actual, expected = on_gpu.run(feed), session(path)(feed)
+            for name, values in (expected | {"y": expected["y"][:, -1:]}).items():
+                assert np.linalg.norm(actual[name] - values) < 0.02 * np.linalg.norm(values)
