@@ -30,7 +30,7 @@ ROUTES = {
     "GPT-2: to a SavedModel, validated": ("deep{}/decoder_model.onnx", "--to saved_model"),
     "static BERT: freeing its length": ("frozen{}/model.onnx", f"{FIX} --dynamic input_ids:1=seq --assume"),
     "a fused 4-bit decoder: the rewrite": (None, FIX),
-    "a fused 4-bit decoder: to fixed shapes in int8": (None, "--no-validate --to tflite_static --weights int8"),
+    "a fused 4-bit decoder: to LiteRT.js in int8": (None, "--no-validate --to litertjs --weights int8"),
 }
 
 
@@ -51,7 +51,7 @@ def main() -> None:
             for layers in (12, 120):
                 with tempfile.TemporaryDirectory() as scratch:
                     built = Path(scratch, "model.onnx")
-                    model = obtain(file.format(layers)) if file else write_built_decoder(built, layers)
+                    model = obtain(file.format(layers)) if file else write_built_decoder(built, layers, positions=256)
                     times.append(seconds(scratch, *flags.split(), "-i", model) - seconds(scratch, "--version"))
             print(f"| {name} | {times[0]:.1f} s | {times[1]:.1f} s | {times[1] / times[0]:.1f}x |", flush=True)
 

@@ -40,8 +40,8 @@ def _text(marks):
         {_START} {"".join(layers)} {_END.replace("SOURCE", sources[-1])}"""
 
 
-def write_built_decoder(path, layers=1):
-    random, angles, marks = Random(), Random()(40, 16), ["", *(f"_{layer}" for layer in range(1, layers))]
+def write_built_decoder(path, layers=1, positions=40):
+    random, angles, marks = Random(), Random()(positions, 16), ["", *(f"_{layer}" for layer in range(1, layers))]
     weights = {"table": random.below(256, 512, 2, 16, dtype=np.uint8)}
     weights |= {f"w{mark}": random.below(256, 128, 2, 16, dtype=np.uint8) for mark in marks}
     weights |= {"table_scales": random(512, 2) / 20, "scales": random(128, 2) / 30, "gain": 1 + random(64) / 9}

@@ -31,6 +31,7 @@ class Can(Flag):
     INVERSE_AND_HYPERBOLIC = auto()
     SCATTER_UPDATE = auto()
     SEGMENT_REDUCTIONS = auto()
+    RUN_TIME_SIZES = auto()  # a result may be sized only as its operator runs, which LiteRT's GPU accelerator refuses
     SOFTPLUS = auto()
     TENSOR_LISTS = auto()
     VOLUME_POOLING = auto()

@@ -9,7 +9,6 @@ import sys
 from pathlib import Path
 
 from ...errors import BadInputError
-from ...options import Options
 from ...system.deferred import Deferred
 from ..record import Format, Usage, Writer
 from ..tflite_static import CAPABILITIES
@@ -26,7 +25,7 @@ with litert_lm.Engine($path, backend=litert_lm.Backend.CPU()) as engine:
 """
 
 
-def require_extra(options: Options | None = None) -> None:
+def require_extra() -> None:
     if sys.version_info < (3, 12):
         raise BadInputError(
             "a LiteRT-LM bundle needs Python 3.12 or later: on 3.11, onnx2tf pins a protobuf that is too old for "
@@ -56,7 +55,7 @@ FORMAT = Format(
     runners={"LiteRT-LM": Deferred("formats.litertlm.engine:CpuEngine")},
     detect=_detect,
     capabilities=CAPABILITIES,
-    require_runtime=require_extra,
+    require_runtime=lambda options: require_extra(),
     require_writer=require_extra,
     usage=Usage("python", _USAGE, "", fill=_shell_word),
     stand_in="tflite",

@@ -10,6 +10,7 @@ from ..record import Format, Usage, Writer, folder_holding
 CAPABILITIES = (
     Can.SATURATING_SIGMOID
     | Can.ERF
+    | Can.RUN_TIME_SIZES
     | Can.INVERSE_AND_HYPERBOLIC
     | Can.KEEP_TILES
     | Can.FAST_SELECT

@@ -9,6 +9,7 @@ from ..record import Format, Usage, Writer, file_ending
 CAPABILITIES = (
     Can.INT64
     | Can.INT64_INSIDE
+    | Can.RUN_TIME_SIZES
     | Can.SMALL_SINES
     | Can.INT32_DIVISION
     | Can.ANY_INTERFACE_TYPE

@@ -9,7 +9,7 @@ from ..tflite import CAPABILITIES as DYNAMIC_CAPABILITIES
 from .gpu_usage import GPU_USAGE, gpu_words
 from .manifest import MANIFEST_FILE
 
-CAPABILITIES = DYNAMIC_CAPABILITIES & ~(Can.INT64 | Can.ANY_INTERFACE_TYPE)
+CAPABILITIES = DYNAMIC_CAPABILITIES & ~(Can.INT64 | Can.ANY_INTERFACE_TYPE | Can.RUN_TIME_SIZES)
 FOLDER = "static"
 _USAGE = """import numpy as np
 from ai_edge_litert.interpreter import Interpreter

@@ -27,7 +27,7 @@ from .manifest_builder import describe_decoder, describe_encoder
 
 # A text costs as much as the length that it is padded to, so more signatures are faster, while their copies of the
 # weights are small. Each row: the lengths, and the most bytes for one copy.
-_TIGHTER_LENGTHS = (((8, 16, 24, 32, 48, 64, 128, 256, 512), 16 << 20), ((16, 32, 64, 128, 512), 64 << 20))
+_TIGHTER_LENGTHS = (((8, 12, 16, 20, 24, 32, 48, 64, 128, 256, 512), 16 << 20), ((16, 32, 64, 128, 512), 64 << 20))
 _LEAST_WEIGHTS_TO_TUNE = 1 << 20  # below this, a call takes well under a millisecond
 
 

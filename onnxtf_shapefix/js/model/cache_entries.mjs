@@ -64,7 +64,9 @@ async function scatterOnGpu(cache, source, plan) {
     const module = device.createShaderModule({ code: SCATTER });
     pipelines.set(device, device.createComputePipeline({ layout: "auto", compute: { module } }));
   }
-  const [pipeline, uploaded] = [pipelines.get(device), []];
+  const pipeline = pipelines.get(device);
+  /** @type {any[]} */
+  const uploaded = [];
   const upload = (values, usage) => {
     uploaded.push(device.createBuffer({ size: values.byteLength, usage: usage | COPY_DST }));
     device.queue.writeBuffer(uploaded.at(-1), 0, values);

@@ -34,8 +34,8 @@ def _summed(target: Target, rows: tf.Tensor, values: tf.Tensor, height: Size) ->
 def _last_writers(target: Target, rows: tf.Tensor, height: Size) -> tf.Tensor:
     """For each row, `height` plus the number of the last update to it; or the row's own number if there is none."""
     own, count = tf.range(height), dims_of(rows)[0]
-    if isinstance(height, int) and isinstance(count, int) and 0 < height * count <= _MOST_COMPARISONS:
-        # A segment reduction is sized only as it runs, for which a GPU refuses the whole file.
+    is_small = isinstance(height, int) and isinstance(count, int) and 0 < height * count <= _MOST_COMPARISONS
+    if is_small and not target.can(Can.RUN_TIME_SIZES):  # a segment reduction has such a size
         writes = tf.cast(tf.equal(tf.reshape(rows, [1, 1, count]), tf.reshape(own, [1, height, 1])), tf.int32)
         numbers = tf.reshape(tf.range(height, height + count), [1, 1, count])
         return tf.maximum(tf.reshape(tf.reduce_max(writes * numbers, 2, keepdims=True), [height]), own)
