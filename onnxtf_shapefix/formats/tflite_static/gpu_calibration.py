@@ -103,7 +103,7 @@ class Calibration:
 
     def _keep(self, feed: Tensors, outputs: Tensors, kept: _Kept) -> None:
         decoding = self.manifest.decoder
-        is_late = bool(decoding and feed[decoding.positions][0] >= _STEPS)
+        is_late = bool(decoding and decoding.positions in feed and feed[decoding.positions][0] >= _STEPS)
         for name in [decoding.logits] if decoding else self.manifest.outputs:
             if name in outputs and outputs[name].dtype.kind == "f":
                 kept[name, is_late].append(outputs[name].reshape(-1)[-_KEPT_VALUES:].astype(np.float64))
