@@ -6,6 +6,7 @@ import shutil
 from dataclasses import replace
 
 import numpy as np
+import onnx
 import pytest
 from example_page import under_node
 from support import session
@@ -66,6 +67,20 @@ def test_steps_and_chunks_are_right_at_every_length(static, cut, is_cut):
         decoder.reset()
         for end in range(size, LENGTH + 1, size):
             np.testing.assert_allclose(decoder.feed(IDS[end - size : end]), expected[end - 1], 1e-4, 1e-5)
+
+
+def test_an_output_that_is_a_copy_of_the_cache_gives_only_new_entries_too(tmp_path):
+    model = onnx.load(path := write_decoder(tmp_path, "blocks", LENGTH))
+    for output in model.graph.output[1:]:
+        model.graph.node.append(onnx.helper.make_node("Identity", [output.name], [f"copy of {output.name}"]))
+        output.name = f"copy of {output.name}"
+    expected = all_logits(path, IDS[:20])
+    onnx.save(model, path)
+    convention = Convention(attends_to_filled_part=True, returns_whole_caches=False)
+    write_folder(job_for(path, tmp_path, static_lengths=[8]), "tflite_static", tmp_path / "static", convention)
+    decoder = open_decoder(tmp_path / "static")
+    assert decoder.plan.cache_axes == {"c0": 2, "c1": 2}
+    np.testing.assert_allclose(decoder.feed(IDS[:20]), expected[-1], 1e-4, 1e-5)
 
 
 def test_a_callers_caches_keep_the_onnx_layout(static):

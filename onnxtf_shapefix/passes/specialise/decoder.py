@@ -81,7 +81,7 @@ class FixedCacheDecoder:
         step, axes = self.step, {}
         outputs = {tensor.name: tensor for tensor in step.model.graph.outputs}
         for name, output in step.caches.items():
-            node = producer(outputs[output], "Concat")
+            node = producer(_uncopied(outputs[output]), "Concat")
             if node and node.inputs[0].name == name and len(growing := step.growing_axes(node.inputs[0])) == 1:
                 axes[name] = growing[0]
         return axes
@@ -97,6 +97,11 @@ class FixedCacheDecoder:
         elif dropped := [size for size in asked if size > 1 and size not in usable]:
             self.notes.append(f"there is no prefill signature of {dropped[0]} tokens, as it would fill the cache")
         return (usable or [1]) if convention.pads_every_chunk else [size for size in usable if size > 1]
+
+
+def _uncopied(output: gs.Tensor) -> gs.Tensor:
+    """What an output is a copy of, as each of a merged decoder's is once its branch is chosen."""
+    return copy.inputs[0] if (copy := producer(output, "Identity")) else output
 
 
 class _Signature:
@@ -210,7 +215,7 @@ class _Signature:
             if whole.name in wanted:
                 entries = gs.Variable(whole.name, whole.dtype)
                 whole.name = self.model.tensor_names.claim(whole.name)
-                outputs[position] = self.op("Identity", whole.inputs[0].inputs[1], out=entries)
+                outputs[position] = self.op("Identity", _uncopied(whole).inputs[0].inputs[1], out=entries)
 
     def _ahead(self, positions: gs.Tensor, keys: np.ndarray) -> gs.Tensor:
         """[positions, keys]: how far each key lies after each position."""
