@@ -32,7 +32,7 @@ _MOST_SCORE_BYTES = 48 << 20
 
 
 @dataclass(frozen=True)
-class _Use:
+class _CacheUse:
     """What one signature does with one cache."""
 
     name: str
@@ -65,11 +65,11 @@ def attend_to_filled_part(
     bmm = RuntimeBmm(lite, cache_length)
     for editor, own in zip(editors, found, strict=True):
         chosen = [use for use in own.values() if use and use.name in holds_keys]
-        _Rewriter(editor, bmm, transposed, _is_worth_cutting(editor, chosen)).rewrite(chosen)
+        _AttentionRewriter(editor, bmm, transposed, _is_worth_cutting(editor, chosen)).rewrite(chosen)
     return transposed, bmm.cuts
 
 
-def _is_worth_cutting(editor: GraphEditor, uses: Sequence[_Use]) -> bool:
+def _is_worth_cutting(editor: GraphEditor, uses: Sequence[_CacheUse]) -> bool:
     """A step always is. A chunk may cost too much memory, as results whose sizes vary never share theirs.
 
     Each layer keeps its scores. LiteRT-LM, which takes whole caches back, inlines decompositions and keeps more.
@@ -80,7 +80,9 @@ def _is_worth_cutting(editor: GraphEditor, uses: Sequence[_Use]) -> bool:
     return kept <= _MOST_SCORE_BYTES and not any(use.is_returned for use in uses)
 
 
-def _find_uses(editor: GraphEditor, returned: Mapping[str, str | None], cache_length: int) -> dict[str, _Use | None]:
+def _find_uses(
+    editor: GraphEditor, returned: Mapping[str, str | None], cache_length: int
+) -> dict[str, _CacheUse | None]:
     """Match each cache that a signature writes once, and then only multiplies by or returns. Others get None."""
     graph, consumers = editor.graph, editor.graph.consumers()
     names = {index: (graph.tensors[index].name or b"").decode() for index in (*graph.inputs, *graph.outputs)}
@@ -91,7 +93,7 @@ def _find_uses(editor: GraphEditor, returned: Mapping[str, str | None], cache_le
         left = matmul.inputs[0]
         return editor.shape(left)[:-2] == editor.shape(cache)[:-2] and not editor.is_constant(left)
 
-    def use_of(cache: int) -> _Use | None:
+    def use_of(cache: int) -> _CacheUse | None:
         name, shape, readers = names[cache], editor.shape(cache), consumers[cache]
         if len(readers) != 1 or readers[0].kind != Operator.DYNAMIC_UPDATE_SLICE or readers[0].inputs[0] != cache:
             return None
@@ -103,17 +105,17 @@ def _find_uses(editor: GraphEditor, returned: Mapping[str, str | None], cache_le
         if not (is_usual and has_types) or editor.is_constant(new) or names.get(written) != returned[name]:
             return None
         is_read = all(is_attention(matmul, written) for matmul in consumers[written])
-        return _Use(name, write, consumers[written], written in graph.outputs) if is_read else None
+        return _CacheUse(name, write, consumers[written], written in graph.outputs) if is_read else None
 
     return {names[index]: use_of(index) for index in graph.inputs if names[index] in returned}
 
 
-class _Rewriter:
+class _AttentionRewriter:
     def __init__(self, editor: GraphEditor, bmm: RuntimeBmm, transposed: Collection[str], is_cut: bool) -> None:
         self.editor, self.bmm, self.transposed, self.is_cut = editor, bmm, transposed, is_cut
         self._made: dict[Hashable, int] = {}
 
-    def rewrite(self, uses: Sequence[_Use]) -> None:
+    def rewrite(self, uses: Sequence[_CacheUse]) -> None:
         by_operator = {id(operator): use for use in uses for operator in (use.write, *use.matmuls)}
         for operator in self.editor.take_operators():
             if (use := by_operator.get(id(operator))) is None:
@@ -123,7 +125,7 @@ class _Rewriter:
             else:
                 self._multiply(use, operator)
 
-    def _write(self, use: _Use) -> None:
+    def _write(self, use: _CacheUse) -> None:
         editor, (cache, new, start), [written] = self.editor, use.write.inputs, use.write.outputs
         if use.name in self.transposed:
             for tensor in (editor.graph.tensors[cache], editor.graph.tensors[written]):
@@ -133,7 +135,7 @@ class _Rewriter:
         elif use.is_returned:
             editor.keep(use.write)
 
-    def _multiply(self, use: _Use, matmul: LiteOp) -> None:
+    def _multiply(self, use: _CacheUse, matmul: LiteOp) -> None:
         editor, (cache, new, start) = self.editor, use.write.inputs
         (left, written), [result] = matmul.inputs, matmul.outputs
         tokens = editor.shape(new)[_LENGTH_AXIS]
@@ -152,7 +154,7 @@ class _Rewriter:
             fresh = editor.op(Operator.BATCH_MATMUL, [left, new], editor.tensor(for_new_tokens), matmul.builtinOptions)
             editor.op(Operator.DYNAMIC_UPDATE_SLICE, [old, fresh, self._on_last_axis(start)], result)
 
-    def _with_cache(self, use: _Use, left: int, cache: int, result: int) -> int:
+    def _with_cache(self, use: _CacheUse, left: int, cache: int, result: int) -> int:
         """Append left @ transpose(cache)."""
         editor, (_, new, start) = self.editor, use.write.inputs
         if not self.is_cut:

@@ -29,7 +29,7 @@ ROUNDING = 32
 
 
 @dataclass(frozen=True)
-class _Product:
+class _CacheProduct:
     """left @ transpose(right)."""
 
     left: tuple[int, ...]
@@ -43,7 +43,7 @@ class RuntimeBmm:
     def __init__(self, lite: LiteModel, cache_length: int) -> None:
         self.lite, self.cache_length = lite, cache_length
         self.cuts: list[Cut] = []
-        self._decompositions: dict[_Product, int] = {}
+        self._decompositions: dict[_CacheProduct, int] = {}
 
     def parameters(self, editor: GraphEditor, position: int, tokens: int) -> int:
         """The third operand, for this many new tokens at an int32[1] `position`.
@@ -56,7 +56,7 @@ class RuntimeBmm:
 
     def multiply(self, editor: GraphEditor, operands: Sequence[int], result: int, sums_over_cache: bool) -> int:
         """Append left @ transpose(right). The operands are those two, and the parameters."""
-        product = _Product(tuple(editor.shape(operands[0])), tuple(editor.shape(operands[1])), sums_over_cache)
+        product = _CacheProduct(tuple(editor.shape(operands[0])), tuple(editor.shape(operands[1])), sums_over_cache)
         if product not in self._decompositions:
             self._decompositions[product] = len(self.lite.model.subgraphs)
             self.lite.model.subgraphs.append(self._decomposition(product))
@@ -71,7 +71,7 @@ class RuntimeBmm:
         )
         return result
 
-    def _decomposition(self, product: _Product) -> Subgraph:
+    def _decomposition(self, product: _CacheProduct) -> Subgraph:
         graph = record(Subgraph, tensors=[], operators=[], name=_NAME.encode())
         editor = GraphEditor(self.lite, graph, "filled")
         left, right = editor.tensor(product.left), editor.tensor(product.right)
