@@ -121,13 +121,3 @@ def output_named_like(state: str, outputs: Iterable[str]) -> str | None:
 def _distinctive_words(name: str) -> list[str]:
     words = re.findall(r"[a-z]+|\d+", re.sub(r"(past|present)([._]key[._]values)?", "", name.lower()))
     return [word for word in words if word not in ("in", "out", "input", "output", "new", "next", "prev")]
-
-
-@dataclass(frozen=True)
-class Cut:
-    """An operator of a static file, whose last operand makes attention read all of a cache or its filled part."""
-
-    subgraph: int
-    operator: int
-    whole: int  # the tensor that the file has there
-    filled: int

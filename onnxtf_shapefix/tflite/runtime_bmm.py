@@ -1,11 +1,10 @@
 """LiteRT's composite operator `odml.runtime_bmm`: a matmul with a cache of which only the first part is filled.
 
-The GPU accelerator has a kernel for it. A CPU runs its decomposition, which here can cut the filled part out first.
+The GPU accelerator has a kernel for it. A CPU runs its decomposition, which here cuts the filled part out first.
 That gives what a cache with zeros past that part would.
 
-As written, a decomposition takes the whole cache, since the accelerator refuses a file with sizes that are known only
-at run time, unless it is told that it will get every operator, as LiteRT-LM does. `Cut`s switch it over. A branch
-for each length would not do: the accelerator passes over a decomposition, but not over the subgraphs that it calls.
+The accelerator takes such a file only if it is told that it will get every operator, as LiteRT-LM does. A branch for
+each length would not do: it passes over a decomposition, but not over the subgraphs that it calls.
 """
 
 from __future__ import annotations
@@ -16,7 +15,6 @@ from dataclasses import dataclass
 from ai_edge_litert import schema_py_generated as schema
 from flatbuffers import flexbuffers
 
-from ..ir.decoder import Cut
 from .builder import GraphEditor, editors
 from .flatbuffer import LiteModel
 from .graph import Operator, Subgraph, Type, record
@@ -42,15 +40,14 @@ class RuntimeBmm:
 
     def __init__(self, lite: LiteModel, cache_length: int) -> None:
         self.lite, self.cache_length = lite, cache_length
-        self.cuts: list[Cut] = []
         self._decompositions: dict[_CacheProduct, int] = {}
 
-    def parameters(self, editor: GraphEditor, position: int, tokens: int) -> int:
-        """The third operand, for this many new tokens at an int32[1] `position`.
+    def parameters(self, editor: GraphEditor, position: int) -> int:
+        """The third operand, for a step at an int32[1] `position`.
 
         A GPU's bound is the whole cache, since it would leave the scores past a lower one unwritten.
         """
-        end = editor.elementwise(Operator.ADD, position, editor.constant(tokens))
+        end = editor.elementwise(Operator.ADD, position, editor.constant(1))
         rest = editor.constant([self.cache_length, *[0] * (_PARAMETERS[-1] - 3)])
         return editor.reshape(editor.join(position, end, rest), _PARAMETERS)
 
@@ -82,15 +79,14 @@ class RuntimeBmm:
         graph.inputs, graph.outputs = [left, right, parameters], [result]
         length, options = self._rounded_end(editor, parameters), record(schema.BatchMatMulOptionsT, adjY=True)
         if product.sums_over_cache:
-            operands = [self._slice(editor, index, _RANK - 1, length) for index in (left, right)]
+            operands = [_cut(editor, index, _RANK - 1, length) for index in (left, right)]
             editor.op(Operator.BATCH_MATMUL, operands, result, options)
             return graph
         scores = editor.tensor([*product.left[:-1], -1])
-        editor.op(Operator.BATCH_MATMUL, [left, self._slice(editor, right, _RANK - 2, length)], scores, options)
+        editor.op(Operator.BATCH_MATMUL, [left, _cut(editor, right, _RANK - 2, length)], scores, options)
         missing = editor.elementwise(Operator.SUB, editor.constant([self.cache_length]), length)
         paddings = editor.reshape(editor.join(editor.constant([0] * (2 * _RANK - 1)), missing), [_RANK, 2])
-        editor.op(Operator.PAD, [scores, editor.constant([[0, 0]] * _RANK)], result)
-        self._note_cut(editor.graph, paddings)
+        editor.op(Operator.PAD, [scores, paddings], result)
         return graph
 
     def _rounded_end(self, editor: GraphEditor, parameters: int) -> int:
@@ -100,30 +96,22 @@ class RuntimeBmm:
             length = editor.elementwise(kind, length, editor.constant(number))
         return length
 
-    def _slice(self, editor: GraphEditor, index: int, axis: int, length: int) -> int:
-        """The whole tensor, or once it is cut, its first `length` places along an axis."""
-        shape = editor.shape(index)
-        before, after = ([editor.constant(dims)] if dims else [] for dims in (shape[:axis], shape[axis + 1 :]))
-        filled, result = editor.join(*before, length, *after), editor.tensor([*shape[:axis], -1, *shape[axis + 1 :]])
-        editor.op(Operator.SLICE, [index, editor.constant([0] * _RANK), editor.constant(shape)], result)
-        self._note_cut(editor.graph, filled)
-        return result
 
-    def _note_cut(self, graph: Subgraph, filled: int) -> None:
-        """For the last operator of the subgraph that is about to be added."""
-        whole = graph.operators[-1].inputs[-1]
-        self.cuts.append(Cut(len(self.lite.model.subgraphs), len(graph.operators) - 1, whole, filled))
+def _cut(editor: GraphEditor, index: int, axis: int, length: int) -> int:
+    """The first `length` places along an axis, which is an int32[1]."""
+    shape = editor.shape(index)
+    before, after = ([editor.constant(dims)] if dims else [] for dims in (shape[:axis], shape[axis + 1 :]))
+    operands = [index, editor.constant([0] * _RANK), editor.join(*before, length, *after)]
+    shape[axis] = -1
+    return editor.op(Operator.SLICE, operands, editor.tensor(shape))
 
 
-def cut_caches(lite: LiteModel, cuts: Sequence[Cut], to_filled_part: bool) -> None:
-    """Switch the decompositions to the filled part, or back. js/model/cache_cuts.mjs does the same."""
-    for cut in cuts:
-        lite.subgraphs[cut.subgraph].operators[cut.operator].inputs[-1] = cut.filled if to_filled_part else cut.whole
-
-
-def replace_composites(lite: LiteModel, cuts: Sequence[Cut]) -> None:
-    """Put a plain matmul in the place of each composite, and drop the decompositions, which are the last subgraphs."""
-    del lite.model.subgraphs[min(cut.subgraph for cut in cuts) :]
+def replace_composites(lite: LiteModel) -> bool:
+    """Put a plain matmul in the place of each composite, and say whether there was one."""
+    others = [graph for graph in lite.subgraphs if graph.name != _NAME.encode()]  # the decompositions come last
+    if len(others) == len(lite.subgraphs):
+        return False
+    lite.model.subgraphs = others
     for operator in (operator for graph in lite.subgraphs for operator in graph.operators):
         if operator.kind == Operator.STABLEHLO_COMPOSITE:
             lite.set_kind(operator, Operator.BATCH_MATMUL)
@@ -131,3 +119,4 @@ def replace_composites(lite: LiteModel, cuts: Sequence[Cut]) -> None:
             operator.inputs, operator.builtinOptions2Type, operator.builtinOptions2 = operator.inputs[:2], 0, None
     for editor in editors(lite):
         editor.drop_unused_operators()
+    return True

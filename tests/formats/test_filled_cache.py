@@ -1,20 +1,16 @@
-"""Attention over the filled part of a cache, as the files for LiteRT.js and LiteRT-LM have it."""
+"""Attention over the filled part of a cache, as the file in a LiteRT-LM bundle has it."""
 
 import contextlib
 import os
-import shutil
-from dataclasses import replace
 
 import numpy as np
 import onnx
 import pytest
-from example_page import under_node
 from support import session
 from test_static import job_for
 from tiny_decoders import VOCABULARY, all_logits, write_decoder
 
-from onnxtf_shapefix import convert, validate
-from onnxtf_shapefix.formats.tflite_static.manifest import read_manifest
+from onnxtf_shapefix import validate
 from onnxtf_shapefix.formats.tflite_static.runner import StaticRunner, open_decoder
 from onnxtf_shapefix.formats.tflite_static.writer import write_folder
 from onnxtf_shapefix.options import Options
@@ -24,7 +20,6 @@ from onnxtf_shapefix.runtime.worker import Worker
 from onnxtf_shapefix.system.deferred import Deferred
 from onnxtf_shapefix.tflite.builder import GraphEditor
 from onnxtf_shapefix.tflite.flatbuffer import LiteModel, Operator
-from onnxtf_shapefix.tflite.runtime_bmm import cut_caches
 
 pytestmark = pytest.mark.older
 
@@ -32,25 +27,15 @@ LENGTH = 150  # no multiple of what the filled part is rounded to
 IDS = np.random.default_rng(0).integers(0, VOCABULARY, LENGTH).tolist()
 
 
-def write_static(folder, bias="alibi from the end", **convention):
+def write_static(folder, bias="alibi from the end"):
     path = write_decoder(folder, bias, LENGTH)
-    convention = Convention(attends_to_filled_part=True, **convention)
+    convention = Convention(attends_to_filled_part=True)
     return path, write_folder(job_for(path, folder, static_lengths=[8]), "tflite_static", folder / "static", convention)
 
 
-@pytest.fixture(scope="module", params=[True, False], ids=["whole caches", "new entries"])
-def static(request, tmp_path_factory):
-    return write_static(tmp_path_factory.mktemp("filled"), returns_whole_caches=request.param)
-
-
 @pytest.fixture(scope="module")
-def cut(static, tmp_path_factory):
-    """As LiteRT-LM and model.mjs run it."""
-    folder = shutil.copytree(static[1].path, tmp_path_factory.mktemp("cut") / "static")
-    lite = LiteModel.read(folder / "model.tflite")
-    cut_caches(lite, read_manifest(folder).decoder.cuts, to_filled_part=True)
-    lite.replace_file(folder / "model.tflite")
-    return folder
+def static(tmp_path_factory):
+    return write_static(tmp_path_factory.mktemp("filled"))
 
 
 def feed_after(past, fresh):
@@ -58,10 +43,9 @@ def feed_after(past, fresh):
     return {"x": np.array([IDS[:fresh]]), "c0": caches[0], "c1": caches[1]}
 
 
-@pytest.mark.parametrize("is_cut", [False, True])
-def test_steps_and_chunks_are_right_at_every_length(static, cut, is_cut):
+def test_steps_and_chunks_are_right_at_every_length(static):
     path, artifact = static
-    decoder, expected = open_decoder(cut if is_cut else artifact.path), all_logits(path, IDS)
+    decoder, expected = open_decoder(artifact.path), all_logits(path, IDS)
     assert decoder.plan.transposed_caches == ["c1"]
     for size in (1, 6, 9):  # steps; padded chunks; full chunks
         decoder.reset()
@@ -76,7 +60,7 @@ def test_an_output_that_is_a_copy_of_the_cache_gives_only_new_entries_too(tmp_pa
         output.name = f"copy of {output.name}"
     expected = all_logits(path, IDS[:20])
     onnx.save(model, path)
-    convention = Convention(attends_to_filled_part=True, returns_whole_caches=False)
+    convention = Convention(returns_whole_caches=False)
     write_folder(job_for(path, tmp_path, static_lengths=[8]), "tflite_static", tmp_path / "static", convention)
     decoder = open_decoder(tmp_path / "static")
     assert decoder.plan.cache_axes == {"c0": 2, "c1": 2}
@@ -91,8 +75,8 @@ def test_a_callers_caches_keep_the_onnx_layout(static):
         np.testing.assert_allclose(actual[name], values, 1e-4, 1e-5)
 
 
-def test_nothing_past_the_filled_part_is_read_by_a_step(static, cut):
-    path, decoder = static[0], open_decoder(cut)
+def test_nothing_past_the_filled_part_is_read_by_a_step(static):
+    path, decoder = static[0], open_decoder(static[1].path)
     decoder.feed(IDS[:100])
     for name in decoder.plan.caches:
         decoder.held[name] = decoder.held[name].copy()
@@ -100,49 +84,16 @@ def test_nothing_past_the_filled_part_is_read_by_a_step(static, cut):
     np.testing.assert_allclose(decoder.feed(IDS[100:101]), all_logits(path, IDS[:101])[-1], 1e-4, 1e-5)
 
 
-@pytest.fixture(scope="module")
-def for_litertjs(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("litertjs")
-    path = write_decoder(folder, "sliding window", LENGTH)
-    [check] = convert(path, folder, to="litertjs", static_lengths=[8]).artifacts
-    assert LENGTH - 1 in {probe.sizes["p"] for probe in check.probes if probe.status == "match"}
-    return path, folder / "litertjs"
-
-
-@pytest.mark.node
-def test_validation_finds_a_cut_that_is_too_short_only_in_a_long_text(for_litertjs, tmp_path):
-    folder = shutil.copytree(for_litertjs[1], tmp_path / "litertjs")
-    lite = LiteModel.read(file := folder / "model.tflite")
+def test_validation_finds_a_cut_that_is_too_short_only_in_a_long_text(tmp_path):
+    path, artifact = write_static(tmp_path)
+    assert validate(path, artifact.path).passed
+    lite = LiteModel.read(file := artifact.files[0])
     for graph in lite.subgraphs[len(lite.model.signatureDefs) :]:
         [limit] = [operator for operator in graph.operators if operator.kind == Operator.MINIMUM]
         limit.inputs[1] = GraphEditor(lite, graph).constant(LENGTH - 32)
     lite.replace_file(file)
-    replace(read_manifest(folder), bytes=file.stat().st_size).write(folder)
-    [check] = validate(for_litertjs[0], folder).artifacts
+    [check] = validate(path, artifact.path).artifacts
     assert check.verdict == "failed" and check.objections[0].topic == "outputs"
-
-
-@pytest.mark.node
-def test_a_callers_bytes_are_not_changed_and_another_models_cuts_are_refused(for_litertjs):
-    path, folder = for_litertjs
-    seen = under_node(folder, f"const ids = {IDS[:40]};" + """
-      const read = (name) => require("node:fs").readFileSync(`${folder}/${name}`);
-      const [bytes, manifest] = [read("model.tflite"), JSON.parse(read("manifest.json"))];
-      const logits = await (await (await load(runtime, { model: bytes })).start()).feed(ids);
-      manifest.decoder.cuts[0].operator -= 1;
-      const error = await failure(load(runtime, { manifest }));
-      return { logits: [...logits], same: bytes.equals(read("model.tflite")), error };
-    """)  # fmt: skip
-    np.testing.assert_allclose(seen["logits"], all_logits(path, IDS[:40])[-1], 1e-4, 1e-5)
-    assert seen["same"] and "different conversions" in seen["error"]
-
-
-@pytest.mark.node
-@pytest.mark.browser
-@pytest.mark.heavy
-def test_litertjs_runs_it_on_webgpu(for_litertjs):
-    [check] = validate(*for_litertjs, browser="webgpu").artifacts
-    assert check.verdict == "passed", check.reason
 
 
 @pytest.mark.skipif(not os.environ.get("SHAPEFIX_GPU"), reason="run it with scripts/test_gpu")

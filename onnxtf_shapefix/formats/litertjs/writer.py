@@ -10,10 +10,10 @@ from ..job import Artifact, Job
 from ..tflite_static.writer import write_folder
 from . import FOLDER
 
-_CONVENTION = Convention(for_browser=True, has_check=True, returns_whole_caches=False, attends_to_filled_part=True)
-
 
 def write(job: Job) -> list[Artifact]:
-    artifact = write_folder(job, "litertjs", job.folder / FOLDER, _CONVENTION)
+    artifact = write_folder(
+        job, "litertjs", job.folder / FOLDER, Convention(for_browser=True, has_check=True, returns_whole_caches=False)
+    )
     modules = write_model_module("litertjs", artifact.path, job.text)
     return [replace(artifact, files=(*modules, *artifact.files))]

@@ -25,7 +25,6 @@ from ...errors import BadInputError, ConversionError, brief
 from ...generation.settings import SETTINGS_FILE, TOKENIZER_FILE, TextSettings
 from ...ir.weights import map_file
 from ...tflite.flatbuffer import read_with_shared_scales
-from ...tflite.runtime_bmm import cut_caches
 from ..tflite_static.manifest import MANIFEST_FILE, MODEL_FILE, Manifest, read_manifest
 
 _DECODER = litertlm_builder.TfLiteModelType.PREFILL_DECODE
@@ -44,11 +43,8 @@ class TextParts:
     settings: TextSettings | None = None  # the publisher's, which validation compares with
 
 
-def adapt_to_engine(folder: Path) -> None:
-    """Give the signatures of a static folder's file the engine's names, and cut its caches to their filled part.
-
-    Its tensors keep the manifest's names.
-    """
+def rename_for_engine(folder: Path) -> None:
+    """Give the signatures of a static folder's file the engine's names. Its tensors keep those of the manifest."""
     names = _engine_names(read_manifest(folder))
 
     def engine_name(own: str) -> str:
@@ -59,18 +55,16 @@ def adapt_to_engine(folder: Path) -> None:
             )
         return names[own]
 
-    _adapt(folder, engine_name, to_filled_part=True)
+    _rename(folder / MODEL_FILE, engine_name)
 
 
-def restore_static_file(folder: Path) -> None:
-    """Undo `adapt_to_engine`."""
-    _adapt(folder, lambda own: own, to_filled_part=False)
+def restore_names(folder: Path) -> None:
+    """Undo `rename_for_engine`."""
+    _rename(folder / MODEL_FILE, lambda own: own)
 
 
-def _adapt(folder: Path, new_name: Callable[[str], str], to_filled_part: bool) -> None:
-    lite, decoding = read_with_shared_scales(path := folder / MODEL_FILE), read_manifest(folder).decoder
-    assert decoding
-    cut_caches(lite, decoding.cuts, to_filled_part)
+def _rename(path: Path, new_name: Callable[[str], str]) -> None:
+    lite = read_with_shared_scales(path)
     for signature in lite.model.signatureDefs:
         tensors = lite.subgraphs[signature.subgraphIndex].tensors
         for port in (*signature.inputs, *signature.outputs):

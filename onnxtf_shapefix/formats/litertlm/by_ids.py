@@ -10,7 +10,7 @@ import numpy as np
 from ...options import Options
 from ..tflite_static.manifest import read_manifest
 from ..tflite_static.runner import open_decoder
-from .bundle import restore_static_file, unpack, with_tokenizer
+from .bundle import restore_names, unpack, with_tokenizer
 from .engine import CpuEngine, GpuEngine
 
 _FIRST_CHARACTER = 0x10000  # from here on, none is a surrogate or white space
@@ -26,7 +26,7 @@ def unpack_for_validation(bundle: Path, folder: Path, by_ids: Path) -> None:
     model = {"type": "BPE", "vocab": vocabulary, "merges": []}
     tokenizer = {"version": "1.0", "added_tokens": [], "decoder": {"type": "Fuse"}, "model": model}
     with_tokenizer(bundle, tokenizer, decoding.vocabulary, by_ids)
-    restore_static_file(folder)
+    restore_names(folder)
 
 
 def logits_in_interpreter(folder: Path, cases: Sequence[tuple[list[int], list[int]]]) -> list[np.ndarray]:

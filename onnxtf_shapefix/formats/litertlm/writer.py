@@ -14,7 +14,7 @@ from ...passes.specialise.convention import Convention
 from ..job import Artifact, Job
 from ..tflite_static.writer import write_folder
 from . import SUFFIX
-from .bundle import TextParts, adapt_to_engine, pack
+from .bundle import TextParts, pack, rename_for_engine
 from .template import translate
 from .text_check import require_working_text
 
@@ -38,7 +38,7 @@ def write(job: Job) -> list[Artifact]:
     path = job.folder / f"{job.stem}{SUFFIX}"
     with tempfile.TemporaryDirectory(dir=job.folder) as name:
         static = write_folder(job, "litertlm", Path(name), _CONVENTION)
-        adapt_to_engine(static.path)
+        rename_for_engine(static.path)
         pack(static.path, parts, path)
     return [replace(static, path=path, files=(path,), notes=(*static.notes, *notes))]
 

@@ -163,7 +163,7 @@ class StaticDecoder:
             if (axis := plan.cache_axes.get(name)) is None:
                 self.held[name] = outputs[source]
             else:  # the output has only the new entries
-                cache = np.moveaxis(plan.swap_layout(name, self.held[name]), axis, 0)
+                cache = np.moveaxis(self.held[name], axis, 0)
                 cache[self.position : self.position + count] = np.moveaxis(outputs[source], axis, 0)[:count]
         self.position += count
         return outputs

@@ -169,7 +169,7 @@ class _Caller:
             state = {name: outputs[output] for name, output in (decoding.caches | decoding.states).items()}
             for name, axis in decoding.cache_axes.items():  # the output holds only the new entry
                 entry, state[name] = state[name], feed[name].copy()
-                np.moveaxis(decoding.swap_layout(name, state[name]), axis, 0)[step] = np.moveaxis(entry, axis, 0)[0]
+                np.moveaxis(state[name], axis, 0)[step] = np.moveaxis(entry, axis, 0)[0]
             yield "decode", feed, outputs
 
     def _filled(self, decoding: Decoding, name: str, cache: np.ndarray) -> np.ndarray:

@@ -20,9 +20,8 @@ class GpuRunner(StaticRunner):
         super().__init__(folder, options)
 
     def open_file(self, path: Path) -> AcceleratedFile:
-        if (decoding := self.manifest.decoder) and decoding.cuts:
-            # The accelerator of ai-edge-litert 2.4.1 dies on any composite. LiteRT-LM's and LiteRT.js's do not.
-            replace_composites(lite := read_with_shared_scales(path), decoding.cuts)
+        # The accelerator of ai-edge-litert 2.4.1 dies on any composite. LiteRT-LM's own does not.
+        if replace_composites(lite := read_with_shared_scales(path)):
             self._scratch = tempfile.TemporaryDirectory()
             lite.write(path := Path(self._scratch.name, path.name))
         self.accelerated = AcceleratedFile(path, self.in_float32)

@@ -14,7 +14,7 @@ from ...ir.model import all_constants
 from ...ir.operators import Trait, has
 
 HEAP_BYTES = 2**31
-_RUNTIME_BYTES = 112 << 20  # the runtime itself, what it loses to fragmentation, and a decoder's scores
+_RUNTIME_BYTES = 64 << 20  # the runtime itself, and what it loses to fragmentation
 # For each weight: in the file, and in the copy that XNNPACK makes for each signature. It widens float16 first.
 _BYTES = {"float32": (4, 4), "float16": (2, 8), "int8": (1, 1), "int4": (0.57, 0.57)}
 _LIVE_TENSORS = 3  # how many of the largest tensors a signature holds at once

@@ -14,7 +14,7 @@ import numpy as np
 
 from ...analysis.shapes import expr as ex
 from ...errors import BadInputError, brief
-from ...ir.decoder import Cut, DecoderSpec, Purpose, decoder_spec
+from ...ir.decoder import DecoderSpec, Purpose, decoder_spec
 
 MANIFEST_VERSION = 1
 MANIFEST_FILE, MODEL_FILE = "manifest.json", "model.tflite"
@@ -75,9 +75,8 @@ class Decoding:
     cache_axes: dict[str, int] = field(default_factory=dict)
     pads_chunks: bool = True  # if not, a prefill signature takes only a full chunk
     other_outputs: list[str] = field(default_factory=list)  # what "decode" gives besides logits and state
-    # The caches that the signatures take, and give if whole, with their last two axes swapped.
+    # The caches that the signatures take and give with their last two axes swapped.
     transposed_caches: list[str] = field(default_factory=list)
-    cuts: list[Cut] = field(default_factory=list)
 
     def as_stored(self, name: str, shape: Sequence[Size]) -> list[Size]:
         """An input's shape as the signatures have it."""
@@ -141,9 +140,7 @@ def read_manifest(folder: Path) -> Manifest:
         for side in ("inputs", "outputs"):
             stored[side] = {name: _record(ManifestPort, port) for name, port in stored[side].items()}
         stored["requires"] = [_record(Requirement, rule) for rule in stored["requires"]]
-        if decoder := stored["decoder"]:
-            decoder["cuts"] = [_record(Cut, cut) for cut in decoder.get("cuts", ())]
-            stored["decoder"] = _record(Decoding, decoder)
+        stored["decoder"] = stored["decoder"] and _record(Decoding, stored["decoder"])
         stored["check"] = stored.get("check") and _record(Check, stored["check"])
         return _record(Manifest, stored)
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:

@@ -40,8 +40,7 @@ class StaticRunner:
     """Of a decoder's logits it gives the last row, so that a prompt goes through the prefill signatures."""
 
     def __init__(self, folder: Path, options: Options) -> None:
-        self.manifest = read_manifest(folder)
-        self.file = self.open_file(folder / MODEL_FILE)
+        self.manifest, self.file = read_manifest(folder), self.open_file(folder / MODEL_FILE)
         self.interface = interface_of(self.manifest)
         self.decoder = StaticDecoder(self.manifest, self.file) if self.manifest.decoder else None
         self.last_only = True

@@ -61,9 +61,7 @@ def write_folder(job: Job, format: str, folder: Path, convention: Convention) ->
     finished = read_with_shared_scales(path)
     notes += [*stored.notes, *fit_for_gpu(finished, manifest, job.options, user_samples(job), nodes)]
     if convention.attends_to_filled_part and (decoding := manifest.decoder):
-        decoding.transposed_caches, decoding.cuts = attend_to_filled_part(
-            finished, decoding.caches, decoding.cache_axes, decoding.cache_length
-        )
+        decoding.transposed_caches = attend_to_filled_part(finished, decoding.caches, decoding.cache_length)
     finished.drop_unused_buffers()
     finished.replace_file(path)
     manifest.bytes = path.stat().st_size

@@ -73,16 +73,3 @@ export function joinAlong(arrays, axis) {
   }
   return { data, shape };
 }
-
-/** The array with its last two axes swapped. */
-export function swapLastAxes({ data, shape }) {
-  const [rows, columns] = shape.slice(-2);
-  const swapped = new data.constructor(data.length);
-  for (let start = 0; start < data.length; start += rows * columns) {
-    for (let row = 0; row < rows; row++) {
-      const from = start + row * columns;
-      for (let column = 0; column < columns; column++) swapped[start + column * rows + row] = data[from + column];
-    }
-  }
-  return { data: swapped, shape: [...shape.slice(0, -2), columns, rows] };
-}

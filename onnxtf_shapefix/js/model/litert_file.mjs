@@ -11,17 +11,9 @@ export function deleteAll(...groups) {
 
 export const arrayOf = async (tensor) => ({ data: await tensor.data(), shape: [...tensor.type.layout.dimensions] });
 
-/** Lets `edit` change a float32 tensor in wasm's memory. */
-export function editInWasm(litert, tensor, edit) {
-  const wasm = litert.getGlobalLiteRt().liteRtWasm;
-  const address = tensor.liteRtTensorBuffer.lock(wasm.LiteRtTensorBufferLockMode.READ_WRITE);
-  edit(new Float32Array(wasm.HEAPU8.buffer, address, count([...tensor.type.layout.dimensions])));
-  tensor.liteRtTensorBuffer.unlock();
-}
-
 export class LitertFile {
   #calls = 0;
-  // The state of the last text. wasm's allocator could not fit the next one's into the gaps that it would leave.
+  // The caches of the last text. wasm's allocator could not fit the next one's into the gaps that they would leave.
   #spare = {};
   /** @type {Promise<unknown>} */
   #lastCall = Promise.resolve();
@@ -49,12 +41,47 @@ export class LitertFile {
     return places.has(tensor.bufferType) ? tensor : tensor.moveTo([...places][0]);
   }
 
+  /** Copies the first `length` entries along an axis of `source` into `target`, from `position` on, in place. */
+  async writeEntries(target, source, axis, position, length) {
+    const [shape, sourceShape] = [target, source].map((tensor) => [...tensor.type.layout.dimensions]);
+    const entry = Float32Array.BYTES_PER_ELEMENT * count(shape.slice(axis + 1));
+    const size = length * entry;
+    const blocks = Array.from({ length: count(shape.slice(0, axis)) }, (_, outer) => ({
+      from: outer * sourceShape[axis] * entry,
+      to: (outer * shape[axis] + position) * entry,
+    }));
+    const device = target.accelerator === "webgpu" && target.environment.webGpuDevice;
+    if (device && source.accelerator === "webgpu") {
+      const [commands, read, written] = [device.createCommandEncoder(), source.toGpuBuffer(), target.toGpuBuffer()];
+      for (const { from, to } of blocks) commands.copyBufferToBuffer(read, from, written, to, size);
+      device.queue.submit([commands.finish()]);
+      return;
+    }
+    const bytes = new Uint8Array((await source.data()).buffer);
+    if (device) {
+      for (const { from, to } of blocks) device.queue.writeBuffer(target.toGpuBuffer(), to, bytes, from, size);
+      return;
+    }
+    this.#editInWasm(target, (cache) => {
+      for (const { from, to } of blocks) cache.set(bytes.subarray(from, from + size), to);
+    });
+  }
+
+  /** Lets `edit` change the bytes of a float32 tensor in wasm's memory. */
+  #editInWasm(tensor, edit) {
+    const wasm = this.litert.getGlobalLiteRt().liteRtWasm;
+    const address = tensor.liteRtTensorBuffer.lock(wasm.LiteRtTensorBufferLockMode.READ_WRITE);
+    const size = Float32Array.BYTES_PER_ELEMENT * count([...tensor.type.layout.dimensions]);
+    edit(wasm.HEAPU8.subarray(address, address + size));
+    tensor.liteRtTensorBuffer.unlock();
+  }
+
   /** A float32 input of zeros, which many calls read. */
   zeros(details) {
     const [spare, shape] = [this.#spare[details.name], [...details.shape]];
     if (!spare) return this.uploadToKeep({ [details.name]: { data: new Float32Array(count(shape)), shape } }, details);
     delete this.#spare[details.name];
-    editInWasm(this.litert, spare, (values) => values.fill(0));
+    this.#editInWasm(spare, (bytes) => bytes.fill(0));
     return spare;
   }
 

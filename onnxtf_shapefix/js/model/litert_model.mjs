@@ -1,6 +1,5 @@
 // Runs a file of fixed shapes in LiteRT.js, at any size that its manifest allows.
 import { count, joinAlong, mapValues, readInputs, sliceAlong } from "./arrays.mjs";
-import { cutCaches } from "./cache_cuts.mjs";
 import { countingBytes, download, isLocation, readJson } from "./files.mjs";
 import { arrayOf, deleteAll, LitertFile } from "./litert_file.mjs";
 import { startLiteRt } from "./litert_runtime.mjs";
@@ -11,7 +10,6 @@ import { StatelessDecoder } from "./stateless_decoder.mjs";
 import { decodeRow, StaticDecoder } from "./static_decoder.mjs";
 
 const MANIFEST_VERSION = 1;
-const MISMATCH = "the model is not the one that the manifest describes: the two are from different conversions";
 
 export async function loadLitertModel(litert, files, options) {
   const { manifest: given, model, accelerator = "wasm", onProgress, wasm, threads, ...compileOptions } = options ?? {};
@@ -19,10 +17,9 @@ export async function loadLitertModel(litert, files, options) {
   if (manifest.version !== MANIFEST_VERSION) {
     throw new Error(`the manifest has version ${manifest.version}, and this model.mjs reads ${MANIFEST_VERSION}`);
   }
-  const cuts = (accelerator === "wasm" && manifest.decoder?.cuts) || [];
   const [numThreads, bytes] = await Promise.all([
     startLiteRt(litert, { wasm, accelerator, threads }),
-    readModel(model ?? files.model, manifest, cuts, onProgress),
+    readModel(model ?? files.model, manifest, onProgress),
   ]);
   if (accelerator === "webgpu" && !compileOptions.environment && !litert.getWebGpuDevice()) {
     throw new Error('this browser has no WebGPU: use the accelerator "wasm"');
@@ -31,12 +28,12 @@ export async function loadLitertModel(litert, files, options) {
   const compiled = await litert.loadAndCompile(bytes, { ...defaults, ...compileOptions });
   if (Object.keys(manifest.signatures).some((key) => !compiled.signatures[key])) {
     compiled.delete();
-    throw new Error(MISMATCH);
+    throw new Error("the model lacks a signature that the manifest names: the two are from different conversions");
   }
   return new LitertModel(new LitertFile(litert, compiled, manifest));
 }
 
-async function readModel(source, manifest, cuts, onProgress) {
+async function readModel(source, manifest, onProgress) {
   const data = isLocation(source) ? await download(source, countingBytes(manifest.bytes, onProgress)) : source;
   const isView = ArrayBuffer.isView(data);
   const bytes = isView ? new Uint8Array(data.buffer, data.byteOffset, data.byteLength) : new Uint8Array(data);
@@ -45,13 +42,7 @@ async function readModel(source, manifest, cuts, onProgress) {
   if (isLocation(source) && bytes.length !== manifest.bytes) {
     throw new Error(`${source} does not have the ${manifest.bytes} bytes that the manifest gives`);
   }
-  const own = cuts.length && !isLocation(source) ? new Uint8Array(bytes) : bytes; // a caller's bytes stay as they are
-  try {
-    cutCaches(own, cuts);
-  } catch (cause) {
-    throw new Error(MISMATCH, { cause });
-  }
-  return own;
+  return bytes;
 }
 
 class LitertModel {

@@ -1,7 +1,6 @@
 // A decoder of fixed shapes: a prompt goes through the prefill signatures in chunks, and its last token takes a step.
 // The state stays in LiteRT's memory: a call's outputs are written into it, or replace it.
-import { joinAlong, mapValues, swapLastAxes } from "./arrays.mjs";
-import { writeEntries } from "./cache_entries.mjs";
+import { joinAlong, mapValues } from "./arrays.mjs";
 import { arrayOf } from "./litert_file.mjs";
 import { embeddingRows, PLACEHOLDER, tokensOf } from "./session.mjs";
 import { chooseChunk, readSizes } from "./sizes.mjs";
@@ -16,7 +15,6 @@ export class StaticDecoder {
     this.file = file;
     this.plan = plan;
     this.carried = { ...plan.caches, ...plan.states };
-    this.transposed = new Set(plan.transposed_caches);
     this.chunks = Object.values(signatures).flatMap(({ fresh }) => (fresh > 1 ? [fresh] : []));
     this.vocabulary = plan.vocabulary;
     this.takesIds = Boolean(plan.tokens);
@@ -46,7 +44,7 @@ export class StaticDecoder {
     }
     this.requireRoom(sizes.past);
     this.position = sizes.past;
-    const feed = mapValues(given, (array, name) => this.swapLayout(name, array));
+    const feed = { ...given };
     for (const [name, { purpose }] of Object.entries(file.manifest.inputs)) {
       if (purpose !== "encoder_mask" || !sizes.context) continue;
       feed[name] ??= { data: new Int32Array(sizes.context).fill(1), shape: [1, sizes.context] };
@@ -63,11 +61,6 @@ export class StaticDecoder {
       const isZero = Object.hasOwn(plan.caches, name) ? !sizes.past : Object.hasOwn(this.carried, name) && !feed[name];
       held[name] = await (isZero ? file.zeros(details) : file.uploadToKeep(feed, details));
     }
-  }
-
-  /** An input as the signatures take it, if it is as the ONNX model has it, and the other way round. */
-  swapLayout(name, array) {
-    return this.transposed.has(name) ? swapLastAxes(array) : array;
   }
 
   requireRoom(more) {
@@ -98,8 +91,7 @@ export class StaticDecoder {
       for (const name of isLast ? wanted : []) others[name] = await arrayOf(outputs[name]);
       const replaced = { ...this.carried };
       for (const [name, axis] of Object.entries(plan.cache_axes ?? {})) {
-        const place = { axis, isTransposed: this.transposed.has(name), position, tokens: taken.length };
-        await writeEntries(file.litert, this.held[name], outputs[replaced[name]], place);
+        await file.writeEntries(this.held[name], outputs[replaced[name]], axis, position, taken.length);
         delete replaced[name];
       }
       carryOver(replaced, this.held, outputs);
@@ -166,7 +158,7 @@ export async function decodeRow(file, row, sizes, lastTokenOnly) {
     });
     const outputs = { [plan.logits]: joinAlong(logits, 1), ...others };
     for (const [name, output] of Object.entries({ ...decoder.carried, ...plan.encoder_caches })) {
-      outputs[output] = file.cutBack(decoder.swapLayout(name, await arrayOf(decoder.held[name])), output, sizes);
+      outputs[output] = file.cutBack(await arrayOf(decoder.held[name]), output, sizes);
     }
     return outputs;
   } finally {

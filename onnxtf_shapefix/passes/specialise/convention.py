@@ -14,7 +14,8 @@ class Convention:
     other_outputs: bool = True  # a decoder gives its outputs besides logits and states
     own_embeddings: bool = True  # a decoder that takes ids and embeddings keeps both inputs
     returns_whole_caches: bool = True  # if not, a signature returns the new entries, and the caller writes them in
-    attends_to_filled_part: bool = False  # of the cache, on a CPU. Caches of values are then stored transposed
+    # Of a cache that is returned whole, in a step on a CPU. LiteRT.js 2.5.3 has miscomputed a file with such sizes.
+    attends_to_filled_part: bool = False
     updates_in_place: bool = False  # the runtime gives a state's input and its output the same memory
     has_check: bool = False  # the runtime does not report a failed call, so each signature returns a check value
     for_browser: bool = False  # it runs on wasm, whose heap and kernels limit the choices
