@@ -17,6 +17,7 @@ from onnxtf_shapefix.formats.litertlm.template import translate
 from onnxtf_shapefix.generation.settings import read_text_settings
 from onnxtf_shapefix.generation.text import TextTokenizer, render_chat
 from onnxtf_shapefix.options import Options
+from onnxtf_shapefix.tflite.flatbuffer import LiteModel
 
 PIECES = ["<s>", "</s>", *string.ascii_lowercase, *" \n[]:.?!,'\"0123456789H"]
 CHAT = (
@@ -199,7 +200,7 @@ def test_a_cut_bundle_is_a_bad_file(converted, tmp_path):
 
 def _swap_caches_of_prefill(folder, parts):
     """Only the engine goes by the signatures' names, so only it shows this."""
-    lite = bundle.LiteModel.read(folder / "model.tflite")
+    lite = LiteModel.read(folder / "model.tflite")
     first, second = lite.model.signatureDefs[-1].outputs
     first.name, second.name = second.name, first.name
     lite.write(folder / "edited")
