@@ -21,7 +21,7 @@ from measuring import OURS
 from model_sources import obtain
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from built_decoder import write_built_decoder
+from built_decoder import write_built_folder
 
 FIX = "fix --no-validate -o fixed.onnx"
 ROUTES = {
@@ -31,6 +31,7 @@ ROUTES = {
     "static BERT: freeing its length": ("frozen{}/model.onnx", f"{FIX} --dynamic input_ids:1=seq --assume"),
     "a fused 4-bit decoder: the rewrite": (None, FIX),
     "a fused 4-bit decoder: to LiteRT.js in int8": (None, "--no-validate --to litertjs --weights int8"),
+    "a fused 4-bit decoder: to a LiteRT-LM bundle": (None, "--no-validate --to litertlm"),
 }
 
 
@@ -50,8 +51,8 @@ def main() -> None:
             times = []
             for layers in (12, 120):
                 with tempfile.TemporaryDirectory() as scratch:
-                    built = Path(scratch, "model.onnx")
-                    model = obtain(file.format(layers)) if file else write_built_decoder(built, layers, positions=256)
+                    built = Path(scratch, "built")  # its cache is long enough for a bundle to read the filled part
+                    model = obtain(file.format(layers)) if file else write_built_folder(built, layers, positions=256)
                     times.append(seconds(scratch, *flags.split(), "-i", model) - seconds(scratch, "--version"))
             print(f"| {name} | {times[0]:.1f} s | {times[1]:.1f} s | {times[1] / times[0]:.1f}x |", flush=True)
 

@@ -51,13 +51,14 @@ def write_built_decoder(path, layers=1, positions=40):
     return path
 
 
-def write_built_folder(folder):
+def write_built_folder(folder, layers=1, positions=40):
     """The decoder with a config, and a tokenizer that has a token for each of the first 512 characters."""
     folder.mkdir()
-    write_built_decoder(folder / "model.onnx")
+    write_built_decoder(folder / "model.onnx", layers, positions)
     model = {"type": "BPE", "vocab": {chr(token): token for token in range(512)}, "merges": []}
     (folder / "tokenizer.json").write_text(json.dumps({"version": "1.0", "decoder": {"type": "Fuse"}, "model": model}))
     (folder / "config.json").write_text(json.dumps({"eos_token_id": 0}))
+    return folder
 
 
 if __name__ == "__main__":

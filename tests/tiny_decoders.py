@@ -50,15 +50,18 @@ _PROJECTION = "X_flat = MatMul(h, wX)\nX_heads = Reshape(X_flat, heads)\nX = Tra
 _REPEAT = "X_5 = Unsqueeze(X, third)\nX_twice = Expand(X_5, twice)\nX_all = Reshape(X_twice, joined)\n"
 
 
-def write_decoder(folder, bias, positions=40):
+def write_decoder(folder, bias, positions=40, copies=1):
+    """The last matmul takes `copies` of the attention's result. With two, its weight is wide enough for integers."""
     graph = _GRAPH.replace("BIAS", BIASES.get(bias, bias))
+    if copies > 1:
+        joined = f"wide = Concat<axis = 2>({', '.join(['attended'] * copies)})"
+        graph = graph.replace("y = MatMul(attended, out)", f"{joined}\ny = MatMul(wide, out)")
     graph = graph.replace("PROJECTIONS", "".join(_PROJECTION.replace("X", name) for name in "qkv"))
     graph = graph.replace("REPEATS", "".join(_REPEAT.replace("X", name) for name in ("d0", "d1")))
     slopes = np.float32([0.5, 0.25, 0.1, 0.02]).reshape(4, 1, 1)
     sizes = {"table": (VOCABULARY, 16), "learnt": (positions, 16), "wq": (16, 16), "wk": (16, 8), "wv": (16, 8)}
-    return write(
-        folder, graph, slopes=slopes, ramp=slopes * np.arange(-39, 1, dtype=np.float32), out=(16, VOCABULARY), **sizes
-    )
+    ramp = slopes * np.arange(-39, 1, dtype=np.float32)
+    return write(folder, graph, slopes=slopes, ramp=ramp, out=(16 * copies, VOCABULARY), **sizes)
 
 
 def all_logits(path, ids):

@@ -96,6 +96,11 @@ def producer(tensor: gs.Tensor | None, *ops: str) -> gs.Node | None:
     return node if node is not None and (not ops or node.op in ops) else None
 
 
+def uncopied(tensor: gs.Tensor) -> gs.Tensor:
+    """The operand of the Identity that makes a tensor, or else the tensor itself."""
+    return copy.inputs[0] if (copy := producer(tensor, "Identity")) else tensor
+
+
 def replace_uses(old: gs.Tensor, new: gs.Tensor) -> None:
     """Make the nodes that read one tensor read another."""
     for consumer in list(old.outputs):

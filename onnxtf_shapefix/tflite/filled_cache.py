@@ -16,7 +16,7 @@ from ai_edge_litert import schema_py_generated as schema
 
 from .builder import GraphEditor
 from .flatbuffer import LiteModel
-from .graph import LiteOp, Operator, Type, record
+from .graph import LiteOp, Operator, Type, record, swap_last_two
 from .runtime_bmm import ROUNDING, RuntimeBmm
 
 _RANK, _LENGTH_AXIS = 4, 2  # a cache is [batch, heads, length, head size]
@@ -103,7 +103,7 @@ class _AttentionRewriter:
     def _write_transposed(self, write: LiteOp) -> None:
         editor, (cache, new, start), [written] = self.editor, write.inputs, write.outputs
         for tensor in (editor.graph.tensors[cache], editor.graph.tensors[written]):
-            tensor.shape, tensor.shapeSignature = _swapped(tensor.dims), None
+            tensor.shape, tensor.shapeSignature = swap_last_two(tensor.dims), None
         editor.op(Operator.DYNAMIC_UPDATE_SLICE, [cache, self._transpose(new), self._on_last_axis(start)], written)
 
     def _multiply(self, use: _CacheUse, matmul: LiteOp) -> None:
@@ -120,7 +120,7 @@ class _AttentionRewriter:
         return self._made[key]
 
     def _transpose(self, index: int) -> int:
-        editor, shape = self.editor, _swapped(self.editor.shape(index))
+        editor, shape = self.editor, swap_last_two(self.editor.shape(index))
         if shape[-1] == 1:
             return editor.reshape(index, shape)
         return editor.op(Operator.TRANSPOSE, [index, editor.constant([0, 1, 3, 2])], editor.tensor(shape))
@@ -133,7 +133,3 @@ class _AttentionRewriter:
         """The operand of an update at that position, along the last axis."""
         editor, position = self.editor, self._position(start)
         return self._once(("last axis", start), lambda: editor.join(editor.constant([0] * (_RANK - 1)), position))
-
-
-def _swapped(dims: Sequence[int]) -> list[int]:
-    return [*dims[:-2], dims[-1], dims[-2]]

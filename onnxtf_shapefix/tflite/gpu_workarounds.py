@@ -14,7 +14,7 @@ from ai_edge_litert import schema_py_generated as schema
 from .builder import GraphEditor, editors
 from .flatbuffer import LiteModel
 from .gpu_constants import drop_unread_constants, fold
-from .graph import LiteOp, Operator, Type, operators_named, record
+from .graph import LiteOp, Operator, Type, operators_named, record, swap_last_two
 
 _MOST_FUSED_TERMS = 7  # two such chains together stay within the 16 textures that WebGPU promises
 _LARGEST_COPY = 1 << 16  # in elements, of a constant that each signature then has for itself
@@ -75,20 +75,17 @@ def _constant_second(editor: GraphEditor, operator: LiteOp) -> None:
     if not (editor.is_constant(first) and is_small) or editor.is_constant(second):
         return _expand_batches(editor, operator)
 
-    def swapped(shape: list[int]) -> list[int]:
-        return [*shape[:-2], shape[-1], shape[-2]]
-
     def transpose(index: int, result: int) -> int:
-        order = swapped(list(range(len(editor.shape(index)))))
+        order = swap_last_two(list(range(len(editor.shape(index)))))
         return editor.op(Operator.TRANSPOSE, [index, editor.constant(order)], result)
 
     [result] = operator.outputs
     values = editor.lite.contents(editor.graph.tensors[first], np.float32).reshape(editor.shape(first))
     values = values if options.adjX else values.swapaxes(-1, -2)
     values = np.broadcast_to(values, (*editor.shape(result)[:-2], *values.shape[-2:]))
-    left = second if options.adjY else transpose(second, editor.tensor(swapped(editor.shape(second))))
+    left = second if options.adjY else transpose(second, editor.tensor(swap_last_two(editor.shape(second))))
     operands = [left, editor.constant(values, np.float32, streamed=True)]
-    product = editor.tensor(swapped(editor.shape(result)))
+    product = editor.tensor(swap_last_two(editor.shape(result)))
     transpose(editor.op(Operator.BATCH_MATMUL, operands, product, schema.BatchMatMulOptionsT()), result)
     return None
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from ai_edge_litert import schema_py_generated as schema
@@ -15,6 +16,7 @@ Operator = schema.BuiltinOperator
 Type = schema.TensorType
 OPERATOR_NAMES: dict[int, str] = {code: name for name, code in vars(Operator).items() if isinstance(code, int)}
 _Record = TypeVar("_Record")
+_Dim = TypeVar("_Dim")
 
 
 def operators_named(names: str) -> frozenset[int]:
@@ -30,6 +32,10 @@ def record(kind: type[_Record], /, **fields: Any) -> _Record:
 
 def integers(values: Any) -> list[int]:
     return [] if values is None else [int(value) for value in values]
+
+
+def swap_last_two(dims: Sequence[_Dim]) -> list[_Dim]:
+    return [*dims[:-2], dims[-1], dims[-2]]
 
 
 class Tensor(schema.TensorT):

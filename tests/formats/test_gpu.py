@@ -15,6 +15,7 @@ from onnxtf_shapefix import ConversionError, convert, validate
 from onnxtf_shapefix.formats.tflite_static.gpu_usage import gpu_words
 from onnxtf_shapefix.formats.tflite_static.manifest import read_manifest
 from onnxtf_shapefix.formats.tflite_static.runner import LoadedFile
+from onnxtf_shapefix.formats.tflite_static.stored_weights import has_quantised_tensors
 from onnxtf_shapefix.options import Options
 from onnxtf_shapefix.runtime.runner import RemoteRunner
 from onnxtf_shapefix.runtime.worker import Worker
@@ -269,9 +270,30 @@ def test_a_feed_that_overflows_forces_float32_and_exposes_a_false_manifest(tmp_p
     ("bias", "positions", "precision"),
     [("alibi by key", 24, "float16"), ("alibi by key", 1024, "float32"), ("alibi from the end", 1024, "float16")],
 )
-def test_a_bias_that_grows_with_the_position_rules_out_float16_for_a_long_cache(tmp_path, bias, positions, precision):
+@pytest.mark.parametrize("weights", ["float32", "int8"])
+def test_a_growing_bias_rules_out_float16_for_a_long_cache(tmp_path, bias, positions, precision, weights):
     """As BLOOM's: at 511.5, float16 has steps of a quarter."""
-    artifact = written(write_decoder(tmp_path, bias, positions), tmp_path, static_lengths=[1])
+    path = write_decoder(tmp_path, bias, positions, copies=2)
+    artifact = written(path, tmp_path, static_lengths=[1], weights=[weights])
+    assert has_quantised_tensors(artifact.path) == (weights == "int8")
+    assert read_manifest(artifact.path).gpu == precision
+
+
+@pytest.mark.parametrize("weights", ["int8", "int4"])
+@pytest.mark.parametrize(("offset", "precision"), [(1, "float16"), (300, "float32")])
+def test_integer_weights_are_held_to_the_same_rounding_error_as_floats(tmp_path, weights, offset, precision):
+    """Near 300, float16 has steps of a quarter, which puts values of about 1 off by 7%."""
+    graph = """g (float[8, 128] x) => (float[8, 128] y) {
+        h = MatMul(x, first)
+        raised = Add(h, offset)
+        positive = Abs(raised)
+        lowered = Sub(positive, offset)
+        y = MatMul(lowered, second)
+    }"""
+    matrices = np.random.default_rng(0).normal(0, 128**-0.5, (2, 128, 128)).astype(np.float32)
+    constants = {"first": matrices[0], "second": matrices[1], "offset": np.float32(offset)}
+    artifact = _convert(tmp_path, graph, constants, weights)[1]
+    assert has_quantised_tensors(artifact.path)
     assert read_manifest(artifact.path).gpu == precision
 
 

@@ -37,8 +37,6 @@ _MOST_CALIBRATION_SAMPLES = 4
 _HEADROOM = 2  # for inputs other than the samples
 # Of an output in the simulation. It is half of what validation allows, since a GPU rounds inside its sums too.
 _LARGEST_ERROR = 0.015
-# The CPU's integer kernels round activations afresh after any change, which is noise of several percent by itself.
-_ERROR_WITH_INTEGERS = 0.2
 
 
 def fit_for_gpu(
@@ -87,7 +85,7 @@ def _fit_float16(
 ) -> tuple[list[str], str | None]:
     """Keep the model within float16's range. Returns notes, and the reason if float16 will still not do."""
     try:
-        calibration = Calibration(lite, manifest, samples)
+        calibration = Calibration(lite, manifest, samples, widen=manifest.weights.startswith("int"))
     except RuntimeError as error:
         return [], f"its ranges could not be measured, since {brief(error)}"
     scale = min(_keep_in_range(ranges, manifest) for ranges in calibration.signatures)
@@ -95,9 +93,8 @@ def _fit_float16(
     if problem := calibration.first_problem(FLOAT16_MAX / _HEADROOM):
         node = nodes.get(problem.key, {}).get(problem.tensor)
         return notes, f"{node} {problem.reason}" if node else str(problem)
-    limit = _ERROR_WITH_INTEGERS if manifest.weights.startswith("int") else _LARGEST_ERROR
     for name, loss in calibration.simulated_errors().items():
-        if loss > limit:
+        if loss > _LARGEST_ERROR:
             return notes, f"rounding puts its output {name!r} off by {min(loss, 1):.0%}{' or more' if loss > 1 else ''}"
     return notes, None
 

@@ -10,12 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from ai_edge_litert.interpreter import Interpreter
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from ...ir.decoder import Purpose
 from ...runtime.runner import Tensors, repeat_to
 from ...system.resources import usable_cpus
 from ...tflite.builder import GraphEditor
+from ...tflite.dequantise import on_float_kernels
 from ...tflite.flatbuffer import LiteModel
 from ...tflite.gpu_ranges import FLOAT16_MAX, InstrumentedModel, Peaks, float16_problems, write_float16_simulation
 from ...tflite.graph import OPERATOR_NAMES
@@ -55,14 +56,18 @@ class Problem:
 class Calibration:
     """Runs the samples, which have the manifest's names and any sizes, and one that is made up."""
 
-    def __init__(self, lite: LiteModel, manifest: Manifest, samples: Sequence[Tensors]) -> None:
-        """Raises RuntimeError if a signature takes none of them."""
-        self.lite, self.manifest, self.samples = lite, manifest, [*samples, {}]
+    def __init__(self, lite: LiteModel, manifest: Manifest, samples: Sequence[Tensors], widen: bool = False) -> None:
+        """Raises RuntimeError if a signature takes none of them.
+
+        With `widen`, integer weights are multiplied as floats. `simulated_errors` needs that, since the CPU's integer
+        kernels round activations afresh after any change, which by itself moves an output by several percent.
+        """
+        self.lite, self.manifest, self.samples, self.widen = lite, manifest, [*samples, {}], widen
         peaks, amplified = defaultdict[str, list[np.ndarray]](list), defaultdict[str, list[np.ndarray]](list)
         self.outputs: _Kept = defaultdict(list)
         with tempfile.TemporaryDirectory() as folder:
-            instrumented = InstrumentedModel(lite, path := Path(folder, MODEL_FILE))
-            caller = _Caller(path, manifest)
+            instrumented = InstrumentedModel(self._to_run(), path := Path(folder, MODEL_FILE))
+            caller = _Caller(path, manifest, widen)
             for key, feed, outputs in caller.calls(self.samples):
                 peaks[key].append(outputs[instrumented.OUTPUT])
                 self._keep(feed, outputs, self.outputs)
@@ -88,13 +93,16 @@ class Calibration:
         """The relative RMS error of each float output, when the model, as it is now, rounds as a GPU does."""
         rounded: _Kept = defaultdict(list)
         with tempfile.TemporaryDirectory() as folder:
-            write_float16_simulation(self.lite, path := Path(folder, MODEL_FILE))
-            for _, feed, outputs in _Caller(path, self.manifest).calls(self.samples):
+            write_float16_simulation(self._to_run(), path := Path(folder, MODEL_FILE))
+            for _, feed, outputs in _Caller(path, self.manifest, self.widen).calls(self.samples):
                 self._keep(feed, outputs, rounded)
         errors = defaultdict[str, float](float)
         for (name, is_late), exact in self.outputs.items():
             errors[name] = max(errors[name], _relative_error(rounded[name, is_late], exact))
         return errors
+
+    def _to_run(self) -> LiteModel:
+        return on_float_kernels(self.lite) if self.widen else self.lite
 
     def _is_data(self, name: str) -> bool:
         """A decoder's float inputs are its own state, or come from an encoder's last normalisation."""
@@ -124,9 +132,13 @@ def _relative_error(actual: list[np.ndarray], expected: list[np.ndarray]) -> flo
 
 
 class _Caller:
-    def __init__(self, path: Path, manifest: Manifest) -> None:
+    def __init__(self, path: Path, manifest: Manifest, is_widened: bool) -> None:
         self.manifest = manifest
-        self.interpreter = Interpreter(model_path=str(path), num_threads=min(usable_cpus(), 8))
+        # XNNPACK would hold the widened weights once more for each signature. LiteRT's own kernels read the file.
+        kernels = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES if is_widened else OpResolverType.AUTO
+        self.interpreter = Interpreter(
+            model_path=str(path), num_threads=min(usable_cpus(), 8), experimental_op_resolver_type=kernels
+        )
         self.runners = {key: self.interpreter.get_signature_runner(key) for key in manifest.signatures}
 
     def calls(self, samples: Sequence[Tensors]) -> Iterator[tuple[str, Tensors, Tensors]]:

@@ -12,7 +12,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from ...ir.builder import Builder
-from ...ir.model import Model, producer
+from ...ir.model import Model, uncopied
 
 # A GPU fuses a chain of additions into one shader, which may read only 16 tensors. A reduction ends the fusing.
 _TERMS_PER_SUM = 6
@@ -40,6 +40,6 @@ def add_check_value(model: Model, input_name: str, output_name: str) -> None:
 
 def _is_final(output: gs.Tensor) -> bool:
     """Whether the output is computed, has elements, and is not used, nor a copy of what is used, for another."""
-    source = copy.inputs[0] if (copy := producer(output, "Identity")) else output
+    source = uncopied(output)
     is_used = any(node.op != "Identity" for node in (*source.outputs, *output.outputs))
     return bool(source.inputs) and not is_used and 0 not in (output.shape or ())

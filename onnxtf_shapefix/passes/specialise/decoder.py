@@ -21,7 +21,7 @@ from ...analysis.shapes import expr as ex
 from ...analysis.shapes.rules.fixed_cache import OWN_DOMAIN
 from ...ir.builder import Builder, Value
 from ...ir.decoder import DecoderSpec, Purpose
-from ...ir.model import Model, describe, detach, producer, subgraphs
+from ...ir.model import Model, describe, detach, producer, subgraphs, uncopied
 from ...ir.operators import Trait, has
 from ...ir.rewrite import redirect
 from ...onnx_io.exporter import clone
@@ -81,7 +81,7 @@ class FixedCacheDecoder:
         step, axes = self.step, {}
         outputs = {tensor.name: tensor for tensor in step.model.graph.outputs}
         for name, output in step.caches.items():
-            node = producer(_uncopied(outputs[output]), "Concat")
+            node = producer(uncopied(outputs[output]), "Concat")
             if node and node.inputs[0].name == name and len(growing := step.growing_axes(node.inputs[0])) == 1:
                 axes[name] = growing[0]
         return axes
@@ -97,11 +97,6 @@ class FixedCacheDecoder:
         elif dropped := [size for size in asked if size > 1 and size not in usable]:
             self.notes.append(f"there is no prefill signature of {dropped[0]} tokens, as it would fill the cache")
         return (usable or [1]) if convention.pads_every_chunk else [size for size in usable if size > 1]
-
-
-def _uncopied(output: gs.Tensor) -> gs.Tensor:
-    """What an output is a copy of, as each of a merged decoder's is once its branch is chosen."""
-    return copy.inputs[0] if (copy := producer(output, "Identity")) else output
 
 
 class _Signature:
@@ -215,7 +210,7 @@ class _Signature:
             if whole.name in wanted:
                 entries = gs.Variable(whole.name, whole.dtype)
                 whole.name = self.model.tensor_names.claim(whole.name)
-                outputs[position] = self.op("Identity", _uncopied(whole).inputs[0].inputs[1], out=entries)
+                outputs[position] = self.op("Identity", uncopied(whole).inputs[0].inputs[1], out=entries)
 
     def _ahead(self, positions: gs.Tensor, keys: np.ndarray) -> gs.Tensor:
         """[positions, keys]: how far each key lies after each position."""

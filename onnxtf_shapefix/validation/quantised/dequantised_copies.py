@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable
 from enum import Enum
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
@@ -16,8 +13,10 @@ from ...formats.tflite.storage import source_file
 from ...ir.weights import release_pages
 from ...quantise.integers import SCALE_SLACK, SMALLEST_SCALE, best_scales, code_range
 from ...tflite.builder import GraphEditor, Type
+from ...tflite.dequantise import codes_and_scales, real_values, rounds_activations, widen_weights
 from ...tflite.flatbuffer import LiteModel, Operator
 from ...tflite.gpu_lookups import restore_block_lookups
+from ...tflite.graph import Subgraph, Tensor
 
 _CHUNK = 1 << 18
 _OPTIONS = {Operator.SUB: schema.SubOptionsT, Operator.MUL: schema.MulOptionsT, Operator.DIV: schema.DivOptionsT}
@@ -40,7 +39,7 @@ def check_weights(path: Path, sources: Path) -> float:
     lite, worst, seen = _read(path), 0.0, set()
     for graph in lite.model.subgraphs:
         for tensor in _rounded_tensors(graph, sources):
-            codes, scales = _stored(lite, graph, tensor)
+            codes, scales = codes_and_scales(lite, graph, tensor)
             if (key := (tensor.buffer, hash(scales.tobytes()))) in seen:
                 continue
             seen.add(key)
@@ -48,9 +47,7 @@ def check_weights(path: Path, sources: Path) -> float:
             try:
                 worst = max(worst, _check_weight(source, codes, scales, tensor.type))
             except WrongWeightError as error:
-                raise WrongWeightError(
-                    f"the weight {tensor.name.decode()!r} {list(map(int, tensor.shape))} {error}"
-                ) from None
+                raise WrongWeightError(f"the weight {(tensor.name or b'').decode()!r} {tensor.dims} {error}") from None
             release_pages()
     return worst
 
@@ -60,20 +57,9 @@ def _read(path: Path) -> LiteModel:
     return lite
 
 
-def _rounded_tensors(graph: Any, sources: Path) -> list[Any]:
+def _rounded_tensors(graph: Subgraph, sources: Path) -> list[Tensor]:
     narrow = (Type.INT4, Type.INT8, Type.FLOAT16)
     return [t for t in graph.tensors if t.type in narrow and source_file(sources, t.buffer).exists()]
-
-
-def _stored(lite: LiteModel, graph: Any, tensor: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Read the codes, with a row for each scale, and the scales as a column."""
-    if tensor.type == Type.FLOAT16:
-        return lite.contents(tensor, np.float16).reshape(1, -1), np.ones((1, 1), np.float32)
-    codes, parameters = lite.contents(tensor, np.int8), tensor.quantization
-    if tensor.type == Type.INT8:
-        return codes.reshape(len(parameters.scale), -1), parameters.scale[:, None]
-    scales = lite.contents(graph.tensors[parameters.details.scales], np.float16).astype(np.float32)
-    return np.stack([codes << 4 >> 4, codes >> 4], 1).reshape(-1, parameters.details.blockSize), scales[:, None]
 
 
 def _check_weight(source: np.ndarray, codes: np.ndarray, scales: np.ndarray, kind: int) -> float:
@@ -112,38 +98,19 @@ def _check_groups(
 
 
 def write_copy(path: Path, sources: Path, kind: Copy, target: Path) -> None:
-    lite, buffers = _read(path), dict[int, int]()
-    for graph in lite.model.subgraphs:
-        if kind is Copy.SIMULATED:
+    def unrounded(_graph: Subgraph, tensor: Tensor) -> np.ndarray:
+        return np.asarray(np.load(source_file(sources, tensor.buffer)))
+
+    lite = _read(path)
+    if kind is Copy.SIMULATED:
+        for graph in lite.subgraphs:
             _round_activations(lite, graph)
-        for tensor in _rounded_tensors(graph, sources):
-            if tensor.buffer not in buffers:
-                read: Callable[[], np.ndarray] = partial(_real_values, lite, graph, copy.copy(tensor))
-                if kind is Copy.UNROUNDED:
-                    read = partial(np.load, source_file(sources, tensor.buffer))
-                buffers[tensor.buffer] = lite.add_buffer(4 * int(np.prod(tensor.shape, dtype=np.int64)), read)
-            tensor.buffer, tensor.type, tensor.quantization = buffers[tensor.buffer], Type.FLOAT32, None
-        _drop_dequantisers(lite, graph)
+    read = unrounded if kind is Copy.UNROUNDED else partial(real_values, lite)
+    widen_weights(lite, partial(_rounded_tensors, sources=sources), read)
     lite.write(target)
 
 
-def _real_values(lite: LiteModel, graph: Any, tensor: Any) -> np.ndarray:
-    codes, scales = _stored(lite, graph, tensor)
-    return np.asarray(codes * scales, np.float32)
-
-
-def _drop_dequantisers(lite: LiteModel, graph: Any) -> None:
-    """Remove the Dequantize of each weight that is float32 now."""
-    editor = GraphEditor(lite, graph)
-    for operator in editor.take_operators():
-        source = graph.tensors[operator.inputs[0]] if operator.kind == Operator.DEQUANTIZE else None
-        if source is not None and source.type == Type.FLOAT32:
-            graph.tensors[operator.outputs[0]].buffer = source.buffer
-        else:
-            graph.operators.append(operator)
-
-
-def _round_activations(lite: LiteModel, graph: Any) -> None:
+def _round_activations(lite: LiteModel, graph: Subgraph) -> None:
     """Round to 255 steps over a range that includes zero: a row's for a matmul, an image's for a convolution."""
     editor, rounded = GraphEditor(lite, graph), dict[tuple[int, int], int]()
 
@@ -159,10 +126,8 @@ def _round_activations(lite: LiteModel, graph: Any) -> None:
         return apply(Operator.MUL, apply(Operator.ROUND, apply(Operator.DIV, source, step)), step)
 
     for operator in editor.take_operators():
-        kind = operator.kind
-        is_product = kind in (Operator.FULLY_CONNECTED, Operator.CONV_2D)
-        if is_product and graph.tensors[operator.inputs[1]].type in (Type.INT4, Type.INT8):
-            source = operator.inputs[0]
+        if rounds_activations(graph, operator):
+            source, kind = operator.inputs[0], operator.kind
             if (source, kind) not in rounded:
                 axes = [1, 2, 3] if kind == Operator.CONV_2D else [len(editor.shape(source)) - 1]
                 rounded[source, kind] = round_over(source, axes)
