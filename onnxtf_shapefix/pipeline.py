@@ -41,6 +41,7 @@ from .validation.baseline import Baseline
 from .validation.context import Context
 from .validation.io_mapping import AdaptedRunner
 from .validation.locate import Opener
+from .validation.quantised.dequantised_copies import Copy, write_copy
 from .validation.reference.oracle import Subject
 from .validation.summary import summarise
 from .validation.validator import Conversion, Validator
@@ -143,6 +144,7 @@ class Pipeline:
             self._require_convertible(self.fixed)
             with self._stage("planning", "Planning precision and padding"):
                 job = self._job(folder, scratch, baseline)
+            self.plan = job.plan
             self.artifacts = self._write(replace(job, file_name=onnx_name, text=None if part else self.text))
 
     def check(self) -> list[ArtifactCheck]:
@@ -227,8 +229,8 @@ class Pipeline:
         self.contexts.setdefault(artifact.format, context)
         return summarise(artifact, context.results)
 
-    def _converter(self, kind: str) -> Opener:
-        """Converts and opens the small models that locate a fault."""
+    def _converter(self, kind: str, integer_width: str | None = None) -> Opener:
+        """Converts and opens the instrumented builds, and the small models that locate a fault."""
         format = format_named(format_named(kind).stand_in or kind)
 
         def open_model(model: Model) -> Callable[[Tensors], Tensors]:
@@ -237,11 +239,22 @@ class Pipeline:
                 signature = Signature({n: n for n in signature.inputs}, {n: n for n in signature.outputs})
             options = Options(handler_options=self.options.handler_options)
             job = Job(pack(model), signature, folder, "model", options)
-            [artifact] = self.worker.call(self.converter.exact_writer(format), job)
-            remote = RemoteRunner(self.worker, format.runner, artifact.path, self.options)
+            if integer_width and format.name == "tflite":
+                path = self._write_unrounded(job, integer_width)
+            else:
+                path = self.worker.call(self.converter.exact_writer(format), job)[0].path
+            remote = RemoteRunner(self.worker, format.runner, path, self.options)
             inputs, outputs = (
                 {t.name: Port(str(t.dtype), None) for t in side} for side in (model.graph.inputs, model.graph.outputs)
             )
             return AdaptedRunner(remote, inputs, outputs, signature, format.narrows_types).run
 
         return open_model
+
+    def _write_unrounded(self, job: Job, width: str) -> Path:
+        """Write a TFLite file with integer weights by this run's plan, and put its float weights back."""
+        options = replace(job.options, to=("tflite",), weights=(width,), converter=self.options.converter)
+        writers = converter_for(options, requested_writers(options)).in_tensorflow
+        [written] = self.worker.call(write_all, replace(job, options=options, plan=self.plan), writers)
+        self.worker.call(write_copy, written.path, written.source_weights, Copy.UNROUNDED, job.folder / "copy.tflite")
+        return job.folder / "copy.tflite"

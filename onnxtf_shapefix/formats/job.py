@@ -57,6 +57,7 @@ class Artifact:
     source_weights: Path | None = None  # for a file with integer weights: a folder of the floats that they stand for
     notes: tuple[str, ...] = ()  # what the writer has to tell the user
     precision: Precision = Precision.EXACT
+    integer_width: str | None = None  # "int8" or "int4", if its graph has the transforms that were planned for them
 
 
 def write_all(job: Job, writers: list[Deferred]) -> list[Artifact]:

@@ -101,13 +101,15 @@ def float16_problems(editor: GraphEditor, peaks: Mapping[int, float], limit: flo
     """Yield each operator that float16 cannot run, with the reason. No computed tensor may exceed `limit`."""
     masks = find_masks(editor, peaks)
     scores = masks.scores(editor)
+    # These come first. They keep the masks from being rewritten, whose constants would then take the blame.
+    for operator in editor.graph.operators:
+        if operator.outputs[0] in scores and (peak := peaks.get(operator.outputs[0], 0.0)) > LARGEST_SCORE:
+            yield operator, f"gives attention scores of {peak:.3g}"
     for operator in editor.graph.operators:
         result = operator.outputs[0]
         peak = peaks.get(result, 0.0)
         constant = max(_largest_finite(editor, index) for index in operator.inputs)
-        if result in scores and peak > LARGEST_SCORE:
-            yield operator, f"gives attention scores of {peak:.3g}"
-        elif constant > FLOAT16_MAX and not _is_bound(operator, result, peaks):
+        if constant > FLOAT16_MAX and not _is_bound(operator, result, peaks):
             yield operator, f"has a constant of {constant:.3g}"
         elif peak > limit and result not in masks.tensors and operator.kind not in MOVES_VALUES:
             yield operator, f"reaches {peak:.3g}"

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from ..formats import format_named
 from ..formats.job import Artifact
@@ -28,13 +28,21 @@ T = TypeVar("T")
 _SMALL_PROBES = 3
 
 
+class Converter(Protocol):
+    def __call__(self, kind: str, integer_width: str | None = None) -> Opener:
+        """Converts other models to this format, with float32 weights.
+
+        With `integer_width`, a TFLite file has the graph of a file of that width, and so rounds its floats alike.
+        """
+
+
 @dataclass(frozen=True)
 class Conversion:
     """What is known only of artifacts that this run made."""
 
     fixed: Model
     signature: Signature
-    converter: Callable[[str], Opener]  # converts other models to the same format
+    converter: Converter
     failed_folder: Path
 
 

@@ -236,6 +236,12 @@ def test_masks_stay_strong_where_scores_grow_with_the_input(tmp_path):
     assert read_manifest(artifact.path).gpu == "float32"
 
 
+def test_large_scores_are_blamed_and_not_the_mask_that_they_keep_strong(tmp_path):
+    graph = _model(f"h = Gather(table, ids) {_ATTENTION}")
+    notes = _convert(tmp_path, graph, {"table": normal(64, 64) * 10})[1].notes
+    assert any("not in float16: MatMul" in note and "gives attention scores of" in note for note in notes)
+
+
 _GROWS = "g (float[1, 8] x) => (float[1, 8] y) { wide = Mul(x, factor)\n[growth] y = Exp(wide) }"
 _CANCELS = "g (float[1, 8] x) => (float[1, 8] y) { far = Add(x, offset)\nrounded = Abs(far)\ny = Sub(rounded, offset) }"
 

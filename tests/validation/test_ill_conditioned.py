@@ -74,3 +74,27 @@ def test_an_error_that_explodes_without_an_angle_is_found_after_a_miss(tmp_path)
     graph = VOCODER.replace("wave = Sin(phase)", "whole = Floor(phase) wave = Sub(phase, whole)")
     [check] = convert(write(tmp_path, graph, **WEIGHTS), tmp_path / "out", to="tflite", weights="float32").artifacts
     assert check.verdict == "passed"
+
+
+def with_outlier_channels(folder):
+    """A small ill-conditioned term, and a few large channels. An integer file scales those, which rounds otherwise."""
+    graph = VOCODER.replace("h = MatMul(x, before)", "uneven = Mul(x, gains) h = MatMul(uneven, before)")
+    graph = graph.replace("y = Tanh(mixed)", "term = Mul(mixed, tenth) y = Add(h, term)")
+    gains = F(np.where(np.arange(64) % 16, 1, 300))
+    weights = {"gains": gains, "before": WEIGHTS["before"] / gains[:, None], "tenth": F(0.1)}
+    return write(folder, graph, **WEIGHTS | weights)
+
+
+def test_an_integer_file_is_instrumented_with_its_own_transforms(tmp_path):
+    path = with_outlier_channels(tmp_path)
+    [check] = convert(path, tmp_path / "out", to="tflite", weights="int8", lengths=LENGTHS).artifacts
+    assert any("outlier channels: 1 " in note for note in check.notes)
+    verdicts = {result.name: result.verdict for result in check.checks}
+    assert verdicts["with the float weights put back, segment by segment"] == check.verdict == "passed"
+
+
+@pytest.mark.parametrize("copies_too", [True, False])
+def test_an_integer_file_with_a_weight_one_percent_off_fails(tmp_path, monkeypatch, copies_too):
+    spoil(monkeypatch, "gains", 1.01, copies_too)
+    with pytest.raises(ValidationError, match="failed: with the float weights put back, .* off by"):
+        convert(with_outlier_channels(tmp_path), tmp_path / "out", to="tflite", weights="int8", lengths=LENGTHS)

@@ -51,7 +51,8 @@ def write_at_width(job: Job, lite: LiteModel, precision: str, path: Path) -> Art
     folder = _save_sources(job, sources) if is_needed else None
     lite.drop_unused_buffers()
     lite.write(path)
-    return Artifact("tflite", path, (path,), source_weights=folder, notes=notes, precision=kind)
+    width = precision if kind is Precision.INTEGER_WEIGHTS else None
+    return Artifact("tflite", path, (path,), source_weights=folder, notes=notes, precision=kind, integer_width=width)
 
 
 def _store_float16(job: Job, lite: LiteModel) -> tuple[Sources, tuple[str, ...]]:

@@ -175,4 +175,4 @@ def _open_instrumented(context: Context, cuts: Sequence[str], oracle: Oracle) ->
     if oracle.rounding:  # the converter is exact, and the artifact is not
         save(model, path := Path(tempfile.mkdtemp(dir=oracle.scratch), "instrumented.onnx"), True, oracle.rounding)
         model = load(path)
-    return context.conversion.converter(context.format.name)(model)
+    return context.conversion.converter(context.format.name, context.artifact.integer_width)(model)
