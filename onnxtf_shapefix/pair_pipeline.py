@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from .errors import BadInputError, ShapefixError
@@ -76,6 +77,7 @@ def _pipelines(selection: ChosenGraphs, options: Options) -> tuple[Pipeline, Pip
         options = replace(options, cache_length=options.cache_length or max(*options.static_lengths, *DEFAULT_LENGTHS))
     with _naming("decoder"):
         decoder = Pipeline(selection.main, replace(options, static_lengths=()), {ENCODER_STATES: states[1:]})
+    decoder.encoded = cache(lambda: encoder.baseline().encoder_states())
     decoder.prepared.inspection.notes[:0] = selection.notes
     return encoder, decoder
 

@@ -17,6 +17,7 @@ from .converters.differences import differences
 from .errors import ConversionError, ValidationError
 from .formats import format_named, requested_writers
 from .formats.job import Artifact, Job, write_all
+from .formats.record import Format
 from .formats.text_files import TEXT_FOLDER, write_text_files
 from .generation.settings import TextSettings, find_text_settings, read_text_settings
 from .ir.interface_edits import find_input, unknown_name
@@ -43,6 +44,7 @@ from .validation.io_mapping import AdaptedRunner
 from .validation.locate import Opener
 from .validation.quantised.dequantised_copies import Copy, write_copy
 from .validation.reference.oracle import Subject
+from .validation.reference.real_states import Encoded
 from .validation.summary import summarise
 from .validation.validator import Conversion, Validator
 
@@ -51,7 +53,9 @@ _OVERLAP_BYTES = 1 << 30
 _PROTOBUF_BYTES = 2**31
 
 
-def make_baseline(prepared: Prepared, options: Options, scratch: Path, samples: Sequence[Tensors] = ()) -> Baseline:
+def make_baseline(
+    prepared: Prepared, options: Options, scratch: Path, samples: Sequence[Tensors] = (), encoded: Encoded | None = None
+) -> Baseline:
     path = None if prepared.is_edited else prepared.path
     repair = prepared.repair
     subject = Subject(
@@ -60,7 +64,7 @@ def make_baseline(prepared: Prepared, options: Options, scratch: Path, samples: 
     if options.dynamic:  # a freed axis is not fixed by -ois, but probed at that size
         whole = {name: shape for name, shape in options.input_shapes.items() if min(shape, default=0) > 0}
         options = replace(options, shape_hints={**whole, **options.shape_hints})
-    return Baseline(subject, prepared.analysis, options, scratch, samples)
+    return Baseline(subject, prepared.analysis, options, scratch, samples, encoded)
 
 
 def make_validator(prepared: Prepared, options: Options, scratch: Path, samples: Sequence[Tensors] = ()) -> Validator:
@@ -106,6 +110,7 @@ class Pipeline:
             prepared.inspection.notes += differences(prepared.analysis, options)
         self.samples = read_samples(prepared.analysis, options.calibration, complete=options.integer_quant)
         self.contexts: dict[str, Context] = {}  # of each format's first artifact, once it is validated
+        self.encoded: Encoded | None = None  # for the decoder of a pair
 
     @contextlib.contextmanager
     def _stage(self, name: str, message: str) -> Iterator[None]:
@@ -135,17 +140,18 @@ class Pipeline:
         stack.callback(self.worker.stop)
         if self.in_tensorflow:
             self.worker.start(self.in_tensorflow[0])  # TensorFlow loads while the rewrite runs
-        baseline = cache(lambda: make_baseline(self.prepared, self.options, scratch, self.samples))
-        self.validator = Validator(baseline()) if self.options.validate else None
+        self.baseline = cache(lambda: make_baseline(self.prepared, self.options, scratch, self.samples, self.encoded))
+        self.validator = Validator(self.baseline()) if self.options.validate else None
         with self._stage("rewrite", "Rewriting shapes"):
             self.fixed, self.changes = self.prepared.fixed(self.options)
-        self.conversion = Conversion(self.fixed, self.signature, self._converter, staging.files / FAILED_FOLDER / part)
+        self.conversion = Conversion(
+            self.fixed, self.signature, self._converter, staging.files / FAILED_FOLDER / part, self._rebuild
+        )
         with self.converter.suggesting_alternative(self.fixed):
             self._require_convertible(self.fixed)
             with self._stage("planning", "Planning precision and padding"):
-                job = self._job(folder, scratch, baseline)
-            self.plan = job.plan
-            self.artifacts = self._write(replace(job, file_name=onnx_name, text=None if part else self.text))
+                self.job = self._job(folder, scratch)
+            self.artifacts = self._write(replace(self.job, file_name=onnx_name, text=None if part else self.text))
 
     def check(self) -> list[ArtifactCheck]:
         checks = [self._check(artifact) for artifact in self.artifacts]
@@ -191,7 +197,7 @@ class Pipeline:
             flag = DECLARATIONS[limited[0]].flags[0]
             raise ConversionError(f"{flag} passes the weights through a protobuf, which holds 2 GB. Leave it out.")
 
-    def _job(self, folder: Path, scratch: Path, baseline: Callable[[], Baseline]) -> Job:
+    def _job(self, folder: Path, scratch: Path) -> Job:
         """Decide all that the writers need, so that an artifact is the same with and without validation."""
         options, decoder = self.options, self.prepared.decoder
         rounds = any(format.rounds_weights(options) for format in self.formats)
@@ -202,7 +208,7 @@ class Pipeline:
             calibration=tuple(for_artifact(feed, self.signature) for feed in self.samples),
             decoder=decoder, states={} if decoder else find_streaming_states(self.prepared.analysis),
             padding=decide_padding(self.fixed, options, scratch) if is_padded else Padding(),
-            plan=plan_precision(self.fixed, self.formats, options, baseline),
+            plan=plan_precision(self.fixed, self.formats, options, self.baseline),
         )  # fmt: skip
 
     def _write(self, job: Job) -> list[Artifact]:
@@ -229,32 +235,46 @@ class Pipeline:
         self.contexts.setdefault(artifact.format, context)
         return summarise(artifact, context.results)
 
-    def _converter(self, kind: str, integer_width: str | None = None) -> Opener:
-        """Converts and opens the instrumented builds, and the small models that locate a fault."""
+    def _converter(self, kind: str) -> Opener:
+        """Converts and opens other models, such as the small ones that locate a fault."""
         format = format_named(format_named(kind).stand_in or kind)
 
         def open_model(model: Model) -> Callable[[Tensors], Tensors]:
-            folder, signature = Path(tempfile.mkdtemp(dir=self.worker.scratch)), signature_of(model)
-            if format.capabilities is None:
-                signature = Signature({n: n for n in signature.inputs}, {n: n for n in signature.outputs})
-            options = Options(handler_options=self.options.handler_options)
-            job = Job(pack(model), signature, folder, "model", options)
-            if integer_width and format.name == "tflite":
-                path = self._write_unrounded(job, integer_width)
-            else:
-                path = self.worker.call(self.converter.exact_writer(format), job)[0].path
-            remote = RemoteRunner(self.worker, format.runner, path, self.options)
-            inputs, outputs = (
-                {t.name: Port(str(t.dtype), None) for t in side} for side in (model.graph.inputs, model.graph.outputs)
-            )
-            return AdaptedRunner(remote, inputs, outputs, signature, format.narrows_types).run
+            job = self._other_job(model, format)
+            [artifact] = self.worker.call(self.converter.exact_writer(format), job)
+            return self._open(model, job, format, artifact.path).run
 
         return open_model
 
-    def _write_unrounded(self, job: Job, width: str) -> Path:
-        """Write a TFLite file with integer weights by this run's plan, and put its float weights back."""
-        options = replace(job.options, to=("tflite",), weights=(width,), converter=self.options.converter)
-        writers = converter_for(options, requested_writers(options)).in_tensorflow
-        [written] = self.worker.call(write_all, replace(job, options=options, plan=self.plan), writers)
-        self.worker.call(write_copy, written.path, written.source_weights, Copy.UNROUNDED, job.folder / "copy.tflite")
-        return job.folder / "copy.tflite"
+    def _rebuild(self, artifact: Artifact, model: Model) -> Callable[[Tensors], Tensors]:
+        format, width = format_named(artifact.format), artifact.integer_width
+        if not (format.has_fixed_shapes or width):
+            return self._converter(format.name)(model)
+        job = self._other_job(model, format)
+        base = self.job.options if format.has_fixed_shapes else job.options
+        options = replace(base, to=(format.name,), weights=(width or "float32",), converter=self.options.converter)
+        job = replace(self.job, model=job.model, signature=job.signature, folder=job.folder, options=options)
+        writers = converter_for(options, [(format, format.writers[0])]).in_tensorflow
+        written = self.worker.call(write_all, job, writers)[0]
+        if written.source_weights:
+            file = next(file for file in written.files if file.suffix == ".tflite")
+            self.worker.call(write_copy, file, written.source_weights, Copy.UNROUNDED, file.with_suffix(".floats"))
+            file.with_suffix(".floats").replace(file)
+        runner = self._open(model, job, format, written.path)
+        if format.has_fixed_shapes:
+            assert isinstance(runner.runner, RemoteRunner)
+            runner.runner.call("give_every_position")
+        return runner.run
+
+    def _other_job(self, model: Model, format: Format) -> Job:
+        folder, signature = Path(tempfile.mkdtemp(dir=self.worker.scratch)), signature_of(model)
+        if format.capabilities is None:
+            signature = Signature({n: n for n in signature.inputs}, {n: n for n in signature.outputs})
+        return Job(pack(model), signature, folder, "model", Options(handler_options=self.options.handler_options))
+
+    def _open(self, model: Model, job: Job, format: Format, path: Path) -> AdaptedRunner:
+        remote = RemoteRunner(self.worker, format.runner, path, self.options)
+        inputs, outputs = (
+            {t.name: Port(str(t.dtype), None) for t in side} for side in (model.graph.inputs, model.graph.outputs)
+        )
+        return AdaptedRunner(remote, inputs, outputs, job.signature, format.narrows_types)

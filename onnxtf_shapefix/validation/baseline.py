@@ -9,6 +9,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ..analysis.dataflow import Flow
 from ..analysis.shapes.analysis import Analysis
 from ..options import Options
@@ -19,13 +21,19 @@ from .coverage.search import CoverageSearch
 from .probes.plan import Probe, check_requests, plan_probes, scenarios
 from .reference.expectations import Expectations, outline, with_evidence, with_probes
 from .reference.oracle import NoOracleError, Oracle, Rounding, Subject
-from .reference.real_states import use_real_states
+from .reference.real_states import Encoded, encoder_states, use_real_states
 from .reference.reference_outputs import ReferenceRunner
 
 
 class Baseline:
     def __init__(
-        self, subject: Subject, analysis: Analysis, options: Options, scratch: Path, samples: Sequence[Tensors] = ()
+        self,
+        subject: Subject,
+        analysis: Analysis,
+        options: Options,
+        scratch: Path,
+        samples: Sequence[Tensors] = (),
+        encoded: Encoded | None = None,
     ) -> None:
         check_requests(analysis, options)
         self.subject = subject
@@ -33,9 +41,10 @@ class Baseline:
         self.options = options
         self.scratch = scratch
         self.samples = samples  # the calibration data
+        self.encoded = encoded  # for the decoder of a pair
         self.flow = Flow(analysis)
         self.scenarios = scenarios(analysis, options)
-        use_real_states(self.scenarios, self.oracle)
+        use_real_states(self.scenarios, self.oracle, encoded)
         self.shared: dict[Hashable, Any] = {}  # results of checks that hold for several artifacts
         self._oracle = self.oracle()
         self._problem = ""
@@ -43,6 +52,10 @@ class Baseline:
     def oracle(self, rounding: Rounding | None = None) -> Oracle:
         """A new session of the original, with its weights rounded if asked. Close it after use."""
         return Oracle(self.subject, self.scratch, self.options, rounding)
+
+    def encoder_states(self) -> np.ndarray | None:
+        """What the model, which is an encoder, gives its decoder for one input."""
+        return encoder_states(self.scenarios[0], self.oracle)
 
     @cached_property
     def probes(self) -> list[Probe]:

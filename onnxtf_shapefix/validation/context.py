@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from ..formats import format_named
 from ..formats.job import Artifact
@@ -28,22 +28,17 @@ T = TypeVar("T")
 _SMALL_PROBES = 3
 
 
-class Converter(Protocol):
-    def __call__(self, kind: str, integer_width: str | None = None) -> Opener:
-        """Converts other models to this format, with float32 weights.
-
-        With `integer_width`, a TFLite file has the graph of a file of that width, and so rounds its floats alike.
-        """
-
-
 @dataclass(frozen=True)
 class Conversion:
     """What is known only of artifacts that this run made."""
 
     fixed: Model
     signature: Signature
-    converter: Converter
+    converter: Callable[[str], Opener]  # converts other models to the same format
     failed_folder: Path
+    # Converts the model with more outputs as an artifact was converted, but for the rounding of its weights. The two
+    # then round their floats alike.
+    rebuild: Callable[[Artifact, Model], Callable[[Tensors], Tensors]]
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from onnxtf_shapefix import BadInputError, Generator, ValidationError, convert, 
 from onnxtf_shapefix.model_folder.selection import select_graphs
 from onnxtf_shapefix.model_folder.sizes import sizes_from_configs
 from onnxtf_shapefix.onnx_io.reading import load
+from onnxtf_shapefix.validation.reference import real_states
 
 GENAI = json.dumps({"model": {"decoder": {"filename": "phi.onnx"}}})
 ENCODER = """g (float[n, 4, frames] input_features) => (float[n, frames, 16] last_hidden_state) {
@@ -145,6 +146,19 @@ def test_a_pair_lands_whole_or_not_at_all(speech, tmp_path, monkeypatch):
         "decoder/decoder_model_merged_fixed.onnx", "encoder/encoder_model_fixed.onnx", "text/text.json",
         "text/tokenizer.json",
     ]  # fmt: skip
+
+
+def test_a_large_decoder_is_probed_with_its_encoders_states(speech, tmp_path, monkeypatch):
+    offset = ENCODER.replace(
+        "last_hidden_state = MatMul(by_frame, w)", "h = MatMul(by_frame, w) last_hidden_state = Add(h, c)"
+    )
+    write(speech, offset, w=(4, 16), c=np.float32(100)).replace(speech / "encoder_model.onnx")
+    monkeypatch.setattr(real_states, "_LEAST_WEIGHT_BYTES", 0)
+    probes, check = [], pipeline.Pipeline.check
+    monkeypatch.setattr(pipeline.Pipeline, "check", lambda part: probes.extend(part.baseline().probes) or check(part))
+    assert convert(speech, tmp_path / "out", to="onnx", lengths=[2, 5, 7]).verdict == "passed"
+    states = [probe.feed["encoder_hidden_states"] for probe in probes if "x" in probe.feed and not probe.edge_inputs]
+    assert len(states) >= 3 and all(90 < values.mean() < 110 for values in states)
 
 
 @pytest.mark.heavy

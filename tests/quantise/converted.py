@@ -29,7 +29,7 @@ class Converted:
         job = Job(pack(fixed), signature, self.folder, "model", options, reducible, plan=self.plan)
         self.artifacts = format.writers[0].function(job)
         self.artifact = self.artifacts[-1]
-        self.conversion = Conversion(fixed, signature, None, self.folder / "failed")
+        self.conversion = Conversion(fixed, signature, None, self.folder / "failed", None)
 
     def check(self):
         worker = Worker(self.folder)

@@ -5,6 +5,7 @@ import onnx
 import onnx_graphsurgeon as gs
 import pytest
 from support import normal, parse, write
+from tiny_decoders import write_decoder
 
 from onnxtf_shapefix import ValidationError, convert, pipeline, validate
 from onnxtf_shapefix.onnx_io.exporter import clone
@@ -98,3 +99,46 @@ def test_an_integer_file_with_a_weight_one_percent_off_fails(tmp_path, monkeypat
     spoil(monkeypatch, "gains", 1.01, copies_too)
     with pytest.raises(ValidationError, match="failed: with the float weights put back, .* off by"):
         convert(with_outlier_channels(tmp_path), tmp_path / "out", to="tflite", weights="int8", lengths=LENGTHS)
+
+
+# A static file's normalisation is rewritten for float16, so it rounds otherwise than a dynamic one's.
+NORMALISED = VOCODER.replace("h = MatMul(x, before)", "z = LayerNormalization(x, g) h = MatMul(z, before)")
+FLATTENED = VOCODER.replace("[1, n", "[b, n").replace(
+    "wave = Sin(phase)", "rows = Reshape(phase, flat) sines = Sin(rows) size = Shape(x) wave = Reshape(sines, size)"
+)
+
+
+@pytest.mark.parametrize(
+    ("graph", "weights", "to"),
+    [
+        (NORMALISED, {"g": normal(64)}, "tflite_static"),
+        pytest.param(NORMALISED, {"g": normal(64)}, "litertjs", marks=pytest.mark.node),
+        (FLATTENED, {"flat": np.array([-1, 64])}, "tflite_static"),
+    ],
+    ids=["static", "in LiteRT.js", "with a flattened batch"],
+)
+def test_a_static_file_passes_segment_by_segment(tmp_path, graph, weights, to):
+    path = write(tmp_path, graph, **WEIGHTS | weights)
+    [check] = convert(path, tmp_path / "out", to=to, static_lengths=[8]).artifacts
+    assert (check.checks[0].name, check.checks[0].verdict, check.verdict) == ("segment by segment", "passed", "passed")
+
+
+def with_unstable_scores(folder):
+    bias = """rate = Constant<value_float = 30000.0>() phase = Mul(q, rate) wave = Sin(phase)
+        third_axis = Constant<value_ints = [3]>() slope = ReduceMax(wave, third_axis)
+        k_float = Cast<to = 1>(keys) bias = Mul(slope, k_float)"""
+    return write_decoder(folder, bias)
+
+
+def test_a_static_decoder_passes_segment_by_segment(tmp_path):
+    [check] = convert(
+        with_unstable_scores(tmp_path), tmp_path / "out", to="tflite_static", static_lengths=[8]
+    ).artifacts
+    assert (check.checks[0].name, check.checks[0].verdict, check.verdict) == ("segment by segment", "passed", "passed")
+
+
+@pytest.mark.parametrize(("weight", "copies_too"), [("wq", True), ("wq", False), ("out", True)])
+def test_a_static_decoder_with_a_weight_one_percent_off_fails(tmp_path, monkeypatch, weight, copies_too):
+    spoil(monkeypatch, weight, 1.01, copies_too)
+    with pytest.raises(ValidationError, match="failed: .*(phase|y): off by"):
+        convert(with_unstable_scores(tmp_path), tmp_path / "out", to="tflite_static", static_lengths=[8])

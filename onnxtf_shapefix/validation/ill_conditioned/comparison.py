@@ -15,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ...analysis.shapes import expr as ex
 from ...errors import ShapefixError, WorkerError, brief
 from ...ir.model import Model
 from ...ir.weights import release_pages_after
@@ -136,13 +137,14 @@ class _TeacherForcing:
         assert probe.expected
         actual = self.run_instrumented(probe.feed)
         outputs, own = self._forced(self.original, probe.feed, probe.evidence, actual)
-        expected = {name: outputs[name] for name in probe.expected}
+        expected = probe.as_expected({name: outputs[name] for name in probe.expected})
         probe = replace(probe, expected=expected, sensitivity={}, quiet_sensitivity={}, is_teacher_forced=True)
         known, tolerance = self.comparison.expectations, self.comparison.tolerance
-        checks = (compare_output(probe, name, actual[name], known, tolerance) for name in expected)
+        kept = probe.as_expected(actual)
+        checks = (compare_output(probe, name, kept[name], known, tolerance) for name in expected)
         if self._problem(actual, outputs | own, {}) or any(check.problem for check in checks):
             after, moved = self._forced(self.perturbed, perturbed_feed(probe, 0, self.flow), probe.evidence, actual)
-            record_movement(probe, expected, after)
+            record_movement(probe, expected, probe.as_expected(after))
             for cut in (cut for cut in self.limits if own[cut].dtype.kind == "f"):
                 movement = compare(cut, moved[cut], own[cut], Tolerance(rtol=1, atol_fraction=1)).share
                 self.limits[cut] = min(max(self.limits[cut], MULTIPLE * movement), MOST_FRACTION)
@@ -175,4 +177,8 @@ def _open_instrumented(context: Context, cuts: Sequence[str], oracle: Oracle) ->
     if oracle.rounding:  # the converter is exact, and the artifact is not
         save(model, path := Path(tempfile.mkdtemp(dir=oracle.scratch), "instrumented.onnx"), True, oracle.rounding)
         model = load(path)
-    return context.conversion.converter(context.format.name, context.artifact.integer_width)(model)
+    # A static file runs row by row, and a decoder step by step. An axis that merges two sizes cannot be joined again.
+    shapes = (oracle.subject.flow.analysis.infos[cut].shape or () for cut in cuts)
+    if context.format.has_fixed_shapes and any(len(ex.symbols(dim)) > 1 for shape in shapes for dim in shape):
+        return context.conversion.converter(context.format.name)(model)
+    return context.conversion.rebuild(context.artifact, model)

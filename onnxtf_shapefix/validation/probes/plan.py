@@ -122,7 +122,7 @@ class Scenario:
         self.roles, self.planner = find_roles(self.analysis), SizePlanner(self.analysis)
         self.flow = Flow(self.analysis)
         self.domains = find_domains(self.flow, [name for name, role in self.roles.items() if role.kind == "reals"])
-        self.fill_states: Callable[[Tensors], None] = lambda feed: None  # see reference/real_states.py
+        self.state_fillers: list[Callable[[Tensors], None]] = []  # see reference/real_states.py
 
     def probe(self, choice: Choice, padding: Padding = "none", repeat: int = 0) -> Probe:
         sizes = self.planner.complete(choice.sizes)
@@ -144,7 +144,8 @@ class Scenario:
         )
         for name, domain in self.domains.items():
             probe.feed[name] = np.asarray(domain(probe.feed[name]), probe.feed[name].dtype)
-        self.fill_states(probe.feed)
+        for fill in self.state_fillers:
+            fill(probe.feed)
         for name, value in self.options.value_hints.items():
             for key in probe.feed if name == "*" else [name]:
                 if name != "*" or key not in self.options.value_hints:

@@ -134,7 +134,7 @@ def without_activation_rounding(context: Context) -> Context:
     assert context.conversion
     drop_activation_rounding(fixed := clone(context.conversion.fixed), for_oracle=True)
     subject = replace(subject, path=None, original=original, model=model)
-    baseline = Baseline(subject, analyse(model), context.options, baseline.scratch, baseline.samples)
+    baseline = Baseline(subject, analyse(model), context.options, baseline.scratch, baseline.samples, baseline.encoded)
     for probe in baseline.probes:
         probe.answers = {}  # they are those of the model that rounds
     return replace(context, baseline=baseline, conversion=replace(context.conversion, fixed=fixed))

@@ -2,19 +2,20 @@
 
 A trained decoder gives most of its attention to the first token's entry. A random cache has no such entry, and after
 one, rounding alone moves the logits by 20% in one run and by 80% in the next. No comparison says anything there.
+Random states for its encoder's do the like, since they are several times too large for T5's attention.
 """
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from ...analysis.decoder import find_decoder
 from ...errors import WorkerError
-from ...ir.decoder import StateKind
+from ...ir.decoder import Purpose, StateKind
 from ...onnx_io.exporter import weight_bytes
 from ...runtime.runner import Tensors, repeat_to
 from ..probes.plan import Probe, Scenario
@@ -26,15 +27,47 @@ _LEAST_WEIGHT_BYTES = 8 << 20
 _PROMPT_LENGTH = 61  # a prime, so that its repeats line up with no chunk and no window
 _NOISE = 0.05  # makes every row and every repeat different
 
+Encoded = Callable[[], np.ndarray | None]  # gives an encoder's states for one input, if they can be had
 
-def use_real_states(scenarios: Sequence[Scenario], open_oracle: Callable[[], Oracle]) -> None:
+
+def use_real_states(scenarios: Sequence[Scenario], open_oracle: Callable[[], Oracle], encoded: Encoded | None) -> None:
     """Let these scenarios make their probes with real states, if the model is a large decoder that has any."""
     first, last = scenarios[0], scenarios[-1]
     spec = weight_bytes(last.analysis.model) >= _LEAST_WEIGHT_BYTES and find_decoder(last.analysis, last.roles)
-    if spec and (pairs := spec.pairs(StateKind.APPENDED, StateKind.REPLACED)):
+    if not spec:
+        return
+    if encoded:
+        for scenario in scenarios:
+            scenario.state_fillers.append(partial(_fill_from_encoder, spec.names(Purpose.ENCODER_STATES), encoded))
+    if pairs := spec.pairs(StateKind.APPENDED, StateKind.REPLACED):
         states = _RealStates(_prompt(first), pairs, open_oracle)
         for scenario in scenarios:
-            scenario.fill_states = states.fill
+            scenario.state_fillers.append(states.fill)
+
+
+def encoder_states(scenario: Scenario, open_oracle: Callable[[], Oracle]) -> np.ndarray | None:
+    """What an encoder gives its decoder for one input of an ordinary length."""
+    outputs = _answer(prompt := _prompt(scenario), prompt.feed, open_oracle)
+    return next((np.array(values) for values in outputs.values() if values.ndim == 3 and values.size), None)
+
+
+def _answer(prompt: Probe, feed: Tensors, open_oracle: Callable[[], Oracle]) -> Tensors:
+    """The original's outputs. There are none if it takes no such prompt."""
+    if not prompt.skipped:
+        with contextlib.closing(open_oracle()) as oracle, contextlib.suppress(WorkerError, NoOracleError):
+            return oracle.answer(feed, prompt.sizes)
+    return {}
+
+
+def _fill_from_encoder(names: Sequence[str], encoded: Encoded, feed: Tensors) -> None:
+    for name in names:
+        _fill(feed, name, encoded())
+
+
+def _fill(feed: Tensors, name: str, real: np.ndarray | None) -> None:
+    """Replace a random input by the real values, repeated to its size."""
+    if real is not None and feed[name].size:
+        feed[name] = np.asarray(repeat_to(real, feed[name].shape) * (1 + _NOISE * feed[name]), feed[name].dtype)
 
 
 def _prompt(scenario: Scenario) -> Probe:
@@ -49,20 +82,15 @@ class _RealStates:
         self.prompt, self.pairs, self.open_oracle = prompt, pairs, open_oracle
 
     def fill(self, feed: Tensors) -> None:
-        """Replace each random state by the one after the prompt, repeated to its size."""
         for name in self.pairs:
-            if feed[name].size and (real := self._after_the_prompt.get(name)) is not None:
-                varied = repeat_to(real, feed[name].shape) * (1 + _NOISE * feed[name])
-                feed[name] = np.asarray(varied, real.dtype)
+            if feed[name].size:
+                _fill(feed, name, self._after_the_prompt.get(name))
 
     @cached_property
     def _after_the_prompt(self) -> Tensors:
-        """The next value of each state. There are none if the original takes no prompt."""
-        prompt = self.prompt
-        if prompt.skipped:
-            return {}
-        feed = prompt.feed | {name: np.zeros_like(prompt.feed[name]) for name in self.pairs}
-        with contextlib.closing(self.open_oracle()) as oracle, contextlib.suppress(WorkerError, NoOracleError):
-            outputs = oracle.answer(feed, prompt.sizes)
-            return {name: outputs[output] for name, output in self.pairs.items() if outputs[output].size}
-        return {}
+        """The next value of each state."""
+        feed = {
+            name: np.zeros_like(values) if name in self.pairs else values for name, values in self.prompt.feed.items()
+        }
+        outputs = _answer(self.prompt, feed, self.open_oracle)
+        return {name: outputs[output] for name, output in self.pairs.items() if outputs and outputs[output].size}
