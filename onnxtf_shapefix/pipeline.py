@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -15,15 +14,15 @@ from .analysis.roles import find_roles
 from .converters import converter_for
 from .converters.differences import differences
 from .errors import ConversionError, ValidationError
-from .formats import format_named, requested_writers
+from .formats import requested_writers
 from .formats.job import Artifact, Job, write_all
-from .formats.record import Format
 from .formats.text_files import TEXT_FOLDER, write_text_files
 from .generation.settings import TextSettings, find_text_settings, read_text_settings
+from .instrumented_builds import InstrumentedBuilds
 from .ir.interface_edits import find_input, unknown_name
 from .ir.model import Model, all_nodes
 from .ir.padding import Padding
-from .ir.signature import Signature, signature_of
+from .ir.signature import signature_of
 from .onnx_io.exporter import pack, weight_bytes
 from .options import DECLARATIONS, Options
 from .output_folder import FAILED_FOLDER, clear_errors, publish, require_free_paths, write_html
@@ -33,16 +32,13 @@ from .quantise.calibration import for_artifact, read_samples
 from .quantise.precision import reducible_weights
 from .report.text import format_failure
 from .results import ArtifactCheck, Report, Stage
-from .runtime.runner import Port, RemoteRunner, Tensors
+from .runtime.runner import Tensors
 from .runtime.worker import Worker
 from .search.padding import decide_padding
 from .search.precision import plan_precision
 from .system.atomic_output import Staging, staging_in
 from .validation.baseline import Baseline
 from .validation.context import Context
-from .validation.io_mapping import AdaptedRunner
-from .validation.locate import Opener
-from .validation.quantised.dequantised_copies import Copy, write_copy
 from .validation.reference.oracle import Subject
 from .validation.reference.real_states import Encoded
 from .validation.summary import summarise
@@ -144,14 +140,16 @@ class Pipeline:
         self.validator = Validator(self.baseline()) if self.options.validate else None
         with self._stage("rewrite", "Rewriting shapes"):
             self.fixed, self.changes = self.prepared.fixed(self.options)
-        self.conversion = Conversion(
-            self.fixed, self.signature, self._converter, staging.files / FAILED_FOLDER / part, self._rebuild
-        )
         with self.converter.suggesting_alternative(self.fixed):
             self._require_convertible(self.fixed)
             with self._stage("planning", "Planning precision and padding"):
-                self.job = self._job(folder, scratch)
-            self.artifacts = self._write(replace(self.job, file_name=onnx_name, text=None if part else self.text))
+                job = self._job(folder, scratch)
+            self.artifacts = self._write(replace(job, file_name=onnx_name, text=None if part else self.text))
+        builds, failed = (
+            InstrumentedBuilds(self.options, self.converter, self.worker, job),
+            staging.files / FAILED_FOLDER,
+        )
+        self.conversion = Conversion(self.fixed, self.signature, builds.opener, failed / part, builds.rebuild)
 
     def check(self) -> list[ArtifactCheck]:
         checks = [self._check(artifact) for artifact in self.artifacts]
@@ -234,47 +232,3 @@ class Pipeline:
             context = self.validator.judge(artifact, self.worker, self.conversion)
         self.contexts.setdefault(artifact.format, context)
         return summarise(artifact, context.results)
-
-    def _converter(self, kind: str) -> Opener:
-        """Converts and opens other models, such as the small ones that locate a fault."""
-        format = format_named(format_named(kind).stand_in or kind)
-
-        def open_model(model: Model) -> Callable[[Tensors], Tensors]:
-            job = self._other_job(model, format)
-            [artifact] = self.worker.call(self.converter.exact_writer(format), job)
-            return self._open(model, job, format, artifact.path).run
-
-        return open_model
-
-    def _rebuild(self, artifact: Artifact, model: Model) -> Callable[[Tensors], Tensors]:
-        format, width = format_named(artifact.format), artifact.integer_width
-        if not (format.has_fixed_shapes or width):
-            return self._converter(format.name)(model)
-        job = self._other_job(model, format)
-        base = self.job.options if format.has_fixed_shapes else job.options
-        options = replace(base, to=(format.name,), weights=(width or "float32",), converter=self.options.converter)
-        job = replace(self.job, model=job.model, signature=job.signature, folder=job.folder, options=options)
-        writers = converter_for(options, [(format, format.writers[0])]).in_tensorflow
-        written = self.worker.call(write_all, job, writers)[0]
-        if written.source_weights:
-            file = next(file for file in written.files if file.suffix == ".tflite")
-            self.worker.call(write_copy, file, written.source_weights, Copy.UNROUNDED, file.with_suffix(".floats"))
-            file.with_suffix(".floats").replace(file)
-        runner = self._open(model, job, format, written.path)
-        if format.has_fixed_shapes:
-            assert isinstance(runner.runner, RemoteRunner)
-            runner.runner.call("give_every_position")
-        return runner.run
-
-    def _other_job(self, model: Model, format: Format) -> Job:
-        folder, signature = Path(tempfile.mkdtemp(dir=self.worker.scratch)), signature_of(model)
-        if format.capabilities is None:
-            signature = Signature({n: n for n in signature.inputs}, {n: n for n in signature.outputs})
-        return Job(pack(model), signature, folder, "model", Options(handler_options=self.options.handler_options))
-
-    def _open(self, model: Model, job: Job, format: Format, path: Path) -> AdaptedRunner:
-        remote = RemoteRunner(self.worker, format.runner, path, self.options)
-        inputs, outputs = (
-            {t.name: Port(str(t.dtype), None) for t in side} for side in (model.graph.inputs, model.graph.outputs)
-        )
-        return AdaptedRunner(remote, inputs, outputs, job.signature, format.narrows_types)

@@ -50,6 +50,12 @@ def plant(monkeypatch, folder, graph, **weights):
     monkeypatch.setattr(Prepared, "fixed", lambda self, options: (load(folder / "planted.onnx"), []))
 
 
+def spoil_conversions(monkeypatch, spoilt):
+    """Give every conversion, of the model and of its instrumented copies, what `spoilt` packs."""
+    for module in ("pipeline", "instrumented_builds"):
+        monkeypatch.setattr(f"onnxtf_shapefix.{module}.pack", spoilt)
+
+
 def session(model):
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1

@@ -13,8 +13,8 @@ pytestmark = pytest.mark.quick
 
 PACKAGE = ROOT / "onnxtf_shapefix"
 ORDER = """errors results ir options system onnx_io analysis passes runtime generation quantise lowering tflite
-formats inference converters validation search report model_folder preparing output_folder pipeline pair_pipeline
-api golden_files pytest_plugin testing cli onnx2tf __main__""".split()
+formats inference converters validation search report model_folder preparing output_folder instrumented_builds
+pipeline pair_pipeline api golden_files pytest_plugin testing cli onnx2tf __main__""".split()
 MAY_IMPORT = {
     "onnx2tf": {"lowering/handlers.py", "converters/onnx2tf_writer.py"},
     "tensorflow": {"lowering", "tflite", "formats", "converters/onnx2tf_writer.py"},

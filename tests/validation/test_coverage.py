@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import normal, parse, session, write
+from support import normal, parse, session, spoil_conversions, write
 
 from onnxtf_shapefix import ValidationError, convert, pipeline, validate
 from onnxtf_shapefix.errors import WorkerError
@@ -156,7 +156,7 @@ def with_a_wrong_converter(monkeypatch):
             constant.values = constant.values * F(1.05)
         return pack(copy)
 
-    monkeypatch.setattr(pipeline, "pack", spoilt)
+    spoil_conversions(monkeypatch, spoilt)
 
 
 OUT_OF_REACH = {

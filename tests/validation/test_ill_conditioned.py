@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 import pytest
-from support import normal, parse, write
+from support import normal, parse, spoil_conversions, write
 from tiny_decoders import write_decoder
 
 from onnxtf_shapefix import ValidationError, convert, pipeline, validate
@@ -32,7 +32,7 @@ def spoil(monkeypatch, name, factor, copies_too):
                     node.inputs[index] = gs.Constant(name, np.asarray(tensor.values * F(factor), tensor.dtype))
         return pack(copy)
 
-    monkeypatch.setattr(pipeline, "pack", spoilt)
+    spoil_conversions(monkeypatch, spoilt)
 
 
 def test_every_format_passes_segment_by_segment(tmp_path):

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from fused_nodes import Random
-from support import heavy, parse, session
+from support import heavy, parse, session, spoil_conversions
 
 from onnxtf_shapefix import ValidationError, convert, pipeline, validate
 from onnxtf_shapefix.analysis.dataflow import Flow
@@ -87,7 +87,7 @@ def test_the_experts_are_counted_and_one_that_no_probe_reaches_is_forced_or_name
         weight.values = weight.values * F(1.05)
         return pack(copy)
 
-    monkeypatch.setattr(pipeline, "pack", spoilt)
+    spoil_conversions(monkeypatch, spoilt)
     with pytest.raises(ValidationError, match="failed: in an instrumented copy"):
         convert(path, tmp_path / "out", to="onnx")
 
