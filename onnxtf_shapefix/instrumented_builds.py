@@ -37,7 +37,7 @@ class InstrumentedBuilds:
         return partial(self._convert, format_named(format_named(kind).stand_in or kind))
 
     def rebuild(self, artifact: Artifact, model: Model) -> Run:
-        """Convert the run's model, with more outputs, as this artifact was converted, but keep its weights unrounded."""
+        """Convert the run's model, with more outputs, as this artifact was converted, but with unrounded weights."""
         format, width = format_named(artifact.format), artifact.integer_width
         if not (format.has_fixed_shapes or width):
             return self.opener(format.name)(model)

@@ -145,11 +145,9 @@ class Pipeline:
             with self._stage("planning", "Planning precision and padding"):
                 job = self._job(folder, scratch)
             self.artifacts = self._write(replace(job, file_name=onnx_name, text=None if part else self.text))
-        builds, failed = (
-            InstrumentedBuilds(self.options, self.converter, self.worker, job),
-            staging.files / FAILED_FOLDER,
-        )
-        self.conversion = Conversion(self.fixed, self.signature, builds.opener, failed / part, builds.rebuild)
+        builds = InstrumentedBuilds(self.options, self.converter, self.worker, job)
+        failed = staging.files / FAILED_FOLDER / part
+        self.conversion = Conversion(self.fixed, self.signature, builds.opener, failed, builds.rebuild)
 
     def check(self) -> list[ArtifactCheck]:
         checks = [self._check(artifact) for artifact in self.artifacts]

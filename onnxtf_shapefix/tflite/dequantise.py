@@ -29,8 +29,8 @@ def real_values(lite: LiteModel, graph: Subgraph, tensor: Tensor) -> np.ndarray:
     return np.asarray(codes * scales, np.float32)
 
 
-def rounds_activations(graph: Subgraph, operator: LiteOp) -> bool:
-    """Whether the operator runs on an integer kernel, which rounds its float input to 8 bits."""
+def runs_on_integer_kernel(graph: Subgraph, operator: LiteOp) -> bool:
+    """Whether it is a product with integer weights, whose kernel rounds its float input to 8 bits."""
     is_product = operator.kind in (Operator.FULLY_CONNECTED, Operator.CONV_2D)
     return is_product and graph.tensors[operator.inputs[1]].type in (Type.INT4, Type.INT8)
 
@@ -59,7 +59,7 @@ def on_float_kernels(lite: LiteModel) -> LiteModel:
     """A copy that multiplies by the same weights without rounding its activations, as a GPU does."""
 
     def multiplied(graph: Subgraph) -> list[Tensor]:
-        weights = {operator.inputs[1] for operator in graph.operators if rounds_activations(graph, operator)}
+        weights = {operator.inputs[1] for operator in graph.operators if runs_on_integer_kernel(graph, operator)}
         return [graph.tensors[index] for index in sorted(weights)]
 
     widen_weights(widened := lite.copy(), multiplied, partial(real_values, lite))

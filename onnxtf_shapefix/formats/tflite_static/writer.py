@@ -58,12 +58,14 @@ def write_folder(job: Job, format: str, folder: Path, convention: Convention) ->
     path = folder / MODEL_FILE
     stored = write_at_width(job, lite, precision, path)
     summary, *notes = specialised.notes
-    finished = read_with_shared_scales(path)
-    notes += [*stored.notes, *fit_for_gpu(finished, manifest, job.options, user_samples(job), nodes)]
-    if convention.attends_to_filled_part and (decoding := manifest.decoder):
-        decoding.transposed_caches = attend_to_filled_part(finished, decoding.caches, decoding.cache_length)
-    finished.drop_unused_buffers()
-    finished.replace_file(path)
+    notes += stored.notes
+    if job.options.gpu != "off" or convention.attends_to_filled_part:
+        finished = read_with_shared_scales(path)
+        notes += fit_for_gpu(finished, manifest, job.options, user_samples(job), nodes)
+        if convention.attends_to_filled_part and (decoding := manifest.decoder):
+            decoding.transposed_caches = attend_to_filled_part(finished, decoding.caches, decoding.cache_length)
+        finished.drop_unused_buffers()
+        finished.replace_file(path)
     manifest.bytes = path.stat().st_size
     files = (path, manifest.write(folder))
     return replace(stored, format=format, path=folder, files=files, notes=(f"{summary}; {precision} weights", *notes))

@@ -13,7 +13,7 @@ from ...formats.tflite.storage import source_file
 from ...ir.weights import release_pages
 from ...quantise.integers import SCALE_SLACK, SMALLEST_SCALE, best_scales, code_range
 from ...tflite.builder import GraphEditor, Type
-from ...tflite.dequantise import codes_and_scales, real_values, rounds_activations, widen_weights
+from ...tflite.dequantise import codes_and_scales, real_values, runs_on_integer_kernel, widen_weights
 from ...tflite.flatbuffer import LiteModel, Operator
 from ...tflite.gpu_lookups import restore_block_lookups
 from ...tflite.graph import Subgraph, Tensor
@@ -126,7 +126,7 @@ def _round_activations(lite: LiteModel, graph: Subgraph) -> None:
         return apply(Operator.MUL, apply(Operator.ROUND, apply(Operator.DIV, source, step)), step)
 
     for operator in editor.take_operators():
-        if rounds_activations(graph, operator):
+        if runs_on_integer_kernel(graph, operator):
             source, kind = operator.inputs[0], operator.kind
             if (source, kind) not in rounded:
                 axes = [1, 2, 3] if kind == Operator.CONV_2D else [len(editor.shape(source)) - 1]

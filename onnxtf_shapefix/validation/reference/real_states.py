@@ -2,7 +2,7 @@
 
 A trained decoder gives most of its attention to the first token's entry. A random cache has no such entry, and after
 one, rounding alone moves the logits by 20% in one run and by 80% in the next. No comparison says anything there.
-Random states for its encoder's do the like, since they are several times too large for T5's attention.
+Random numbers in place of an encoder's states do the same to T5, whose real states are several times smaller.
 """
 
 from __future__ import annotations
@@ -48,7 +48,8 @@ def use_real_states(scenarios: Sequence[Scenario], open_oracle: Callable[[], Ora
 def encoder_states(scenario: Scenario, open_oracle: Callable[[], Oracle]) -> np.ndarray | None:
     """What an encoder gives its decoder for one input of an ordinary length."""
     outputs = _answer(prompt := _prompt(scenario), prompt.feed, open_oracle)
-    return next((np.array(values) for values in outputs.values() if values.ndim == 3 and values.size), None)
+    states = next((values for values in outputs.values() if values.ndim == 3), np.zeros(0))
+    return np.array(states) if states.size and np.isfinite(states).all() else None
 
 
 def _answer(prompt: Probe, feed: Tensors, open_oracle: Callable[[], Oracle]) -> Tensors:
@@ -89,8 +90,6 @@ class _RealStates:
     @cached_property
     def _after_the_prompt(self) -> Tensors:
         """The next value of each state."""
-        feed = {
-            name: np.zeros_like(values) if name in self.pairs else values for name, values in self.prompt.feed.items()
-        }
-        outputs = _answer(self.prompt, feed, self.open_oracle)
+        empty = {name: np.zeros_like(values) for name, values in self.prompt.feed.items() if name in self.pairs}
+        outputs = _answer(self.prompt, self.prompt.feed | empty, self.open_oracle)
         return {name: outputs[output] for name, output in self.pairs.items() if outputs and outputs[output].size}
