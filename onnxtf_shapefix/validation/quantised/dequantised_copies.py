@@ -22,6 +22,7 @@ _CHUNK = 1 << 18
 _OPTIONS = {Operator.SUB: schema.SubOptionsT, Operator.MUL: schema.MulOptionsT, Operator.DIV: schema.DivOptionsT}
 # Room for a scale that was rounded to float16 after its codes were chosen.
 _HALF_STEP = 0.51
+KERNEL_STEPS = 255  # in the range of an activation
 
 
 class Copy(Enum):
@@ -97,21 +98,23 @@ def _check_groups(
             raise WrongWeightError(f"{problem}, in {'block' if bits == 4 else 'row'} {first + int(wrong.argmax())}")
 
 
-def write_copy(path: Path, sources: Path, kind: Copy, target: Path) -> None:
+def write_copy(path: Path, sources: Path, kind: Copy, target: Path, steps: int = KERNEL_STEPS) -> None:
+    """`steps` are those to which a simulated copy rounds."""
+
     def unrounded(_graph: Subgraph, tensor: Tensor) -> np.ndarray:
         return np.asarray(np.load(source_file(sources, tensor.buffer)))
 
     lite = _read(path)
     if kind is Copy.SIMULATED:
         for graph in lite.subgraphs:
-            _round_activations(lite, graph)
+            _round_activations(lite, graph, steps)
     read = unrounded if kind is Copy.UNROUNDED else partial(real_values, lite)
     widen_weights(lite, partial(_rounded_tensors, sources=sources), read)
     lite.write(target)
 
 
-def _round_activations(lite: LiteModel, graph: Subgraph) -> None:
-    """Round to 255 steps over a range that includes zero: a row's for a matmul, an image's for a convolution."""
+def _round_activations(lite: LiteModel, graph: Subgraph, steps: int) -> None:
+    """Round to `steps` over a range that includes zero: a row's for a matmul, an image's for a convolution."""
     editor, rounded = GraphEditor(lite, graph), dict[tuple[int, int], int]()
 
     def apply(kind: int, *operands: int) -> int:
@@ -119,10 +122,10 @@ def _round_activations(lite: LiteModel, graph: Subgraph) -> None:
         return editor.op(kind, operands, editor.tensor(editor.shape(operands[0])), options)
 
     def round_over(source: int, axes: list[int]) -> int:
-        zero, steps, tiny = (editor.constant(value, np.float32) for value in (0, 255, 1e-30))
+        zero, count, tiny = (editor.constant(value, np.float32) for value in (0, steps, 1e-30))
         high = apply(Operator.MAXIMUM, editor.reduce(Operator.REDUCE_MAX, source, axes, keep=True), zero)
         low = apply(Operator.MINIMUM, editor.reduce(Operator.REDUCE_MIN, source, axes, keep=True), zero)
-        step = apply(Operator.MAXIMUM, apply(Operator.DIV, apply(Operator.SUB, high, low), steps), tiny)
+        step = apply(Operator.MAXIMUM, apply(Operator.DIV, apply(Operator.SUB, high, low), count), tiny)
         return apply(Operator.MUL, apply(Operator.ROUND, apply(Operator.DIV, source, step)), step)
 
     for operator in editor.take_operators():

@@ -24,6 +24,7 @@ from ...passes.activation_rounding import drop_activation_rounding
 from ...passes.integer_operators import is_integer_operator
 from ...system.resources import return_freed_memory
 from ..baseline import Baseline
+from ..comparator import has_other_values
 from ..comparison import Comparison, Result
 from ..context import Context
 from ..end_to_end import main_result
@@ -31,11 +32,15 @@ from ..metrics import COARSE
 from ..reference.expectations import Expectations
 from ..static.float_copies import for_float_copies, without_long_prompts
 from ..verdict import failure
-from .dequantised_copies import Copy, check_weights, write_copy
+from .dequantised_copies import KERNEL_STEPS, Copy, check_weights, write_copy
 from .kernel_noise import KernelNoise
 
+_KERNELS = "against a simulation of its integer kernels"
 # Weights that are off by more than this would hide the kernels' error behind their own. 8 bits are off by 1%.
 _COARSE_WEIGHTS = 0.03
+# An error may be mostly one number, such as a shift of a whole row of logits, and then one simulation says little of
+# its size. After a miss, these other grids give further samples of it. A fault misses more than a few probes.
+_OTHER_STEPS, _MOST_RESAMPLED = (253, 254, 256, 257), 1 / 3
 
 
 def check_stored_weights(context: Context) -> list[Result]:
@@ -66,20 +71,31 @@ def compare_kernels(context: Context, against_copy: bool = False) -> list[Result
 
     With `against_copy`, the expected outputs are those of its dequantised copy.
     """
-    name, unrounded = "against a simulation of its integer kernels", context.once(without_activation_rounding)
+    unrounded = context.once(without_activation_rounding)
+    notes = ["it matches the original with its float weights put back, and its integer kernels match a simulation"]
+    if unrounded is not context:
+        notes.append("its kernels round activations themselves, so the model's own roundings are left out")
     expectations = without_long_prompts(context, unrounded.expectations)
     try:
         if against_copy or context.once(_weight_error) > _COARSE_WEIGHTS:
             expectations = _dequantised_outputs(context, expectations)
-        noise = _simulate(context, expectations)
+        return [_against_simulation(context, expectations, *notes)]
     except WorkerError as error:
-        return [Result(name, [failure("outputs", f"it fails with its weights as floats: {brief(error, 600)}")])]
-    notes = ["it matches the original with its float weights put back, and its integer kernels match a simulation"]
-    if unrounded is not context:
-        notes.append("its kernels round activations themselves, so the model's own roundings are left out")
+        return [Result(_KERNELS, [failure("outputs", f"it fails with its weights as floats: {brief(error, 600)}")])]
+
+
+def _against_simulation(context: Context, expectations: Expectations, *notes: str) -> Result:
+    noise = KernelNoise(expectations.scales, _data_dependent_outputs(context))
+    _simulate(context, expectations, noise, KERNEL_STEPS)
     exact = context.once(loss_reference).expectations
-    comparison = Comparison(name, context.candidate, expectations, COARSE, None, exact, noise.compare)
-    return [main_result(context, comparison, *notes)]
+    comparison = Comparison(_KERNELS, context.candidate, expectations, COARSE, None, exact, noise.compare)
+    result = main_result(context, comparison, *notes)
+    missed = [probe for probe, check in result.compared() if has_other_values(check)]
+    if not 0 < len(missed) <= _MOST_RESAMPLED * sum(check.status in ("match", "mismatch") for check in result.probes):
+        return result
+    for steps in _OTHER_STEPS:
+        _simulate(context, replace(expectations, probes=missed), noise, steps)
+    return main_result(context, comparison, *notes)
 
 
 def loss_reference(context: Context) -> Context:
@@ -110,7 +126,7 @@ def _flatbuffer(context: Context) -> Path:
 
 
 @contextlib.contextmanager
-def _copy(context: Context, kind: Copy) -> Iterator[Path]:
+def _copy(context: Context, kind: Copy, steps: int = KERNEL_STEPS) -> Iterator[Path]:
     """Yield the path of a copy of the artifact, in which the flatbuffer is that kind of float32 copy."""
     artifact, flatbuffer = context.artifact, _flatbuffer(context)
     context.say(f"running it in float32 ({kind.value})")
@@ -118,7 +134,7 @@ def _copy(context: Context, kind: Copy) -> Iterator[Path]:
         folder = Path(name)
         for file in set(artifact.files) - {flatbuffer}:
             shutil.copy(file, folder)
-        context.worker.call(write_copy, flatbuffer, artifact.source_weights, kind, folder / flatbuffer.name)
+        context.worker.call(write_copy, flatbuffer, artifact.source_weights, kind, folder / flatbuffer.name, steps)
         yield folder if artifact.path.is_dir() else folder / artifact.path.name
 
 
@@ -151,17 +167,16 @@ def _dequantised_outputs(context: Context, expectations: Expectations) -> Expect
     return replace(expectations, probes=probes)
 
 
-def _simulate(context: Context, expectations: Expectations) -> KernelNoise:
+def _data_dependent_outputs(context: Context) -> list[str]:
     analysis = context.baseline.analysis
     shapes = {tensor.name: analysis.info(tensor).shape for tensor in analysis.model.graph.outputs}
-    data_dependent = [
-        name for name, shape in shapes.items() if shape is None or not all(ex.is_known(dim) for dim in shape)
-    ]
-    noise = KernelNoise(expectations.scales, data_dependent)
-    with _copy(context, Copy.SIMULATED) as path:
+    return [name for name, shape in shapes.items() if shape is None or not all(ex.is_known(dim) for dim in shape)]
+
+
+def _simulate(context: Context, expectations: Expectations, noise: KernelNoise, steps: int) -> None:
+    with _copy(context, Copy.SIMULATED, steps) as path:
         runner = replace(for_float_copies(context).candidate, path=path).open(expectations)
         for probe in expectations.probes:
             if probe.expected and not probe.skipped:
                 noise.record(probe, runner.run(probe.feed))
                 return_freed_memory()
-    return noise

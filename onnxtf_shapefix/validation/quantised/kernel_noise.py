@@ -69,9 +69,11 @@ class KernelNoise:
         return distance(actual, probe.expected[name], probe.undefined.get(name), self.scales.get(name, 0))
 
     def record(self, probe: Probe, simulated: Tensors) -> None:
+        """Of several simulations of a probe, the largest error counts."""
         for name, expected in (probe.expected or {}).items():
             if simulated[name].shape == expected.shape:
-                self._errors[name][_key(probe)] = self._distance(probe, name, simulated[name]).fraction
+                error = self._distance(probe, name, simulated[name]).fraction
+                self._errors[name][_key(probe)] = max(error, self._errors[name].get(_key(probe), 0.0))
             release_pages_after(expected)
 
     def compare(self, probe: Probe, name: str, actual: np.ndarray) -> OutputCheck:

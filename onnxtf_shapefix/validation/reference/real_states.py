@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 
 import numpy as np
 
@@ -26,6 +26,9 @@ from .oracle import NoOracleError, Oracle
 _LEAST_WEIGHT_BYTES = 8 << 20
 _PROMPT_LENGTH = 61  # a prime, so that its repeats line up with no chunk and no window
 _NOISE = 0.05  # makes every row and every repeat different
+# How much more the logits may move than an encoder's states. At the scale of real states, that is under 1.
+_MOST_AMPLIFICATION, _NUDGE = 10, 1e-3
+_SCALES = (1, 1 / 2, 1 / 4, 1 / 8)
 
 Encoded = Callable[[], np.ndarray | None]  # gives an encoder's states for one input, if they can be had
 
@@ -36,9 +39,10 @@ def use_real_states(scenarios: Sequence[Scenario], open_oracle: Callable[[], Ora
     spec = weight_bytes(last.analysis.model) >= _LEAST_WEIGHT_BYTES and find_decoder(last.analysis, last.roles)
     if not spec:
         return
-    if encoded:
+    if names := spec.names(Purpose.ENCODER_STATES):
+        scale = cache(partial(_stable_scale, _prompt(first), names, spec.logits, open_oracle))
         for scenario in scenarios:
-            scenario.state_fillers.append(partial(_fill_from_encoder, spec.names(Purpose.ENCODER_STATES), encoded))
+            scenario.state_fillers.append(partial(_fill_from_encoder, names, encoded, scale))
     if pairs := spec.pairs(StateKind.APPENDED, StateKind.REPLACED):
         states = _RealStates(_prompt(first), pairs, open_oracle)
         for scenario in scenarios:
@@ -60,9 +64,31 @@ def _answer(prompt: Probe, feed: Tensors, open_oracle: Callable[[], Oracle]) -> 
     return {}
 
 
-def _fill_from_encoder(names: Sequence[str], encoded: Encoded, feed: Tensors) -> None:
+def _fill_from_encoder(
+    names: Sequence[str], encoded: Encoded | None, scale: Callable[[], float], feed: Tensors
+) -> None:
     for name in names:
-        _fill(feed, name, encoded())
+        if encoded and (real := encoded()) is not None:
+            _fill(feed, name, real)
+        else:
+            feed[name] = np.asarray(feed[name] * scale(), feed[name].dtype)
+
+
+def _stable_scale(prompt: Probe, names: Sequence[str], logits: str, open_oracle: Callable[[], Oracle]) -> float:
+    """The largest scale of random encoder states at which a small change of them stays small in the logits."""
+    if prompt.skipped or any(prompt.feed[name].dtype != np.float32 for name in names):
+        return 1  # in float16 the change is lost in the rounding
+
+    def logits_at(oracle: Oracle, scale: float) -> np.ndarray:
+        states = {name: prompt.feed[name] * np.float32(scale) for name in names}
+        return np.array(oracle.answer(prompt.feed | states, prompt.sizes)[logits])
+
+    with contextlib.closing(open_oracle()) as oracle, contextlib.suppress(WorkerError, NoOracleError):
+        for scale in _SCALES:
+            before, after = logits_at(oracle, scale), logits_at(oracle, scale * (1 + _NUDGE))
+            if np.std(after - before) <= _MOST_AMPLIFICATION * _NUDGE * np.std(before):
+                return scale
+    return 1  # something else makes it unstable, and small states would only test it less
 
 
 def _fill(feed: Tensors, name: str, real: np.ndarray | None) -> None:
