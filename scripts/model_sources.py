@@ -126,8 +126,6 @@ SOURCES: dict[str, Source] = {
     "distilbert-o3": optimum("distilbert/distilbert-base-uncased", "--task feature-extraction --optimize O3"),
     "whisper": optimum("openai/whisper-tiny", "--task automatic-speech-recognition-with-past"),
     "t5": optimum("google-t5/t5-small", "--task text2text-generation-with-past"),
-    "flan-t5": optimum("google/flan-t5-small", "--task text2text-generation-with-past"),
-    "pythia": optimum("EleutherAI/pythia-14m", "--task text-generation-with-past --dtype fp32"),
     "distilgpt2": optimum("distilbert/distilgpt2", "--task text-generation-with-past"),
     "distilgpt2-cache": exported("decoder distilbert/distilgpt2 --cache", tokenizer="distilbert/distilgpt2"),
     "gpt2-static": exported("decoder openai-community/gpt2 --static 128"),
